@@ -1,0 +1,31 @@
+find_library(torch_python torch_python PATHS "${torch_root}/lib" NO_DEFAULT_PATH NO_CACHE REQUIRED)
+# A torch wheel carries the pybind11 that it was built with; conda installs it as a package.
+find_path(pybind11_include pybind11/pybind11.h PATHS "${torch_root}/include" "${environment_include}"
+  "${torch_root}/../pybind11/include" NO_DEFAULT_PATH NO_CACHE REQUIRED)
+
+# A development build writes into the source package, which then runs with PYTHONPATH=python.
+if(SKBUILD)
+  set(default_package "${CMAKE_CURRENT_BINARY_DIR}")
+else()
+  set(default_package "${PROJECT_SOURCE_DIR}/python/torchferry")
+endif()
+set(FERRY_PACKAGE_DIR "${default_package}" CACHE PATH "Where the extension modules are written")
+
+function(ferry_module name folder library)
+  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  Python_add_library(${name} MODULE WITH_SOABI ${sources})
+  target_include_directories(${name} SYSTEM PRIVATE "${pybind11_include}")
+  target_link_libraries(${name} PRIVATE ${library} "${torch_python}")
+  set_target_properties(${name} PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${FERRY_PACKAGE_DIR}")
+  if(SKBUILD)
+    install(TARGETS ${name} DESTINATION torchferry)
+  endif()
+endfunction()
+
+ferry_module(_C "${CMAKE_CURRENT_SOURCE_DIR}" ferry::core)
+ferry_module(_sim "${CMAKE_CURRENT_SOURCE_DIR}/sim" ferry::sim)
+
+file(CONFIGURE OUTPUT "${FERRY_PACKAGE_DIR}/_build.py" CONTENT "TORCH_VERSION = \"${torch_version}\"\n")
+if(SKBUILD)
+  install(FILES "${FERRY_PACKAGE_DIR}/_build.py" DESTINATION torchferry)
+endif()
