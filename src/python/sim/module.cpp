@@ -1,0 +1,91 @@
+#include <ATen/core/CachingHostAllocator.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/Generator.h>
+
+#include "ferry/sim.h"
+#include "sim/backend.h"
+#include "sim/machine.h"
+#include "sim/testing.h"
+
+namespace py = pybind11;
+
+namespace ferry::sim {
+namespace {
+
+void translate_error(std::exception_ptr error) {  // NOLINT(performance-unnecessary-value-param): pybind11's signature
+  try {
+    if (error) std::rethrow_exception(error);
+  } catch (const c10::ValueError& failure) {
+    PyErr_SetString(PyExc_ValueError, failure.what_without_backtrace());
+  } catch (const c10::Error& failure) {
+    PyErr_SetString(PyExc_RuntimeError, failure.what_without_backtrace());
+  }
+}
+
+py::dict counters_as_dict() {
+  using py::literals::operator""_a;
+  const Counters c = counters();
+  return py::dict("h2d"_a = c.h2d, "d2h"_a = c.d2h, "d2d"_a = c.d2d, "bytes"_a = c.bytes, "pageable"_a = c.pageable,
+                  "side_copies"_a = c.side_copies, "kernels"_a = c.kernels, "host_waits"_a = c.host_waits,
+                  "stream_waits"_a = c.stream_waits, "set_device"_a = c.set_device, "device_allocs"_a = c.device_allocs,
+                  "pinned_allocs"_a = c.pinned_allocs, "device_bytes"_a = c.device_bytes,
+                  "pinned_bytes"_a = c.pinned_bytes);
+}
+
+void bind_machine(py::module_& module) {
+  module.def("enable", enable);
+  module.def("set_memory_limit", set_memory_limit);
+  module.def("set_pinned_limit", set_pinned_limit);
+  module.def("contexts", contexts);
+  module.def("counters", counters_as_dict);
+  module.def("costs", [] {
+    const Costs current = costs();
+    return std::tuple(current.bandwidth, current.latency, current.operator_cost);
+  });
+  module.def("configure", [](double bandwidth, double latency, double operator_cost) {
+    configure({bandwidth, latency, operator_cost});
+  });
+  module.def("work", [](double ms, c10::DeviceIndex device) { work(ms, c10::Device(kSim, device)); });
+  module.def("work_on_host", [](double ms) { work(ms, at::kCPU); });
+  module.def("now", now);
+}
+
+// What torch.sim needs beyond torch.accelerator.
+void bind_device_module(py::module_& module) {
+  module.def("device_count", [] { return device_count().load(); });
+  module.def("checked_index", checked_index);
+  module.def("in_bad_fork", in_bad_fork);
+  module.def("restore_device", [](c10::DeviceIndex device) { this_thread().device = checked_index(device); });
+  module.def("exchange_stream", [](c10::DeviceIndex device, c10::StreamId stream) {
+    return std::exchange(this_thread().streams[checked_index(device)], stream);
+  });
+  module.def("memory_info", [](c10::DeviceIndex device) { return device_allocator()->getMemoryInfo(device); });
+  module.def("empty_pinned_cache", [] { at::getHostAllocator(kSim)->empty_cache(); });
+  module.def("default_generator", [](c10::DeviceIndex device) {
+    return py::reinterpret_steal<py::object>(THPGenerator_Wrap(default_generator(device)));
+  });
+}
+
+void bind_testing(py::module_& module) {
+  py::enum_<Fault>(module, "Fault")
+      .value("DEVICE_ALLOCATION", Fault::kDeviceAllocation)
+      .value("PINNED_ALLOCATION", Fault::kPinnedAllocation)
+      .value("COPY", Fault::kCopy);
+  module.def("inject_fault", inject_fault, py::arg("fault"), py::arg("nth") = 1);
+  module.def("fault_fired", fault_fired);
+  module.def("hold", [](c10::DeviceIndex device, c10::StreamId stream) {
+    return hold(c10::Stream(c10::Stream::UNSAFE, {kSim, device}, stream));
+  });
+  module.def("release", release);
+}
+
+}  // namespace
+}  // namespace ferry::sim
+
+PYBIND11_MODULE(_sim, module) {
+  py::register_local_exception_translator(ferry::sim::translate_error);
+  ferry::sim::bind_machine(module);
+  ferry::sim::bind_device_module(module);
+  ferry::sim::bind_testing(module);
+}

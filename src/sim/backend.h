@@ -1,0 +1,41 @@
+// The parts that `enable` registers with torch. None of them is ever unregistered.
+#pragma once
+
+#include <ATen/core/Generator.h>
+#include <c10/core/CachingDeviceAllocator.h>
+#include <c10/core/Storage.h>
+#include <torch/library.h>
+
+namespace ferry::sim {
+
+void register_allocators();
+void register_guard();
+void register_hooks();
+void register_tensor_basics(torch::Library& aten);
+void register_copies(torch::Library& aten);
+void register_fallback(torch::Library& aten);
+void register_composites(torch::Library& aten);
+void register_sparse();
+void register_autocast();
+void register_collectives();
+
+// A library of kernels for `key` that lives for ever. The namespace "_" is for fallbacks.
+inline torch::Library& new_library(const char* name_space, c10::DispatchKey key) {
+  static auto* const libraries = new std::vector<std::unique_ptr<torch::Library>>;
+  return *libraries->emplace_back(
+      std::make_unique<torch::Library>(torch::Library::IMPL, name_space, key, __FILE__, __LINE__));
+}
+
+// Autograd counts the devices once, in the first backward pass.
+bool autograd_has_started();
+
+c10::DeviceAllocator* device_allocator();
+// Keeps the contents, copying them on the current stream.
+void resize_storage(const c10::Storage& storage, size_t nbytes);
+
+const at::Generator& default_generator(c10::DeviceIndex device);
+at::Generator new_generator(c10::DeviceIndex device);
+// The CPU generator that a sim generator draws from.
+at::Generator cpu_generator(const at::Generator& generator);
+
+}  // namespace ferry::sim
