@@ -1,0 +1,178 @@
+#include "core/plan.h"
+
+#include <c10/core/GradMode.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+
+#include <algorithm>
+
+#include "core/tensors.h"
+
+namespace ferry::core {
+namespace {
+
+// From here on, a driver call of its own costs a leaf less than the detour through a shared buffer.
+constexpr size_t kLargeBytes = size_t{1} << 20;
+
+bool narrows(at::ScalarType from, at::ScalarType to) { return c10::elementSize(to) < c10::elementSize(from); }
+
+class Planner {
+ public:
+  Planner(c10::Device target, const Options& options, const Terrain& terrain, size_t leaves)
+      : target_(target),
+        options_(options),
+        terrain_(terrain),
+        leaves_(leaves),
+        large_bytes_(std::min(kLargeBytes, terrain.block_bytes)) {}
+
+  void add(const Leaf& leaf, uint32_t index) {
+    const at::Tensor& tensor = *leaf.tensor;
+    if (leaf.settled || !tensor.defined()) return plan.kept.push_back(index);
+    const c10::Device source = tensor.device();
+    Item item{&tensor, 0, 0, index, moved_dtype(leaf), tensor.scalar_type()};
+    if (source == target_) {
+      if (item.dtype == item.wire && !options_.snapshot) return plan.kept.push_back(index);
+      return plan.plain.push_back(item);
+    }
+    const Terrain::Access access = access_from(source);
+    const bool ordered_upload = source.is_cpu() && options_.pinned == PinnedRead::InStreamOrder;
+    if (access == Terrain::Access::Plain) return plan.plain.push_back(item);
+    if (access == Terrain::Access::Capturing)
+      return (target_.is_cpu() ? plan.plain : plan.non_blocking).push_back(item);
+    if (!is_plain_data(tensor)) return (ordered_upload ? plan.non_blocking : plan.plain).push_back(item);
+    if (tensor.numel() == 0) return crossing_from(source).empty.push_back(item);
+
+    if (source.is_cpu()) {
+      add_upload(item);
+    } else if (target_.is_cpu()) {
+      add_download(item);
+    } else {
+      add_peer(item);
+    }
+  }
+
+  Plan plan;
+
+ private:
+  // Small leaves are cast on the host, where that takes no kernel. Large ones cross in the narrower dtype, unless they
+  // are pinned and the host need not touch them at all.
+  void add_upload(Item& item) {
+    const at::Tensor& tensor = *item.source;
+    if (options_.pinned == PinnedRead::InStreamOrder && terrain_.is_pinned(tensor)) {
+      return plan.non_blocking.push_back(item);
+    }
+    Crossing& crossing = crossing_from(tensor.device());
+    if (options_.pinned == PinnedRead::AfterQueuedWork && !crossing.has_pinned) {
+      crossing.has_pinned = terrain_.is_pinned(tensor);
+    }
+    if (bytes_as(item, item.dtype) < large_bytes_) return coalesce(crossing, sent_as(item, item.dtype));
+    const bool may_be_in_place = options_.pinned != PinnedRead::Staged && options_.pinned != PinnedRead::InStreamOrder;
+    if (may_be_in_place && tensor.is_non_overlapping_and_dense() && terrain_.is_pinned(tensor)) {
+      return crossing.in_place.push_back(sent_as(item, item.wire));
+    }
+    crossing.large.push_back(sent_as(item, narrower(item)));
+  }
+
+  void add_download(Item& item) {
+    Crossing& crossing = crossing_from(item.source->device());
+    if (bytes_as(item, item.wire) < large_bytes_) return coalesce(crossing, sent_as(item, item.wire));
+    crossing.large.push_back(sent_as(item, narrower(item)));
+  }
+
+  void add_peer(Item& item) {
+    if (item.dtype != item.wire || !item.source->is_non_overlapping_and_dense()) {
+      return plan.non_blocking.push_back(item);
+    }
+    Crossing& crossing = crossing_from(item.source->device());
+    if (sent_as(item, item.wire).bytes < large_bytes_) return coalesce(crossing, item);
+    crossing.large.push_back(item);
+  }
+
+  static at::ScalarType narrower(const Item& item) { return narrows(item.wire, item.dtype) ? item.dtype : item.wire; }
+
+  static size_t bytes_as(const Item& item, at::ScalarType dtype) {
+    return item.source->numel() * c10::scalarTypeToTypeMeta(dtype).itemsize();
+  }
+
+  static Item& sent_as(Item& item, at::ScalarType wire) {
+    item.wire = wire;
+    item.bytes = bytes_as(item, wire);
+    return item;
+  }
+
+  void coalesce(Crossing& crossing, Item& item) const {
+    if (crossing.groups.empty() || align_up(crossing.groups.back().bytes) + item.bytes > terrain_.block_bytes) {
+      const size_t likely = terrain_.block_bytes / align_up(item.bytes);
+      crossing.groups.emplace_back().items.reserve(std::min(leaves_ - item.leaf, likely));
+    }
+    Group& group = crossing.groups.back();
+    item.offset = align_up(group.bytes);
+    group.bytes = item.offset + item.bytes;
+    group.items.push_back(item);
+  }
+
+  Crossing& crossing_from(c10::Device source) {
+    for (Crossing& crossing : plan.crossings) {
+      if (crossing.source == source) return crossing;
+    }
+    plan.crossings.push_back({source, {}, {}, {}, {}});
+    return plan.crossings.back();
+  }
+
+  Terrain::Access access_from(c10::Device source) {
+    if (source != last_source_) {
+      using enum Terrain::Access;
+      const auto access = [this](c10::Device device) { return device.is_cpu() ? Fast : terrain_.access(device); };
+      const bool mixed = !source.is_cpu() && !target_.is_cpu() && source.type() != target_.type();
+      const Terrain::Access there = mixed ? Plain : access(target_);
+      last_access_ = there == Fast ? access(source) : there;
+      last_source_ = source;
+    }
+    return last_access_;
+  }
+
+  const c10::Device target_;
+  const Options& options_;
+  const Terrain& terrain_;
+  const size_t leaves_;
+  const size_t large_bytes_;
+  std::optional<c10::Device> last_source_;
+  Terrain::Access last_access_ = Terrain::Access::Plain;
+};
+
+}  // namespace
+
+Plan make_plan(std::span<const Leaf> leaves, c10::Device target, const Options& options, const Terrain& terrain) {
+  Planner planner(target, options, terrain, leaves.size());
+  for (uint32_t index = 0; index < leaves.size(); ++index) planner.add(leaves[index], index);
+  return std::move(planner.plan);
+}
+
+at::ScalarType moved_dtype(const Leaf& leaf) {
+  const at::ScalarType own = leaf.tensor->scalar_type();
+  return leaf.dtype != at::ScalarType::Undefined && c10::isFloatingType(own) ? leaf.dtype : own;
+}
+
+bool thread_allows_fast_path() {
+  const c10::DispatchKeySet extra = c10::impl::tls_local_dispatch_key_set().included_ - c10::default_included_set;
+  return extra.empty() && !c10::impl::TorchDispatchModeTLS::any_modes_set();
+}
+
+bool is_plain_data(const at::Tensor& tensor) {
+  // Every functionality but these, such as sparse, conjugate, Python or batched, changes what the bytes mean.
+  constexpr c10::DispatchKeySet kHarmless = c10::DispatchKeySet(c10::DispatchKey::Dense) |
+                                            c10::autograd_dispatch_keyset_with_ADInplaceOrView |
+                                            c10::autocast_dispatch_keyset;
+  const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  const c10::DispatchKeySet keys = impl.key_set();
+  if ((keys - kHarmless).raw_repr() > c10::full_backend_mask || !keys.has(c10::DispatchKey::Dense)) return false;
+  if (impl.autograd_meta() != nullptr) {
+    if ((c10::GradMode::is_enabled() && tensor.requires_grad()) || tensor._fw_grad(0).defined()) return false;
+  }
+  if (!impl.has_storage() || impl.has_symbolic_sizes_strides()) return false;
+  // A storage that was resized to nothing under its tensor, as sharded training does, must not be read.
+  const size_t needed = impl.is_non_overlapping_and_dense() ? impl.numel() : 1;
+  return impl.numel() == 0 || (impl.storage_offset() + needed) * impl.itemsize() <= impl.storage().nbytes();
+}
+
+}  // namespace ferry::core

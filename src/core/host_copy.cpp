@@ -1,0 +1,97 @@
+#include "core/host_copy.h"
+
+#include <ATen/ExpandUtils.h>
+#include <ATen/Parallel.h>
+#include <c10/core/InferenceMode.h>
+
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+
+#include "core/tensors.h"
+
+namespace ferry::core {
+namespace {
+
+constexpr int64_t kBytesForAThread = int64_t{1} << 20;  // below this, waking one costs more than it saves
+
+at::Tensor host_elements(const void* memory, at::ScalarType dtype, int64_t count) {
+  const size_t bytes = count * c10::elementSize(dtype);
+  return flat_alias({borrow_host(memory, bytes), kHostKeys}, bytes, dtype);
+}
+
+// Copies the elements of `source` from `first` on, in row-major order, until the flat tensor `to` is full.
+void copy_row_major(at::Tensor to, const at::Tensor& source, int64_t first) {
+  const int64_t row_length = source.numel() / source.size(0);
+  while (to.numel() > 0) {
+    const int64_t row = first / row_length;
+    const int64_t into_row = first % row_length;
+    const int64_t rows = into_row == 0 ? to.numel() / row_length : 0;
+    const int64_t count = rows > 0 ? rows * row_length : std::min(to.numel(), row_length - into_row);
+    if (rows > 0) {
+      const at::Tensor part = source.narrow(0, row, rows);
+      to.narrow(0, 0, count).view(part.sizes()).copy_(part);
+    } else {
+      copy_row_major(to.narrow(0, 0, count), source.select(0, row), into_row);
+    }
+    first += count;
+    to = to.narrow(0, count, to.numel() - count);
+  }
+}
+
+at::Tensor in_memory_order(const at::Tensor& source) {
+  const std::vector<int64_t> strides = at::infer_dense_strides(source.sizes(), source.strides());
+  std::vector<int64_t> order(strides.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, [&](int64_t a, int64_t b) { return strides[a] > strides[b]; });
+  return source.permute(order);
+}
+
+}  // namespace
+
+void copy_on_host(std::span<const HostCopy> copies) {
+  int64_t total = 0;
+  for (const HostCopy& copy : copies) total += static_cast<int64_t>(copy.bytes);
+  // Copies the bytes [begin, end) of all the copies laid end to end.
+  const auto copy_range = [copies](int64_t begin, int64_t end) {
+    for (const HostCopy& copy : copies) {
+      const auto bytes = static_cast<int64_t>(copy.bytes);
+      const int64_t first = std::max<int64_t>(begin, 0);
+      const int64_t last = std::min(end, bytes);
+      if (first < last) {
+        std::memcpy(static_cast<std::byte*>(copy.to) + first, static_cast<const std::byte*>(copy.from) + first,
+                    last - first);
+      }
+      begin -= bytes;
+      end -= bytes;
+    }
+  };
+  if (total <= kBytesForAThread) {
+    copy_range(0, total);
+  } else {
+    at::parallel_for(0, total, kBytesForAThread, copy_range);
+  }
+}
+
+void convert_on_host(void* to, at::ScalarType to_dtype, const void* from, at::ScalarType from_dtype, int64_t count) {
+  if (to_dtype == from_dtype) {
+    const HostCopy copy{to, from, count * c10::elementSize(to_dtype)};
+    copy_on_host({&copy, 1});
+    return;
+  }
+  const c10::InferenceMode raw;
+  host_elements(to, to_dtype, count).copy_(host_elements(from, from_dtype, count));
+}
+
+void pack_on_host(void* to, at::ScalarType dtype, const at::Tensor& source, int64_t first, int64_t count) {
+  if (source.is_non_overlapping_and_dense()) {
+    const auto* from = static_cast<const std::byte*>(source.const_data_ptr()) + first * source.itemsize();
+    convert_on_host(to, dtype, from, source.scalar_type(), count);
+    return;
+  }
+  const c10::InferenceMode raw;
+  const c10::impl::ExcludeDispatchKeyGuard untracked_views(c10::DispatchKey::ADInplaceOrView);
+  copy_row_major(host_elements(to, dtype, count), in_memory_order(source), first);
+}
+
+}  // namespace ferry::core

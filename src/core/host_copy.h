@@ -1,0 +1,25 @@
+// Copies within host memory, spread over torch's CPU threads when they are large.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <span>
+
+namespace ferry::core {
+
+struct HostCopy {
+  void* to;
+  const void* from;
+  size_t bytes;
+};
+
+void copy_on_host(std::span<const HostCopy> copies);
+
+// Copies `count` consecutive elements, casting as `Tensor.to` does.
+void convert_on_host(void* to, at::ScalarType to_dtype, const void* from, at::ScalarType from_dtype, int64_t count);
+
+// Writes the elements [first, first + count) of the dense tensor that `Tensor.to(dtype)` would make of `source`,
+// counted in the order in which they would lie in memory.
+void pack_on_host(void* to, at::ScalarType dtype, const at::Tensor& source, int64_t first, int64_t count);
+
+}  // namespace ferry::core

@@ -1,0 +1,92 @@
+#pragma once
+
+#include <c10/core/Allocator.h>
+#include <c10/core/DispatchKeySet.h>
+#include <c10/core/Event.h>
+#include <c10/core/Stream.h>
+
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "core/process.h"
+
+namespace ferry::core {
+
+class Worker;
+
+// What the engine keeps for one accelerator. A lane is made on first use and never destroyed, so that exit makes no
+// driver call. There is one stream a purpose for the whole process, because each stream has a memory pool of its own.
+class Lane {
+ public:
+  // Null for a device without streams, events and pinned memory. `device` has its index.
+  static Lane* find(c10::Device device);
+
+  // Throws in a child that was forked after any lane was made.
+  static void require_unforked();
+
+  c10::Stream current_stream() const { return backend_->getStream(device); }
+  bool is_pinned(const void* host_memory) const;
+  bool is_capturing() const;
+
+  // Keeps `memory` from being reused before the work that `stream` has queued when it is freed.
+  void record_stream(const c10::DataPtr& memory, c10::Stream stream) const;
+
+  const c10::Device device;
+  c10::Allocator* const allocator;
+  const c10::DispatchKeySet keys;
+  const c10::Stream upload_stream;    // never waits for compute
+  const c10::Stream download_stream;  // never waits for compute
+  const c10::Stream weight_stream;    // waits for compute, and would hold up the others
+  const std::shared_ptr<Worker> worker;
+
+ private:
+  friend class Marker;
+  Lane(c10::Device device, c10::Allocator* allocator, c10::DispatchKeySet keys);
+  static Lane* open(c10::Device device);
+
+  const c10::impl::DeviceGuardImplInterface* backend_;
+  Birthplace birthplace_;
+  std::mutex mutex_;
+  std::vector<std::unique_ptr<c10::Event>> spare_events_;
+};
+
+// A point in a stream, on an event borrowed from the lane. A marker that was never set counts as reached.
+//
+// Note [Stray contexts]
+// Recording or destroying an event sets the thread's device back afterwards, which creates a context on device 0 if
+// that is where the thread was. So events are touched only under a guard for their own device, and never destroyed.
+class Marker {
+ public:
+  Marker() = default;
+  Marker(Marker&& other) noexcept = default;
+  Marker& operator=(Marker&& other) noexcept;
+  ~Marker();
+
+  // Moves the marker to the end of the work queued on `stream`, one of `lane`'s device.
+  void set(Lane& lane, c10::Stream stream);
+  bool is_set() const { return event_ != nullptr; }
+  bool is_reached() const;
+  // The host waits.
+  void wait() const;
+  // Later work on `stream` waits. The host does not.
+  void hold(c10::Stream stream) const;
+
+ private:
+  Lane* lane_ = nullptr;
+  std::unique_ptr<c10::Event> event_;
+};
+
+// The host waits for all that is queued on the caller's stream of `lane`'s device.
+void wait_for_queued_work(Lane& lane);
+
+// Throws unless this process can use `device`.
+void require_device(c10::Device device);
+
+// Gives an accelerator without an index the calling thread's current one.
+c10::Device resolve(c10::Device device);
+
+// Where c10 cannot tell whether the current CUDA stream is capturing a graph, this is asked instead.
+void set_capture_probe(bool (*probe)());
+
+}  // namespace ferry::core

@@ -1,0 +1,94 @@
+// Decides how each leaf travels. Nothing here touches a device.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/util/FunctionRef.h>
+#include <c10/util/SmallVector.h>
+
+#include <span>
+#include <vector>
+
+namespace ferry::core {
+
+struct Leaf {
+  const at::Tensor* tensor;                          // borrowed until the flight has started
+  at::ScalarType dtype = at::ScalarType::Undefined;  // what a floating-point tensor is cast to
+  bool settled = false;                              // the caller has moved it already
+};
+
+// When the device reads a source that is in pinned memory.
+enum class PinnedRead {
+  BeforeReturn,     // a large one is copied in place while the call waits for that copy
+  Staged,           // like a pageable one
+  InStreamOrder,    // after the caller's queued work, and the host does not wait
+  AfterQueuedWork,  // the host waits for the caller's queued work, then as BeforeReturn
+};
+
+struct Options {
+  PinnedRead pinned = PinnedRead::BeforeReturn;
+  bool packed = false;
+  bool complete = false;     // an upload has arrived when the call returns
+  bool side_stream = false;  // even a small upload overlaps the caller's queued work
+  bool deferred = false;     // results are taken later, maybe on another stream, and a download does not wait
+  bool snapshot = false;     // a leaf that is in place already is copied too
+
+  // The defaults stand for a `non_blocking` that is left unset.
+  void set_non_blocking(bool non_blocking) {
+    pinned = non_blocking ? PinnedRead::InStreamOrder : PinnedRead::AfterQueuedWork;
+    complete = !non_blocking;
+  }
+};
+
+struct Item {
+  const at::Tensor* source;
+  size_t bytes;   // on the link
+  size_t offset;  // in its group
+  uint32_t leaf;
+  at::ScalarType dtype;  // of the result
+  at::ScalarType wire;   // on the link
+};
+
+// Small leaves that cross in one copy, each at a multiple of kAlignment.
+struct Group {
+  c10::SmallVector<Item, 4> items;
+  size_t bytes = 0;
+};
+
+// The fast-path leaves that come from one device.
+struct Crossing {
+  c10::Device source;
+  c10::SmallVector<Group, 1> groups;
+  std::vector<Item> empty;     // nothing to copy
+  std::vector<Item> large;     // streamed through staging, or between devices copied one by one
+  std::vector<Item> in_place;  // large and pinned
+  bool has_pinned = false;     // known only for PinnedRead::AfterQueuedWork
+};
+
+struct Plan {
+  c10::SmallVector<Crossing, 1> crossings;
+  std::vector<Item> plain;         // one Tensor.to, safe for its direction
+  std::vector<Item> non_blocking;  // one Tensor.to that does not wait
+  std::vector<uint32_t> kept;
+};
+
+// What a plan needs to know of the machine.
+struct Terrain {
+  enum class Access { Fast, Plain, Capturing };
+
+  c10::function_ref<Access(c10::Device)> access;
+  c10::function_ref<bool(const at::Tensor&)> is_pinned;
+  size_t block_bytes;
+};
+
+Plan make_plan(std::span<const Leaf> leaves, c10::Device target, const Options& options, const Terrain& terrain);
+
+// The dtype that `leaf` has once it is moved.
+at::ScalarType moved_dtype(const Leaf& leaf);
+
+// False under dispatch modes, tracers and function transforms, which must see each Tensor.to.
+bool thread_allows_fast_path();
+
+// Whether the tensor is strided memory and nothing more, with no part in autograd.
+bool is_plain_data(const at::Tensor& tensor);
+
+}  // namespace ferry::core
