@@ -1,3 +1,39 @@
-"""Moves nested batches of tensors between the host and accelerators."""
+"""Moves nested batches of tensors between the host and accelerators. A result is always safe to use at once."""
 
-from torchferry import _version_check  # noqa: F401
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from torchferry import _version_check  # noqa: F401  # isort: split
+from torchferry._inputs import place_inputs
+from torchferry._move import register, to
+from torchferry._prefetch import Prefetcher, PrefetchStats, prefetch
+from torchferry._sink import Sink
+from torchferry._stats import Stats, set_staging_limit, stats
+from torchferry._transfer import Transfer, to_async
+
+if TYPE_CHECKING:
+    from torchferry import compat as compat
+    from torchferry import lightning as lightning
+    from torchferry import sim as sim
+
+__all__ = [
+    "PrefetchStats",
+    "Prefetcher",
+    "Sink",
+    "Stats",
+    "Transfer",
+    "place_inputs",
+    "prefetch",
+    "register",
+    "set_staging_limit",
+    "stats",
+    "to",
+    "to_async",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in ("compat", "lightning", "sim"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,40 @@
+#include <ferry/stats.h>
+
+#include "core/lane.h"
+#include "python/bindings.h"
+#include "python/classes.h"
+
+namespace ferry::python {
+namespace {
+
+bool cuda_stream_is_capturing() {
+  const WithGil gil;
+  return py::module_::import("torch.cuda").attr("is_current_stream_capturing")().cast<bool>();
+}
+
+void bind_settings(py::module_& module) {
+  module.def("register", register_class);
+  module.def("stats", [] {
+    const Stats now = stats();
+    return py::make_tuple(now.copies, now.bytes, now.host_waits, now.staging_bytes);
+  });
+  module.def("set_staging_limit", [](int64_t bytes) {
+    const WithoutGil released;
+    set_staging_limit(bytes);
+  });
+}
+
+}  // namespace
+}  // namespace ferry::python
+
+PYBIND11_MODULE(_C, module) {
+  using namespace ferry::python;
+  init_classes();
+  ferry::core::set_capture_probe(cuda_stream_is_capturing);
+  bind_threads(module);
+  bind_settings(module);
+  bind_to(module);
+  bind_transfer(module);
+  bind_prefetch(module);
+  bind_sink(module);
+}

@@ -1,0 +1,147 @@
+from collections.abc import Iterable, Iterator, Sized
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar, cast
+
+from torchferry import _C
+from torchferry._arguments import Device, DType, SkipKeys, positive
+from torchferry._exit import settle_at_exit
+
+T = TypeVar("T")
+
+# Not `state_dict`: the source is ahead of the loop, so resuming from its state would skip batches.
+FORWARDED = frozenset({"dataset", "sampler", "batch_sampler", "batch_size", "set_epoch"})
+# How long leaving a loop waits for the source's `next()`. Most have returned by then, and a stuck one stalls nobody.
+PATIENCE_SECONDS = 0.25
+
+
+@dataclass(frozen=True)
+class PrefetchStats:
+    """Totals over all epochs. The larger of the two waits is the bottleneck."""
+
+    batches: int
+    source_wait: float
+    """Seconds that the loop waited while the source was producing a batch."""
+    copy_wait: float
+    """Seconds that the loop waited for staging, for a download, or for a batch to be put together."""
+
+
+class _Epoch(Iterator[T]):
+    def __init__(self, running: _C.Pass, superseded: list[bool]) -> None:
+        self._pass = running
+        self._superseded = superseded
+        self._ended = False
+
+    def __next__(self) -> T:
+        if self._superseded and not self._ended:
+            raise RuntimeError("This iterator was stopped when its prefetcher was iterated again.")
+        try:
+            return cast(T, self._pass.next())
+        except BaseException:
+            self._abandon()
+            raise
+
+    def close(self) -> None:
+        """Stop, and wait until the source is no longer in use."""
+        self._abandon()
+        self._pass.join()
+
+    def _abandon(self) -> None:
+        if not self._ended:
+            self._ended = True
+            self._pass.stop()
+            self._pass.join_briefly(PATIENCE_SECONDS)
+
+    __del__ = _abandon
+
+
+class Prefetcher(Generic[T]):
+    """An iterable of batches that are already on their device, from `prefetch`. One epoch runs at a time."""
+
+    def __init__(self, source: Iterable[T], request: _C.SnapshotRequest, depth: int, thread: bool) -> None:
+        self._source = source
+        self._request = request
+        self._depth = depth
+        self._thread = thread
+        self._pass: _C.Pass | None = None
+        self._superseded: list[bool] = []
+        self._earlier = PrefetchStats(0, 0.0, 0.0)
+
+    def __iter__(self) -> Iterator[T]:
+        # A DataLoader with persistent workers hands out the same iterator again, so the last epoch must be over.
+        self.close()
+        self._superseded.append(True)
+        self._earlier, self._pass, self._superseded = self.stats(), None, []
+        self._pass = _C.Pass(self._request, iter(self._source), self._depth, self._thread)
+        return _Epoch(self._pass, self._superseded)
+
+    def close(self) -> None:
+        """Stop the current epoch, and wait until the source is no longer in use. A new epoch may follow."""
+        if self._pass is not None:
+            self._pass.stop()
+            self._pass.join()
+
+    def stats(self) -> PrefetchStats:
+        batches, source, copy = (0, 0.0, 0.0) if self._pass is None else self._pass.stats()
+        earlier = self._earlier
+        return PrefetchStats(earlier.batches + batches, earlier.source_wait + source, earlier.copy_wait + copy)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in FORWARDED:
+            return getattr(self._source, name)
+        raise AttributeError(
+            f"A prefetcher has no attribute {name!r}. It forwards only {', '.join(sorted(FORWARDED))}."
+        )
+
+
+class _SizedPrefetcher(Prefetcher[T]):
+    def __len__(self) -> int:
+        return len(cast(Sized, self._source))
+
+    def __bool__(self) -> bool:
+        return True  # a DataLoader over an iterable dataset has a `__len__` that raises
+
+
+def _is_prepared_by_accelerate(source: object) -> bool:
+    return any(
+        base.__name__ == "DataLoaderStateMixin" and base.__module__.startswith("accelerate.")
+        for base in type(source).__mro__
+    )
+
+
+def prefetch(
+    iterable: Iterable[T],
+    device: Device,
+    *,
+    depth: int = 2,
+    thread: bool = True,
+    dtype: DType = None,
+    skip_keys: SkipKeys = (),
+    packed: bool = False,
+) -> Prefetcher[T]:
+    """Iterate over `iterable` with each batch on `device`, copying the next ones while the loop computes.
+
+    Each batch is ordered on the stream that is current when it is taken. The source may refill its tensors and
+    containers, and its error arrives in its place.
+
+    Args:
+        iterable: Any iterable. A DataLoader needs no `pin_memory`.
+        device: As for `to`; a missing index is filled in now.
+        depth: How many batches to stay ahead.
+        thread: Whether to pull the source on a background thread. Without one, random numbers are drawn in a
+            reproducible order, and the copies still overlap compute.
+        dtype: As for `to`.
+        skip_keys: As for `to`.
+        packed: As for `to`.
+    """
+    if _is_prepared_by_accelerate(iterable):
+        raise TypeError(
+            "prefetch cannot wrap a loader that accelerate has prepared: reading ahead would set its end-of-epoch "
+            "flag early, which breaks gradient accumulation and gather_for_metrics. Iterate over the prepared loader "
+            "itself after torchferry.compat.install(), or prefetch a loader that you shard with a DistributedSampler."
+        )
+    if not isinstance(iterable, Iterable) and not hasattr(iterable, "__getitem__"):
+        raise TypeError(f"prefetch needs an iterable, but got a {type(iterable).__name__}.")
+    request = _C.SnapshotRequest(device, dtype, skip_keys, bool(packed))
+    settle_at_exit("prefetch")
+    kind = _SizedPrefetcher if isinstance(iterable, Sized) else Prefetcher
+    return kind(iterable, request, positive("depth", depth), bool(thread))

@@ -1,0 +1,50 @@
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any
+
+from torchferry import _C
+from torchferry._arguments import DType, SkipKeys, positive
+from torchferry._exit import settle_at_exit
+
+
+class Sink:
+    """Downloads objects in the background, and calls `write(obj_on_cpu, *args)` for each, in order, on its own thread.
+
+    An error in `write` is raised by the next `put`, `flush` or `close`, and later writes still run. What was accepted
+    is written even if the sink is dropped or the program exits.
+
+    Args:
+        write: Gets final values in ordinary memory.
+        depth: How many objects may be pending, the one being written included, before `put` waits.
+        dtype: As for `to`.
+        skip_keys: As for `to`.
+    """
+
+    def __init__(
+        self, write: Callable[..., object], *, depth: int = 4, dtype: DType = None, skip_keys: SkipKeys = ()
+    ) -> None:
+        if not callable(write):
+            raise TypeError(f"write must be callable, but is {write!r}.")
+        self._write = write
+        self._writer = _C.Writer(_C.SnapshotRequest("cpu", dtype, skip_keys, False), positive("depth", depth))
+        settle_at_exit("Sink")
+
+    def put(self, obj: Any, *args: Any) -> None:
+        """Snapshot the tensors and containers of `obj`, and queue its write. If this raises, `obj` was not accepted."""
+        self._writer.put(obj, self._write, args)
+
+    def flush(self) -> None:
+        """Wait until all that was accepted is written."""
+        self._writer.flush()
+
+    def close(self) -> None:
+        """Flush, and accept no more. It may be repeated."""
+        self._writer.close()
+
+    def __enter__(self) -> "Sink":
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self.close()

@@ -1,0 +1,79 @@
+#include <array>
+
+#include "python/bindings.h"
+#include "python/move.h"
+
+namespace ferry::python {
+namespace {
+
+bool truth_of(py::handle flag) {
+  const int truth = PyObject_IsTrue(flag.ptr());
+  checked(truth);
+  return truth != 0;
+}
+
+// to(obj, device, dtype, non_blocking, skip_keys, packed). pybind11's dispatch would be a tenth of a small move.
+PyObject* to(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t count) {
+  try {
+    TORCH_CHECK_TYPE(count == 6, "to takes six arguments");
+    Request request(arguments[1], arguments[2], arguments[4], truth_of(arguments[5]));
+    if (arguments[3] != Py_None) request.options.set_non_blocking(truth_of(arguments[3]));
+    return move_now(arguments[0], request).release().ptr();
+  } catch (const std::exception&) {
+    set_python_error(std::current_exception());
+    return nullptr;
+  }
+}
+
+Policy make_policy(Policy::OwnTo own_to, bool deques, bool all_mappings, bool copy_containers, py::object adapter) {
+  // The originals copy a repeated object each time, and nest as deep as Python's recursion lets them.
+  return {own_to,
+          /*native=*/false,
+          deques,
+          all_mappings,
+          /*share_repeats=*/false,
+          copy_containers,
+          /*max_depth=*/1000,
+          std::move(adapter)};
+}
+
+// Without a device, every tensor goes to `call_to`.
+py::object move_by_policy(py::handle object, py::handle device, const Policy& policy, py::object call_to,
+                          core::PinnedRead pinned, bool side_stream, py::handle skip_keys) {
+  Request request(device.is_none() ? py::str("cpu") : device, {}, skip_keys, /*packed=*/false);
+  request.use_engine &= !device.is_none();
+  request.policy = policy;
+  request.call_to = std::move(call_to);
+  request.options.pinned = pinned;
+  request.options.side_stream = side_stream;
+  return move_now(object, request);
+}
+
+}  // namespace
+
+void bind_to(py::module_& module) {
+  static std::array<PyMethodDef, 2> methods{
+      {{"to", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(to)), METH_FASTCALL, nullptr}, {}}};
+  checked(PyModule_AddFunctions(module.ptr(), methods.data()));
+
+  module.def("resolve", [](py::handle device) { return Request(device, {}, {}, false).device_object(); });
+  module.def("overlapped_to", [](py::handle object, py::handle device, py::handle skip_keys) {
+    Request request(device, {}, skip_keys, /*packed=*/false);
+    request.options.side_stream = true;
+    return move_now(object, request);
+  });
+
+  py::enum_<Policy::OwnTo>(module, "OwnTo")
+      .value("IGNORED", Policy::OwnTo::Ignored)
+      .value("OF_CLASS", Policy::OwnTo::OfClass)
+      .value("OF_INSTANCE", Policy::OwnTo::OfInstance);
+  py::enum_<core::PinnedRead>(module, "PinnedRead")
+      .value("IN_STREAM_ORDER", core::PinnedRead::InStreamOrder)
+      .value("AFTER_QUEUED_WORK", core::PinnedRead::AfterQueuedWork);
+  py::class_<Policy>(module, "Policy")
+      .def(py::init(&make_policy), py::kw_only(), py::arg("own_to"), py::arg("deques"), py::arg("all_mappings"),
+           py::arg("copy_containers"), py::arg("adapter"));
+  module.def("move_by_policy", move_by_policy);
+}
+
+}  // namespace ferry::python

@@ -1,0 +1,50 @@
+#include "python/bindings.h"
+#include "python/move.h"
+
+namespace ferry::python {
+namespace {
+
+constexpr double kLongestTimeout = 1e9;  // seconds; more would overflow the clock
+
+Request deferred_request(py::handle device, py::handle dtype, py::handle skip_keys, bool packed) {
+  Request request(device, dtype, skip_keys, packed);
+  request.options.deferred = true;
+  request.options.pinned = core::PinnedRead::Staged;
+  return request;
+}
+
+class Transfer {
+ public:
+  Transfer(py::handle object, py::handle device, py::handle dtype, py::handle skip_keys, bool packed)
+      : request_(deferred_request(device, dtype, skip_keys, packed)), move_(object, request_) {
+    if (request_.device.is_cpu()) move_.call_own_to();  // later, it would read later values
+  }
+
+  bool done() { return move_.is_done(); }
+
+  bool wait(double seconds) {
+    const std::chrono::duration<double> timeout(std::clamp(seconds, 0.0, kLongestTimeout));
+    return move_.wait_until(Clock::now() + std::chrono::duration_cast<Clock::duration>(timeout));
+  }
+
+  py::object finish() { return move_.finish(request_.device.is_cpu() ? nullptr : &landed_); }
+  void share() { move_.share(landed_); }
+
+ private:
+  const Request request_;
+  Move move_;
+  std::vector<at::Tensor> landed_;
+};
+
+}  // namespace
+
+void bind_transfer(py::module_& module) {
+  py::class_<Transfer>(module, "Transfer")
+      .def(py::init<py::handle, py::handle, py::handle, py::handle, bool>())
+      .def("done", &Transfer::done)
+      .def("wait", &Transfer::wait)
+      .def("finish", &Transfer::finish)
+      .def("share", &Transfer::share);
+}
+
+}  // namespace ferry::python

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "python/interpreter.h"
+
+namespace ferry::python {
+
+void bind_to(py::module_& module);
+void bind_transfer(py::module_& module);
+void bind_prefetch(py::module_& module);
+void bind_sink(py::module_& module);
+
+}  // namespace ferry::python

@@ -1,0 +1,69 @@
+// What the walk makes of a class, and how an instance's attributes are read and written without running its code.
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+
+#include <vector>
+
+#include "python/request.h"
+
+namespace ferry::python {
+
+enum class Kind : uint8_t {
+  Leaf,
+  OwnTo,           // moved by its own `to`
+  Tensor,          // comes back as a plain tensor
+  TensorSubclass,  // ordinary data that keeps its class and attributes
+  ForeignTensor,   // moved by Python's Tensor.to
+  Registered,
+  // Containers. Each may have attributes beside its items.
+  List,
+  Tuple,
+  Deque,
+  Dict,
+  OrderedDict,
+  Mapping,   // any other, seen through its methods
+  UserDict,  // its items are the attribute `data`
+  Dataclass,
+};
+
+struct ClassInfo {
+  Kind kind = Kind::Leaf;
+  py::object type{};
+  // The built-in class whose `__new__` makes a blank instance. Null if a class written in C adds state of its own.
+  PyTypeObject* native = nullptr;
+  bool has_attributes = false;
+  bool overrides_to = false;
+  std::vector<py::object> slots{};  // member descriptors
+  py::object fields{};              // a named tuple's
+  py::object flatten{};
+  py::object unflatten{};
+
+  PyTypeObject* python_type() const { return reinterpret_cast<PyTypeObject*>(type.ptr()); }
+};
+
+// Looks up the standard classes. Call it once, before the others.
+void init_classes();
+
+void register_class(py::handle type, py::object flatten, py::object unflatten);
+
+// Whether instances of exactly this class are leaves under every policy.
+inline bool is_scalar(PyTypeObject* type) {
+  return type == &PyLong_Type || type == &PyUnicode_Type || type == &PyFloat_Type || type == Py_TYPE(Py_None) ||
+         type == &PyBool_Type || type == &PyBytes_Type;
+}
+
+// The description of exactly list, tuple, dict or torch.Tensor; null for any other class.
+const ClassInfo* builtin_class(PyTypeObject* type);
+
+ClassInfo classify(PyTypeObject* type, const Policy& policy);
+
+// The instance's own dict, borrowed, or null.
+PyObject* instance_dict(py::handle object);
+
+// Calls `visit(key, value)` for each attribute. The key is a name, or a slot's descriptor. `visit` runs no Python code.
+void for_each_attribute(py::handle object, const ClassInfo& info, c10::function_ref<void(PyObject*, PyObject*)> visit);
+void set_attribute(py::handle object, py::handle key, py::handle value);
+py::handle attribute_name(py::handle key);
+
+}  // namespace ferry::python

@@ -1,0 +1,151 @@
+#include "python/move.h"
+
+#include <torch/csrc/DynamicTypes.h>
+#include <torch/csrc/autograd/python_variable.h>
+
+#include <algorithm>
+
+#include "core/counters.h"
+
+namespace ferry::python {
+
+Move::Move(py::handle object, const Request& request) : request_(request) {
+  flatten(object, request, tree_);
+  move_foreign_tensors();
+  if (needs_engine()) {
+    size_t culprit = core::kNoLeaf;
+    try {
+      const WithoutGil released;
+      flight_.emplace(std::span(tree_.leaves.data(), tree_.leaves.size()), request.device, request.options, culprit);
+      if (!request.options.deferred) results_ = flight_->land(culprit);
+    } catch (const std::exception&) {
+      blame(tree_, edge_of(culprit));
+    }
+  }
+  if (!request.options.deferred) return;
+  release_sources(tree_,
+                  [this](size_t leaf) { return tree_.tensors[leaf].result || (flight_ && flight_->replaces(leaf)); });
+}
+
+Move::~Move() {
+  if (!flight_ || !request_.options.deferred) return;
+  const WithoutGil released;  // freeing device memory may call the driver
+  flight_.reset();
+}
+
+bool Move::needs_engine() const {
+  if (!request_.use_engine) return false;
+  if (request_.options.deferred) return !tree_.leaves.empty();
+  return std::any_of(tree_.leaves.begin(), tree_.leaves.end(), [this](const core::Leaf& leaf) {
+    return !leaf.settled && (leaf.tensor->device() != request_.device || leaf.dtype != leaf.tensor->scalar_type());
+  });
+}
+
+uint32_t Move::edge_of(size_t leaf) const { return leaf == core::kNoLeaf ? Tree::kNoEdge : tree_.tensors[leaf].edge; }
+
+void Move::move_foreign_tensors() {
+  for (size_t index = 0; index < tree_.tensors.size(); ++index) {
+    TensorSlot& slot = tree_.tensors[index];
+    if (!slot.foreign) continue;
+    core::Leaf& leaf = tree_.leaves[index];
+    py::object moved;
+    try {
+      moved = call_tensor_to(slot, leaf);
+    } catch (const std::exception&) {
+      blame(tree_, slot.edge);
+    }
+    leaf.settled = true;
+    if (moved.is_none() || moved.is(tree_.edges[slot.edge].value)) continue;
+    if (THPVariable_Check(moved.ptr())) leaf.tensor = &THPVariable_Unpack(moved.ptr());
+    slot.result = std::move(moved);
+  }
+}
+
+py::object Move::call_tensor_to(const TensorSlot& slot, const core::Leaf& leaf) const {
+  const py::object& tensor = tree_.edges[slot.edge].value;
+  if (request_.call_to) return request_.call_to(tensor);
+
+  const c10::Device source = leaf.tensor->device();
+  py::dict keywords;
+  if (leaf.dtype != leaf.tensor->scalar_type()) {
+    keywords["dtype"] = py::handle(reinterpret_cast<PyObject*>(torch::getTHPDtype(leaf.dtype)));
+  }
+  const bool non_blocking =
+      !slot.info->overrides_to && core::plain_copy_may_not_block(source, request_.device, request_.options);
+  if (non_blocking) keywords["non_blocking"] = true;
+  py::object moved = tensor.attr("to")(request_.device_object(), **keywords);
+  if (moved.is(tensor)) return request_.options.snapshot ? tensor.attr("clone")() : moved;
+  if (request_.use_engine && THPVariable_Check(moved.ptr())) {
+    core::count_plain_copy(source, THPVariable_Unpack(moved.ptr()), non_blocking);
+  }
+  return moved;
+}
+
+void Move::call_own_to() {
+  if (std::exchange(own_to_called_, true)) return;
+  for (Node& node : tree_.nodes) {
+    if (node.kind != Kind::OwnTo) continue;
+    const py::object& object = tree_.edges[node.edge].value;
+    try {
+      py::object moved = request_.call_to ? request_.call_to(object) : object.attr("to")(request_.device_object());
+      if (!moved.is_none()) node.result = std::move(moved);
+    } catch (const std::exception&) {
+      blame(tree_, node.edge);
+    }
+  }
+}
+
+bool Move::is_done() {
+  const WithoutGil released;
+  return !flight_ || flight_->is_done();
+}
+
+bool Move::wait_until(Clock::time_point deadline) {
+  if (!flight_ || flight_->wait_until({})) return true;
+  core::count_host_wait();
+  return wait_interruptibly([this](Clock::time_point soon) { return flight_->wait_until(soon); }, deadline);
+}
+
+void Move::wrap(std::vector<at::Tensor>& results) {
+  for (size_t index = 0; index < results.size(); ++index) {
+    if (!results[index].defined()) continue;
+    TensorSlot& slot = tree_.tensors[index];
+    slot.result =
+        checked(slot.info->kind == Kind::TensorSubclass ? THPVariable_Wrap(results[index], slot.info->python_type())
+                                                        : THPVariable_Wrap(std::move(results[index])));
+  }
+  results.clear();
+}
+
+py::object Move::finish(std::vector<at::Tensor>* landed) {
+  call_own_to();
+  if (flight_ && request_.options.deferred) {
+    size_t culprit = core::kNoLeaf;
+    try {
+      const WithoutGil released;
+      results_ = flight_->land(culprit);
+    } catch (const std::exception&) {
+      blame(tree_, edge_of(culprit));
+    }
+  }
+  if (landed != nullptr) {
+    for (size_t index = 0; index < results_.size(); ++index) {
+      const py::object& foreign = tree_.tensors[index].result;
+      const bool is_foreign = foreign && THPVariable_Check(foreign.ptr());
+      landed->push_back(is_foreign ? THPVariable_Unpack(foreign.ptr()) : results_[index]);
+    }
+  }
+  wrap(results_);
+  py::object moved = rebuild(tree_, request_.policy);
+  if (request_.options.deferred) tree_ = Tree();
+  return moved;
+}
+
+void Move::share(std::span<const at::Tensor> landed) {
+  const WithoutGil released;
+  if (flight_) flight_->share(landed);
+}
+
+py::object move_now(py::handle object, const Request& request) { return Move(object, request).finish(); }
+
+}  // namespace ferry::python

@@ -1,0 +1,47 @@
+#pragma once
+
+#include "core/flight.h"
+#include "python/tree.h"
+
+namespace ferry::python {
+
+// One Python object on its way to a device. Every method, and the destructor, needs the GIL and releases it to wait.
+class Move {
+ public:
+  // Flattens `object` and starts its copies. `request` outlives the move.
+  Move(py::handle object, const Request& request);
+  Move(const Move&) = delete;
+  Move& operator=(const Move&) = delete;
+  ~Move();
+
+  // Moves the objects that have their own `to`, if that has not happened yet. Otherwise `finish` does it.
+  void call_own_to();
+
+  bool is_done();
+  // False if a download is still under way at the deadline.
+  bool wait_until(Clock::time_point deadline);
+
+  // The moved object, ordered on the caller's stream. Call it once. The tensors go to `landed` too, if it is given.
+  py::object finish(std::vector<at::Tensor>* landed = nullptr);
+
+  // Makes what `finish` gave safe on the caller's stream too.
+  void share(std::span<const at::Tensor> landed);
+
+ private:
+  bool needs_engine() const;
+  void move_foreign_tensors();
+  py::object call_tensor_to(const TensorSlot& slot, const core::Leaf& leaf) const;
+  void wrap(std::vector<at::Tensor>& results);
+  uint32_t edge_of(size_t leaf) const;
+
+  const Request& request_;
+  Tree tree_;
+  std::optional<core::Flight> flight_;
+  std::vector<at::Tensor> results_;
+  bool own_to_called_ = false;
+};
+
+// Moves `object` at once.
+py::object move_now(py::handle object, const Request& request);
+
+}  // namespace ferry::python

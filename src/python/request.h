@@ -1,0 +1,43 @@
+#pragma once
+
+#include "core/plan.h"
+#include "python/interpreter.h"
+
+namespace ferry::python {
+
+// The conventions of a walk. The defaults are torchferry's own; the drop-ins state those of their originals.
+struct Policy {
+  enum class OwnTo { Ignored, OfClass, OfInstance };
+
+  OwnTo own_to = OwnTo::OfClass;  // which objects are moved by their own `to`
+  bool native = true;             // enter registered types, dataclasses and tokenizer output; field names are keys
+  bool deques = true;
+  bool all_mappings = true;  // not only dicts
+  bool share_repeats = true;
+  bool copy_containers = false;  // rebuild a mutable container even if nothing in it moved
+  int max_depth = 200;
+  py::object adapter;  // class -> (flatten, unflatten) or None, asked before all else
+};
+
+// The arguments of a move, checked.
+struct Request {
+  // Arguments as `torchferry.to` takes them. Null stands for the default.
+  Request(py::handle device, py::handle dtype, py::handle skip_keys, bool packed);
+
+  // The device as Python's `to` methods get it.
+  py::object device_object() const;
+
+  c10::Device device = c10::kCPU;
+  at::ScalarType dtype = at::ScalarType::Undefined;
+  py::object dtype_by_key;  // a dict, or null
+  py::object skip_keys;     // a frozenset, or null
+  core::Options options;
+  Policy policy;
+  py::object call_to;      // if set, it moves whatever the engine does not, tensors with a patched `to` included
+  bool use_engine = true;  // false leaves every tensor to Python
+};
+
+// The dtype that a torch.dtype stands for; Undefined for None.
+at::ScalarType scalar_type_of(py::handle dtype);
+
+}  // namespace ferry::python

@@ -1,0 +1,14 @@
+import pytest
+
+import torchferry as ferry
+
+# Registration lasts for the process, and must precede the first backward().
+ferry.sim.enable(devices=4)
+
+
+@pytest.fixture
+def small_staging():
+    """Blocks of 8 KiB, four in each direction, so that small tensors take the paths of large ones."""
+    ferry.set_staging_limit(64 << 10)
+    yield
+    ferry.set_staging_limit(128 << 20)
