@@ -24,13 +24,18 @@ class OwnTo(enum.Enum):
     OF_CLASS = 1
     OF_INSTANCE = 2
 
+class Copies(enum.Enum):
+    NONE = 0
+    NON_EMPTY = 1
+    ALL = 2
+
 class PinnedRead(enum.Enum):
     IN_STREAM_ORDER = 2
     AFTER_QUEUED_WORK = 3
 
 class Policy:
     def __init__(
-        self, *, own_to: OwnTo, deques: bool, all_mappings: bool, copy_containers: bool, adapter: Callable[[type], Any]
+        self, *, own_to: OwnTo, deques: bool, all_mappings: bool, copies: Copies, adapter: Callable[[Any], Any]
     ) -> None: ...
 
 def move_by_policy(

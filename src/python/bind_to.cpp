@@ -25,14 +25,14 @@ PyObject* to(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t count)
   }
 }
 
-Policy make_policy(Policy::OwnTo own_to, bool deques, bool all_mappings, bool copy_containers, py::object adapter) {
+Policy make_policy(Policy::OwnTo own_to, bool deques, bool all_mappings, Policy::Copies copies, py::object adapter) {
   // The originals copy a repeated object each time, and nest as deep as Python's recursion lets them.
   return {own_to,
           /*native=*/false,
           deques,
           all_mappings,
           /*share_repeats=*/false,
-          copy_containers,
+          copies,
           /*max_depth=*/1000,
           std::move(adapter)};
 }
@@ -67,12 +67,16 @@ void bind_to(py::module_& module) {
       .value("IGNORED", Policy::OwnTo::Ignored)
       .value("OF_CLASS", Policy::OwnTo::OfClass)
       .value("OF_INSTANCE", Policy::OwnTo::OfInstance);
+  py::enum_<Policy::Copies>(module, "Copies")
+      .value("NONE", Policy::Copies::None)
+      .value("NON_EMPTY", Policy::Copies::NonEmpty)
+      .value("ALL", Policy::Copies::All);
   py::enum_<core::PinnedRead>(module, "PinnedRead")
       .value("IN_STREAM_ORDER", core::PinnedRead::InStreamOrder)
       .value("AFTER_QUEUED_WORK", core::PinnedRead::AfterQueuedWork);
   py::class_<Policy>(module, "Policy")
       .def(py::init(&make_policy), py::kw_only(), py::arg("own_to"), py::arg("deques"), py::arg("all_mappings"),
-           py::arg("copy_containers"), py::arg("adapter"));
+           py::arg("copies"), py::arg("adapter"));
   module.def("move_by_policy", move_by_policy);
 }
 

@@ -42,6 +42,14 @@ void add_registered(Tree& tree, Node& node, py::handle object) {
   add_elements(tree, checked(PySequence_List(py::object(parts[py::int_(0)]).ptr())));
 }
 
+void add_adapted(Tree& tree, Node& node) {
+  const py::tuple parts = node.context;
+  const py::object children = parts[0];
+  node.context = parts[1];
+  if (PyDict_Check(children.ptr())) return add_entries(tree, children);
+  add_elements(tree, py::list(children));
+}
+
 // Reads through the built-in base class, since a subclass may show other items than it stores.
 void add_items(Tree& tree, Node& node, py::handle object) {
   switch (node.kind) {
@@ -61,6 +69,8 @@ void add_items(Tree& tree, Node& node, py::handle object) {
       return add_pairs(tree, object.attr("items")());
     case Kind::Registered:
       return add_registered(tree, node, object);
+    case Kind::Adapted:
+      return add_adapted(tree, node);
     case Kind::TensorSubclass:
       return add_edge(tree, {}, object);
     case Kind::Dataclass:
@@ -83,7 +93,7 @@ void capture(Tree& tree, Node& node) {
   node.first_item = position();
   add_items(tree, node, object);
   node.first_attribute = position();
-  if (node.info->has_attributes && node.kind != Kind::OwnTo) {
+  if (node.info->has_attributes && node.kind != Kind::OwnTo && node.kind != Kind::Adapted) {
     for_each_attribute(object, *node.info, [&tree](PyObject* key, PyObject* value) { add_edge(tree, key, value); });
     node.is_own_dict = instance_dict(object) == object.ptr();
   }

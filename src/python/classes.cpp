@@ -142,7 +142,6 @@ const ClassInfo* builtin_class(PyTypeObject* type) {
 ClassInfo classify(PyTypeObject* type, const Policy& policy) {
   ClassInfo info{.type = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(type))};
   py::object functions = py::none();
-  if (policy.adapter) functions = policy.adapter(info.type);
   if (policy.native && !known->registry.empty()) functions = known->registry.attr("get")(info.type);
   if (!functions.is_none()) {
     info.kind = Kind::Registered;

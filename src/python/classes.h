@@ -16,6 +16,7 @@ enum class Kind : uint8_t {
   TensorSubclass,  // ordinary data that keeps its class and attributes
   ForeignTensor,   // moved by Python's Tensor.to
   Registered,
+  Adapted,  // taken apart by the policy's adapter; never the kind of a class
   // Containers. Each may have attributes beside its items.
   List,
   Tuple,

@@ -63,17 +63,28 @@ class Walker {
     return *(classes_[type] = tree_.classes.back().get());
   }
 
-  Kind kind_of(PyObject* object, const ClassInfo& info) const {
+  Kind kind_of(PyObject* object, const ClassInfo& info) {
     if (info.kind == Kind::Tensor || info.kind == Kind::TensorSubclass) {
       if (!request_.use_engine || (request_.call_to && has_patched_to(object))) return Kind::ForeignTensor;
-      const bool is_data = info.kind == Kind::Tensor || core::is_plain_data(THPVariable_Unpack(object));
+      if (info.kind == Kind::Tensor) return info.kind;
+      const bool is_data = core::is_plain_data(THPVariable_Unpack(object)) && adapted_kind(object, info) == info.kind;
       return is_data ? info.kind : Kind::ForeignTensor;
     }
     const bool may_have_to = info.kind == Kind::Leaf || info.has_attributes;
     if (policy_.own_to == Policy::OwnTo::OfInstance && may_have_to) {
       if (PyCallable_Check(py::getattr(object, "to", py::none()).ptr()) != 0) return Kind::OwnTo;
     }
-    return info.kind;
+    return may_have_to ? adapted_kind(object, info) : info.kind;
+  }
+
+  // For Kind::Adapted, this leaves the adapter's answer for the node that comes next.
+  Kind adapted_kind(py::handle object, const ClassInfo& info) {
+    if (!policy_.adapter) return info.kind;
+    py::object answer = policy_.adapter(object);
+    if (answer.is_none()) return info.kind;
+    if (answer.ptr() == Py_True) return Kind::OwnTo;
+    adapted_ = std::move(answer);
+    return Kind::Adapted;
   }
 
   static bool has_patched_to(PyObject* tensor) {
@@ -103,6 +114,7 @@ class Walker {
   void add_node(uint32_t edge, const ClassInfo& info, Kind kind, at::ScalarType dtype, int depth) {
     const auto index = static_cast<uint32_t>(tree_.nodes.size());
     tree_.nodes.push_back({&info, kind, edge});
+    if (kind == Kind::Adapted) tree_.nodes.back().context = std::move(adapted_);
     const bool is_container = kind != Kind::OwnTo && kind != Kind::TensorSubclass;
     if (is_container) check_depth(depth + 1);
     capture(tree_, tree_.nodes.back());
@@ -212,6 +224,7 @@ class Walker {
   ska::flat_hash_map<uint64_t, Target> seen_;
   ska::flat_hash_map<PyTypeObject*, const ClassInfo*> classes_;
   Siblings* siblings_ = nullptr;
+  py::object adapted_;
 };
 
 }  // namespace

@@ -29,7 +29,8 @@ class Parked {
 struct SnapshotRequest {
   SnapshotRequest(py::handle device, py::handle dtype, py::handle skip_keys, bool packed)
       : request(device, dtype, skip_keys, packed) {
-    request.options.deferred = request.options.snapshot = request.policy.copy_containers = true;
+    request.options.deferred = request.options.snapshot = true;
+    request.policy.copies = Policy::Copies::All;
   }
 
   Request request;

@@ -27,6 +27,7 @@ class Builder {
   py::object build(const Node& node) const {
     const ClassInfo& info = *node.info;
     if (node.kind == Kind::Registered) return info.unflatten(sequence(node, &PyList_Type), node.context);
+    if (node.kind == Kind::Adapted) return node.context(sequence(node, &PyList_Type));
     if (node.kind == Kind::TensorSubclass) return with_attributes(node, value_of(items(node)[0]));
     if (node.kind == Kind::Mapping && (node.hides_items || info.native == nullptr)) return hidden_mapping(node);
     return with_attributes(node, info.native != nullptr ? bare(node) : constructed(node));
@@ -128,7 +129,9 @@ class Builder {
 };
 
 bool must_copy(const Node& node, const Policy& policy) {
-  return policy.copy_containers && node.kind != Kind::Tuple && node.kind != Kind::TensorSubclass;
+  if (policy.copies == Policy::Copies::None || node.kind == Kind::Tuple || node.kind == Kind::TensorSubclass)
+    return false;
+  return policy.copies == Policy::Copies::All || node.first_item < node.first_attribute;
 }
 
 }  // namespace

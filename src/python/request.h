@@ -8,15 +8,18 @@ namespace ferry::python {
 // The conventions of a walk. The defaults are torchferry's own; the drop-ins state those of their originals.
 struct Policy {
   enum class OwnTo { Ignored, OfClass, OfInstance };
+  enum class Copies { None, NonEmpty, All };
 
   OwnTo own_to = OwnTo::OfClass;  // which objects are moved by their own `to`
   bool native = true;             // enter registered types, dataclasses and tokenizer output; field names are keys
   bool deques = true;
   bool all_mappings = true;  // not only dicts
   bool share_repeats = true;
-  bool copy_containers = false;  // rebuild a mutable container even if nothing in it moved
+  Copies copies = Copies::None;  // which mutable containers are rebuilt even if nothing in them moved
   int max_depth = 200;
-  py::object adapter;  // class -> (flatten, unflatten) or None, asked before all else
+  // Asked about each object of a class that is not built in, unless its own `to` moves it. It answers None to leave the
+  // object to the walk, True to have its own `to` called, or (a list or dict of children, build(list of children)).
+  py::object adapter;
 };
 
 // The arguments of a move, checked.

@@ -37,7 +37,7 @@ struct Node {
   bool is_own_dict = false;  // self.__dict__ = self
   bool hides_items = false;  // a mapping whose attributes do not hold its items
   bool replaced = false;     // known to differ from the original
-  py::object context{};      // of a registered type; a deque's maxlen; the shallow copy of an exotic dataclass
+  py::object context{};      // from `flatten` or the adapter; a deque's maxlen; an exotic dataclass's shallow copy
   py::object result{};
 };
 
