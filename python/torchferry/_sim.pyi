@@ -30,3 +30,41 @@ def inject_fault(fault: Fault, nth: int = 1) -> None: ...
 def fault_fired(fault: Fault, /) -> bool: ...
 def hold(device: int, stream: int, /) -> int: ...
 def release(hold: int, /) -> bool: ...
+
+class Party:
+    name: str
+    device: int
+    stream: int
+    writes: bool
+    site: int
+    in_backward: bool
+
+class Race:
+    kind: int
+    shape: list[int]
+    dtype: str
+    first: Party
+    second: Party
+    first_was_guest: bool
+    count: int
+
+class Slow:
+    kind: int
+    site: int
+    count: int
+    bytes: int
+    device: int
+
+class Span:
+    name: str
+    device: int
+    lane: int
+    start: float
+    end: float
+    bytes: int
+    site: int
+
+def start_watching(timeline: bool, /) -> None: ...
+def stop_watching() -> None: ...
+def take_findings() -> tuple[list[Race], list[Slow], list[Span]]: ...
+def frames_of(site: int, /) -> list[tuple[str, int, str]]: ...

@@ -72,13 +72,10 @@ void CopyQueue::move_bytes(const Copy& copy) {
   const bool writes = is_pinned(copy.to_block);
   const auto& host = writes ? copy.to_block : copy.from_block;
   const std::span<const std::byte> range(writes ? copy.to : copy.from, copy.size);
-  if (is_pinned(host)) {
-    for (Observer* observer : observers_) observer->expose(*host, range, writes);
-  }
+  const bool watched = observer_ != nullptr && is_pinned(host);
+  if (watched) observer_->expose(*host, range, writes);
   std::memcpy(copy.to, copy.from, copy.size);
-  if (is_pinned(host)) {
-    for (Observer* observer : observers_) observer->conceal(*host, range);
-  }
+  if (watched) observer_->conceal(*host, range);
 }
 
 }  // namespace ferry::sim

@@ -3,7 +3,6 @@
 #include <cstddef>
 #include <list>
 #include <memory>
-#include <vector>
 
 #include "sim/block.h"
 #include "sim/vector_clock.h"
@@ -35,7 +34,7 @@ struct Copy {
 // and it lands in host memory only once the host knows that it has finished, or another copy needs those bytes.
 class CopyQueue {
  public:
-  CopyQueue(const VectorClock& known, const std::vector<Observer*>& observers) : known_(known), observers_(observers) {}
+  CopyQueue(const VectorClock& known, Observer* const& observer) : known_(known), observer_(observer) {}
 
   void push(Copy copy);
   // Runs the copies in `clock`.
@@ -51,7 +50,7 @@ class CopyQueue {
   void move_bytes(const Copy& copy);
 
   const VectorClock& known_;
-  const std::vector<Observer*>& observers_;
+  Observer* const& observer_;
   Copies queued_;  // In the order of queueing, which agrees with happens-before.
   Copies landing_;
   size_t staged_bytes_ = 0;  // Of queued_.

@@ -26,7 +26,7 @@ void finish_work_on(Machine& machine, Block& block) {
   if (block.busy.empty()) return;
   machine.copies.run(block.busy);
   if (block.pinned()) machine.copies.land(block.data, block.capacity);
-  for (Observer* observer : machine.observers) observer->reclaimed(block);
+  if (machine.observer != nullptr) machine.observer->reclaimed(block);
   block.busy = {};
 }
 
@@ -118,7 +118,7 @@ void release_cache(Machine& machine, c10::DeviceIndex device) {
       Block& block = *entry.second;
       if (is_held(machine, block.busy)) return false;
       finish_work_on(machine, block);
-      for (Observer* observer : machine.observers) observer->released(block);
+      if (machine.observer != nullptr) machine.observer->released(block);
       account(heap, heap.stats.reserved_bytes, block.size, 0);
       ++heap.stats.num_device_free;
       machine.blocks.erase(machine.blocks.find(block.data));

@@ -38,6 +38,11 @@ Locked::Locked() : machine_(the_machine()), lock_(machine_mutex) {}
 
 bool in_bad_fork() { return bad_fork; }
 
+std::atomic<void (*)()>& before_transfer() {
+  static std::atomic<void (*)()> hook{nullptr};
+  return hook;
+}
+
 HostThread& this_thread() {
   static thread_local HostThread thread;
   return thread;
@@ -82,7 +87,7 @@ std::shared_ptr<Block> Machine::find(const void* pointer) const {
 void Machine::create_context(c10::DeviceIndex device) {
   if (std::exchange(devices[device].has_context, true)) return;
   any_context = true;
-  for (Observer* observer : observers) observer->context_created(device);
+  if (observer != nullptr) observer->context_created(device);
 }
 
 HostThread& Machine::clocked_thread() {

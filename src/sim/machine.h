@@ -73,6 +73,7 @@ struct HostThread {
   double time = 0;
   int64_t waits = 0;
   int64_t queued = 0;
+  int locks = 0;  // Not zero while it holds the machine's lock or waits for it.
 };
 HostThread& this_thread();
 
@@ -101,8 +102,8 @@ struct Machine {
   std::map<const std::byte*, std::shared_ptr<Block>> blocks;
   // What any host thread has seen finish. Threads are taken to tell each other.
   VectorClock known;
-  std::vector<Observer*> observers;
-  CopyQueue copies{known, observers};
+  Observer* observer = nullptr;
+  CopyQueue copies{known, observer};
   Counters counters;
   Costs costs;
   double latest_host_time = 0;
@@ -122,6 +123,14 @@ class Locked {
   std::unique_lock<std::mutex>& lock() { return lock_; }
 
  private:
+  struct Count {
+    Count() { ++this_thread().locks; }
+    Count(const Count&) = delete;
+    Count& operator=(const Count&) = delete;
+    ~Count() { --this_thread().locks; }
+  };
+
+  Count count_;
   Machine& machine_;
   std::unique_lock<std::mutex> lock_;
 };
@@ -131,5 +140,7 @@ std::atomic<int>& device_count();
 // Resolves -1 to the current device, and throws if there is no such device.
 c10::DeviceIndex checked_index(c10::DeviceIndex device);
 bool in_bad_fork();
+// What the checker has to do before each copy and cannot do under the lock.
+std::atomic<void (*)()>& before_transfer();
 
 }  // namespace ferry::sim

@@ -35,6 +35,7 @@ struct Operation {
   std::string_view name;  // Lives as long as the operator is registered.
   std::span<const Use> uses;
   const Stream* stream = nullptr;
+  const Stream* receiver = nullptr;  // Of a copy between devices.
   Point point;
   double start = 0;
   double end = 0;
@@ -50,16 +51,16 @@ class Observer {
   virtual ~Observer() = default;
   virtual void queued(const Operation& operation) = 0;
   // The calling thread has waited from `start` to `end`.
-  virtual void waited(double /*start*/, double /*end*/) {}
+  virtual void waited(double start, double end) = 0;
   // The host knows of more finished operations.
-  virtual void learned() {}
+  virtual void learned() = 0;
   // The allocator has seen `block.busy` finish.
-  virtual void reclaimed(const Block& /*block*/) {}
-  virtual void released(const Block& /*block*/) {}
-  virtual void context_created(c10::DeviceIndex /*device*/) {}
+  virtual void reclaimed(const Block& block) = 0;
+  virtual void released(const Block& block) = 0;
+  virtual void context_created(c10::DeviceIndex device) = 0;
   // The simulator itself is about to touch pinned memory, and then has done so.
-  virtual void expose(const Block& /*block*/, std::span<const std::byte> /*range*/, bool /*writes*/) {}
-  virtual void conceal(const Block& /*block*/, std::span<const std::byte> /*range*/) {}
+  virtual void expose(const Block& block, std::span<const std::byte> range, bool writes) = 0;
+  virtual void conceal(const Block& block, std::span<const std::byte> range) = 0;
 };
 
 }  // namespace ferry::sim

@@ -17,7 +17,7 @@ void schedule(Machine& machine, Stream& stream, Operation& operation, double ms,
   operation.point = next_point(machine, stream);
   operation.start = link != nullptr ? link->book(stream.tail.time, ms) : stream.tail.time;
   operation.end = stream.tail.time = operation.start + ms;
-  for (Observer* observer : machine.observers) observer->queued(operation);
+  if (machine.observer != nullptr) machine.observer->queued(operation);
 }
 
 void run_kernel(Machine& machine, c10::DeviceIndex device, Operation& operation, double ms) {
@@ -29,7 +29,7 @@ void run_kernel(Machine& machine, c10::DeviceIndex device, Operation& operation,
 void learn(Machine& machine, const VectorClock& clock) {
   if (machine.known.covers(clock)) return;
   machine.known.join(clock);
-  for (Observer* observer : machine.observers) observer->learned();
+  if (machine.observer != nullptr) machine.observer->learned();
   machine.copies.land_known();
   machine.copies.run(clock);
 }
@@ -87,6 +87,7 @@ void transfer(const at::Tensor& to, const at::Tensor& from, bool blocking) {
   operation.uses = uses;
   operation.bytes = to.nbytes();
 
+  if (const auto hook = before_transfer().load()) hook();
   Locked machine;
   machine->maybe_fail(Fault::kCopy);
   Copy copy{{}, uses[1].data, uses[0].data, to.nbytes(), machine->find(uses[1].data), machine->find(uses[0].data), {}};
@@ -100,6 +101,7 @@ void transfer(const at::Tensor& to, const at::Tensor& from, bool blocking) {
   const double ms = machine->costs.latency + static_cast<double>(copy.size) / machine->costs.bandwidth * 1e3;
   if (operation.kind == Kind::kPeer) {
     Stream& receiver = machine->current_stream(to.device().index());
+    operation.receiver = &receiver;
     machine->create_context(receiver.device);
     stream.tail.join(receiver.tail);
     schedule(*machine, stream, operation, ms, &device.peer);
@@ -140,7 +142,7 @@ void wait(Locked& machine, const Stamp& stamp) {
   ++thread.waits;
   const double start = thread.time;
   machine->advance_host(stamp.time);
-  for (Observer* observer : machine->observers) observer->waited(start, thread.time);
+  if (machine->observer != nullptr) machine->observer->waited(start, thread.time);
   learn(*machine, stamp.clock);
 }
 

@@ -12,6 +12,9 @@ from torchferry import _sim
 
 Device = torch.device | str | int | None
 
+# Activation checkpointing restores the generators only if this is set.
+_initialized = True
+
 
 def _index(device: Device) -> int:
     """The index of an existing sim device. With none given, the current one's."""

@@ -4,6 +4,7 @@
 #include <torch/csrc/Generator.h>
 
 #include "ferry/sim.h"
+#include "python/sim/findings.h"
 #include "sim/backend.h"
 #include "sim/machine.h"
 #include "sim/testing.h"
@@ -88,4 +89,5 @@ PYBIND11_MODULE(_sim, module) {
   ferry::sim::bind_machine(module);
   ferry::sim::bind_device_module(module);
   ferry::sim::bind_testing(module);
+  ferry::sim::bind_findings(module);
 }

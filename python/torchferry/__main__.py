@@ -1,0 +1,20 @@
+"""The command line: `python -m torchferry COMMAND`."""
+
+import argparse
+import sys
+
+from torchferry.sim._commands import add_check_arguments, add_trace_arguments
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m torchferry")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    add_check_arguments(commands.add_parser("check", help="run a script on sim and report its transfer races"))
+    add_trace_arguments(commands.add_parser("trace", help="run a script on sim and write its timeline for Perfetto"))
+    options = parser.parse_args()
+    status: int = options.run(options)
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,57 @@
+"""The summary, by source line, of copies that would be slow on a real device."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+
+from torchferry import _sim
+from torchferry.sim._frames import Frame, stack_of, user_frame
+
+# In the order of SlowKind in src/sim/watch.h.
+_KINDS = {
+    "blocking-copy": "Blocking copies: the host waits for all that is queued on the stream",
+    "pageable-copy": "Pageable copies: the driver stages them, and they overlap little",
+    "small-copies": "Runs of small copies: each pays the fixed cost of a copy",
+    "unused-context": "Contexts on devices that ran nothing: each takes device memory",
+}
+_LINES_SHOWN = 10
+
+
+@dataclasses.dataclass(frozen=True)
+class Slow:
+    """What one source line did of one kind. `device` is set for an unused context."""
+
+    kind: str
+    frame: Frame | None
+    count: int
+    bytes: int
+    device: int | None
+
+    def __str__(self) -> str:
+        amount = f"{self.count:>8,} copies {self.bytes:>14,} bytes" if self.device is None else f"sim:{self.device}"
+        return f"{amount}  {self.frame or 'a thread with no Python frames'}"
+
+
+def by_line(tallies: Iterable[_sim.Slow]) -> list[Slow]:
+    """Adds up the stacks that end in the same line of the user's code. The most frequent comes first."""
+    totals: dict[tuple[int, Frame | None, int], tuple[int, int]] = {}
+    for tally in tallies:
+        key = (tally.kind, user_frame(stack_of(tally.site)), tally.device)
+        count, nbytes = totals.get(key, (0, 0))
+        totals[key] = (count + tally.count, nbytes + tally.bytes)
+    found = [
+        Slow(list(_KINDS)[kind], frame, count, nbytes, None if device < 0 else device)
+        for (kind, frame, device), (count, nbytes) in totals.items()
+    ]
+    return sorted(found, key=lambda slow: -slow.count)
+
+
+def describe_slow(found: Sequence[Slow]) -> list[str]:
+    """A paragraph for each kind that was found."""
+    paragraphs = []
+    for kind, title in _KINDS.items():
+        rows = [f"  {slow}" for slow in found if slow.kind == kind]
+        if len(rows) > _LINES_SHOWN:
+            rows[_LINES_SHOWN:] = [f"  and {len(rows) - _LINES_SHOWN} more lines"]
+        if rows:
+            paragraphs.append("\n".join([title, *rows]))
+    return paragraphs

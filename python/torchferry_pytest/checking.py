@@ -1,0 +1,36 @@
+"""The hooks that --ferry-check turns on."""
+
+import contextlib
+from collections.abc import Generator
+
+import pytest
+
+from torchferry import sim
+
+
+def pytest_configure() -> None:
+    sim.enable()
+
+
+def _checked(item: pytest.Item) -> contextlib.AbstractContextManager[object]:
+    return contextlib.nullcontext() if item.get_closest_marker("ferry_races") else sim.check()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object]:
+    """Spans the phases, so that a copy that a fixture starts is still known in the test.
+
+    Between the phases pytest itself prints a failed test's tensors, which is not the test's race.
+    """
+    with contextlib.suppress(sim.RaceError), _checked(item):
+        outcome = yield
+    return outcome
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
+    with _checked(item):
+        return (yield)
+
+
+pytest_runtest_setup = pytest_runtest_teardown = pytest_runtest_call

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include "sim/watch.h"
+
+namespace ferry::sim {
+
+// The calling thread's Python stack as a site. It needs no GIL, and is called under the machine's lock.
+Site find_python_site();
+
+// A site's frames from the outermost in, each a (file, line, function). Needs the GIL.
+pybind11::list frames_of(Site site);
+
+}  // namespace ferry::sim

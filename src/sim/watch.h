@@ -1,0 +1,75 @@
+// Turns the race checker and the recorder on and off, and hands over what they found.
+#pragma once
+
+#include <ATen/core/DimVector.h>
+#include <c10/core/Device.h>
+#include <c10/core/ScalarType.h>
+#include <c10/core/Stream.h>
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace ferry::sim {
+
+// Names a place in the user's program. Zero is nowhere.
+using Site = uint32_t;
+// Gives the calling thread's site. It is called under the machine's lock and from a signal handler.
+using FindSite = Site (*)();
+
+// One side of a race.
+struct Party {
+  std::string name;  // Of the operation. Empty for the host's own access.
+  c10::DeviceIndex device = -1;
+  c10::StreamId stream = 0;
+  bool writes = false;
+  Site site = 0;
+  bool in_backward = false;  // Then the site is the last one on that stream before autograd took over.
+};
+
+enum class RaceKind { kEarlyRead, kEarlyWrite, kMissingWait, kEarlyReuse };
+
+struct Race {
+  RaceKind kind;
+  at::DimVector shape;  // Of the tensor that `first` used.
+  c10::ScalarType dtype;
+  Party first;
+  Party second;
+  bool first_was_guest;  // `first` ran on another stream than the one that owns the memory.
+  int64_t count = 1;
+};
+
+enum class SlowKind { kBlockingCopy, kPageableCopy, kSmallCopies, kUnusedContext };
+
+struct Slow {
+  SlowKind kind;
+  Site site;
+  int64_t count;
+  int64_t bytes;
+  c10::DeviceIndex device;  // Of an unused context, and else -1.
+};
+
+// A bar of the timeline: an operation on a stream, or with device -1 the wait of the host thread numbered `lane`.
+struct Span {
+  std::string name;
+  c10::DeviceIndex device;
+  int64_t lane;
+  double start;
+  double end;
+  size_t bytes;
+  Site site;
+};
+
+struct Findings {
+  std::vector<Race> races;
+  std::vector<Slow> slow;
+  std::vector<Span> timeline;
+};
+
+// Watches every thread until a matching stop_watching. Calls nest. What was queued earlier is taken to be safe.
+void start_watching(FindSite find_site, bool timeline = false);
+void stop_watching();
+// What has been found since the last call. Only while watching.
+Findings take_findings();
+
+}  // namespace ferry::sim
