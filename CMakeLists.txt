@@ -51,7 +51,9 @@ if(FERRY_OPENMP)
   find_package(OpenMP COMPONENTS CXX)
 endif()
 if(OpenMP_CXX_FOUND)
-  target_link_libraries(ferry_core PRIVATE OpenMP::OpenMP_CXX)
+  # By flag and not by path, so that the run time which torch has loaded is the one that is used.
+  target_compile_options(ferry_core PRIVATE ${OpenMP_CXX_FLAGS})
+  target_link_options(ferry_core INTERFACE ${OpenMP_CXX_FLAGS})
 endif()
 
 add_library(ferry INTERFACE)

@@ -3,6 +3,8 @@
 #include <ATen/ops/_foreach_copy_ops.h>
 #include <c10/core/InferenceMode.h>
 
+#include "core/aliases.h"
+
 namespace ferry::core {
 namespace {
 
@@ -10,23 +12,15 @@ namespace {
 // the widest integer that divides every size and offset in `alignment_bits`.
 class WordCopies {
  public:
-  WordCopies(size_t count, size_t alignment_bits) : word_(widest_word(alignment_bits)) {
-    to_.reserve(count);
-    from_.reserve(count);
-  }
+  WordCopies(const Lane& lane, size_t count, size_t alignment_bits)
+      : word_(c10::scalarTypeToTypeMeta(widest_word(alignment_bits))), to_(lane.keys, count), from_(lane.keys, count) {}
 
   void add(const Place& to, const Place& from, size_t bytes) {
-    to_.push_back(flat_alias(to, bytes, word_));
-    from_.push_back(flat_alias(from, bytes, word_));
+    to_.add(to, bytes, word_);
+    from_.add(from, bytes, word_);
   }
 
-  void queue() const {
-    if (to_.size() == 1) {
-      to_[0].copy_(from_[0]);
-    } else {
-      at::_ops::_foreach_copy_::call(to_, from_, /*non_blocking=*/false);
-    }
-  }
+  void queue() const { at::_ops::_foreach_copy_::call(to_.list(), from_.list(), /*non_blocking=*/false); }
 
  private:
   static at::ScalarType widest_word(size_t bits) {
@@ -36,9 +30,9 @@ class WordCopies {
   }
 
   c10::InferenceMode raw_;
-  at::ScalarType word_;
-  c10::SmallVector<at::Tensor, 8> to_;
-  c10::SmallVector<at::Tensor, 8> from_;
+  caffe2::TypeMeta word_;
+  Aliases to_;
+  Aliases from_;
 };
 
 }  // namespace
@@ -48,7 +42,7 @@ c10::Storage gather(const Lane& lane, const Group& group) {
   const Place start{buffer, lane.keys};
   size_t bits = 0;
   for (const Item& item : group.items) bits |= item.bytes | place_of(*item.source, lane).offset;
-  WordCopies copies(group.items.size(), bits);
+  WordCopies copies(lane, group.items.size(), bits);
   for (const Item& item : group.items) {
     if (item.source->is_non_overlapping_and_dense()) {
       copies.add(start + item.offset, place_of(*item.source, lane), item.bytes);
@@ -70,7 +64,7 @@ void scatter(const Lane& lane, const Group& group, const c10::Storage& buffer, c
   if (group.items.size() == 1) return;  // the buffer is its storage
   size_t bits = 0;
   for (const Item& item : group.items) bits |= item.bytes;
-  WordCopies copies(group.items.size(), bits);
+  WordCopies copies(lane, group.items.size(), bits);
   for (const Item& item : group.items) {
     c10::TensorImpl& result = *manifest.result_of(item).unsafeGetTensorImpl();
     result.set_storage_keep_dtype(allocate_device(lane, item.bytes));

@@ -1,6 +1,5 @@
 #include "core/download.h"
 
-#include <c10/core/DeviceGuard.h>
 #include <c10/core/StreamGuard.h>
 
 #include "core/coalesce.h"
@@ -97,7 +96,7 @@ void carry_out(Lane& lane, Snapshot& snapshot, size_t& culprit) {
 
 void download(Lane& lane, const Crossing& crossing, bool packed, const Manifest& manifest) {
   const Phase phase("ferry::download");
-  const c10::DeviceGuard guard(lane.device);
+  const LaneGuard guard(lane);
   Drain drain(lane, lane.current_stream(), manifest.culprit);
   for_each_parcel(lane, crossing, packed, /*snapshot=*/false, manifest,
                   [&](Parcel parcel) { drain.add(std::move(parcel)); });
@@ -107,7 +106,7 @@ void download(Lane& lane, const Crossing& crossing, bool packed, const Manifest&
 std::shared_ptr<AsyncDownload> AsyncDownload::start(Lane& lane, const Crossing& crossing, bool packed,
                                                     const Manifest& manifest) {
   const Phase phase("ferry::snapshot");
-  const c10::DeviceGuard guard(lane.device);
+  const LaneGuard guard(lane);
   auto snapshot = std::make_shared<Snapshot>();
   try {
     for_each_parcel(lane, crossing, packed, /*snapshot=*/true, manifest,

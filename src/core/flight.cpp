@@ -1,7 +1,5 @@
 #include "core/flight.h"
 
-#include <c10/core/DeviceGuard.h>
-
 #include <algorithm>
 
 #include "core/counters.h"
@@ -62,28 +60,16 @@ void count_plain_copy(c10::Device source, const at::Tensor& result, bool non_blo
 }
 
 Flight::Flight(std::span<const Leaf> leaves, c10::Device target, const Options& options, size_t& culprit)
-    : target_(target), options_(options), results_(leaves.size()) {
-  Plan plan = plan_for(leaves, target, options);
+    : target_(target), options_(options), plan_(plan_for(leaves, target, options)), results_(leaves.size()) {
   const Manifest manifest{results_, culprit};
-  std::vector<uint32_t> from_peers;
-  for (Crossing& crossing : plan.crossings) {
-    if (options.deferred && !crossing.source.is_cpu() && !target.is_cpu()) {
-      for (const Group& group : crossing.groups) {
-        for (const Item& item : group.items) from_peers.push_back(item.leaf);
-      }
-      for (const Item& item : crossing.large) from_peers.push_back(item.leaf);
-    }
-    start_crossing(std::move(crossing), manifest);
-  }
-  for (const Item& item : plan.non_blocking) copy_plainly(item, /*non_blocking=*/true, manifest);
-  for (const Item& item : plan.plain) copy_plainly(item, /*non_blocking=*/false, manifest);
+  for (const Crossing& crossing : plan_.crossings) start_crossing(crossing, manifest);
+  for (const Item& item : plan_.non_blocking) copy_plainly(item, /*non_blocking=*/true, manifest);
+  for (const Item& item : plan_.plain) copy_plainly(item, /*non_blocking=*/false, manifest);
   culprit = kNoLeaf;
-  if (options.deferred && !leaves.empty() && access_to(target) == Terrain::Access::Fast) {
-    mark_residents(leaves, plan, from_peers);
-  }
+  if (options.deferred && !leaves.empty() && access_to(target) == Terrain::Access::Fast) mark_residents(leaves);
 }
 
-void Flight::start_crossing(Crossing crossing, const Manifest& manifest) {
+void Flight::start_crossing(const Crossing& crossing, const Manifest& manifest) {
   if (target_.is_cpu()) {
     Lane& source = *Lane::find(crossing.source);
     if (options_.deferred && !is_exiting()) {
@@ -95,7 +81,7 @@ void Flight::start_crossing(Crossing crossing, const Manifest& manifest) {
   }
   lane_ = Lane::find(target_);
   if (crossing.source.is_cpu()) {
-    upload_.emplace(*lane_, std::move(crossing), options_, manifest);
+    upload_.emplace(*lane_, crossing, options_, manifest);
   } else {
     copy_between(*Lane::find(crossing.source), *lane_, crossing, options_.packed, manifest);
   }
@@ -108,12 +94,18 @@ void Flight::copy_plainly(const Item& item, bool non_blocking, const Manifest& m
   if (result.is_same(*item.source)) result.reset();
 }
 
-void Flight::mark_residents(std::span<const Leaf> leaves, const Plan& plan, const std::vector<uint32_t>& from_peers) {
+void Flight::mark_residents(std::span<const Leaf> leaves) {
   lane_ = Lane::find(target_);
-  for (const uint32_t leaf : plan.kept) residents_.push_back(*leaves[leaf].tensor);
-  for (const uint32_t leaf : from_peers) residents_.push_back(results_[leaf]);
-  for (const auto* items : {&plan.plain, &plan.non_blocking}) {
-    for (const Item& item : *items) residents_.push_back(results_[item.leaf]);
+  const auto add = [this](const auto& items) {
+    for (const Item& item : items) residents_.push_back(results_[item.leaf]);
+  };
+  for (const uint32_t leaf : plan_.kept) residents_.push_back(*leaves[leaf].tensor);
+  add(plan_.plain);
+  add(plan_.non_blocking);
+  for (const Crossing& crossing : plan_.crossings) {
+    if (crossing.source.is_cpu()) continue;
+    for (const Group& group : crossing.groups) add(group.items);
+    add(crossing.large);
   }
   if (residents_.empty()) return;
   home_ = lane_->current_stream();
@@ -153,7 +145,7 @@ void Flight::share(std::span<const at::Tensor> results) {
   const c10::Stream stream = lane_->current_stream();
   if (stream == *home_) return;
   ready_.hold(stream);
-  const c10::DeviceGuard guard(lane_->device);
+  const LaneGuard guard(*lane_);
   for (const at::Tensor& result : results) record_parts(*lane_, result, stream);
 }
 

@@ -22,6 +22,8 @@ class Flight {
   // Plans the transfer and queues it. `target` has been through `resolve`. The sources are not needed afterwards, but
   // see PinnedRead::InStreamOrder. Unless `options.deferred`, the same thread calls `land` next, on the same stream.
   Flight(std::span<const Leaf> leaves, c10::Device target, const Options& options, size_t& culprit);
+  Flight(const Flight&) = delete;
+  Flight& operator=(const Flight&) = delete;
 
   // Whether `land` will give the leaf a new tensor.
   bool replaces(size_t leaf) const { return results_[leaf].defined(); }
@@ -40,12 +42,13 @@ class Flight {
   void share(std::span<const at::Tensor> results);
 
  private:
-  void start_crossing(Crossing crossing, const Manifest& manifest);
+  void start_crossing(const Crossing& crossing, const Manifest& manifest);
   void copy_plainly(const Item& item, bool non_blocking, const Manifest& manifest) const;
-  void mark_residents(std::span<const Leaf> leaves, const Plan& plan, const std::vector<uint32_t>& from_peers);
+  void mark_residents(std::span<const Leaf> leaves);
 
   const c10::Device target_;
   const Options options_;
+  const Plan plan_;
   Lane* lane_ = nullptr;  // the target's, if the flight has needed it
   Birthplace birthplace_;
   std::vector<at::Tensor> results_;

@@ -27,6 +27,7 @@ struct LaneSlot {
 std::array<std::array<LaneSlot, kMostDevices>, c10::COMPILE_TIME_MAX_DEVICE_TYPES> lane_slots;
 std::atomic<Lane*> first_lane{nullptr};
 bool (*capture_probe)() = nullptr;
+thread_local const Lane* guarded_lane = nullptr;
 
 bool may_have_lanes(c10::DeviceType type) {
   return type == c10::kCUDA || type == c10::kHIP || type == c10::kXPU || type == c10::kPrivateUse1;
@@ -92,19 +93,31 @@ void Lane::require_unforked() {
 }
 
 bool Lane::is_pinned(const void* host_memory) const {
-  const c10::DeviceGuard guard(device);  // the question alone creates a context on the current device
+  const LaneGuard guard(*this);  // the question alone creates a context on the current device
   return at::globalContext().isPinnedPtr(host_memory, device.type());
 }
 
 bool Lane::is_capturing() const {
   const c10::Stream stream = current_stream();
   if (stream.id() == 0) return false;  // a default stream cannot capture
-  const c10::DeviceGuard guard(device);
+  const LaneGuard guard(*this);
   return stream_is_capturing(stream);
 }
 
 void Lane::record_stream(const c10::DataPtr& memory, c10::Stream stream) const {
   if (memory.get() != nullptr) backend_->recordDataPtrOnStream(memory, stream);
+}
+
+LaneGuard::LaneGuard(const Lane& lane)
+    : lane_(lane),
+      outer_(guarded_lane),
+      original_(outer_ == &lane ? lane.device : lane.backend_->exchangeDevice(lane.device)) {
+  guarded_lane = &lane;
+}
+
+LaneGuard::~LaneGuard() {
+  guarded_lane = outer_;
+  if (original_ != lane_.device) lane_.backend_->uncheckedSetDevice(original_);
 }
 
 Marker& Marker::operator=(Marker&& other) noexcept {
@@ -135,26 +148,26 @@ void Marker::set(Lane& lane, c10::Stream stream) {
       lane.spare_events_.pop_back();
     }
   }
-  const c10::DeviceGuard guard(lane.device);
+  const LaneGuard guard(lane);
   event_->record(stream);
 }
 
 bool Marker::is_reached() const {
   if (!event_) return true;
-  const c10::DeviceGuard guard(lane_->device);
+  const LaneGuard guard(*lane_);
   return event_->query();
 }
 
 void Marker::wait() const {
   if (!event_) return;
-  const c10::DeviceGuard guard(lane_->device);
+  const LaneGuard guard(*lane_);
   count_host_wait();
   event_->synchronize();
 }
 
 void Marker::hold(c10::Stream stream) const {
   if (!event_) return;
-  const c10::DeviceGuard guard(stream.device());
+  const LaneGuard guard(*lane_);
   event_->block(stream);
 }
 

@@ -41,6 +41,7 @@ class Lane {
   const std::shared_ptr<Worker> worker;
 
  private:
+  friend class LaneGuard;
   friend class Marker;
   Lane(c10::Device device, c10::Allocator* allocator, c10::DispatchKeySet keys);
   static Lane* open(c10::Device device);
@@ -49,6 +50,21 @@ class Lane {
   Birthplace birthplace_;
   std::mutex mutex_;
   std::vector<std::unique_ptr<c10::Event>> spare_events_;
+};
+
+// Makes the lane's device current. Nested in a guard for the same lane it costs nothing, so between the two nothing
+// else may have changed the device.
+class LaneGuard {
+ public:
+  explicit LaneGuard(const Lane& lane);
+  LaneGuard(const LaneGuard&) = delete;
+  LaneGuard& operator=(const LaneGuard&) = delete;
+  ~LaneGuard();
+
+ private:
+  const Lane& lane_;
+  const Lane* outer_;
+  c10::Device original_;
 };
 
 // A point in a stream, on an event borrowed from the lane. A marker that was never set counts as reached.
@@ -69,7 +85,7 @@ class Marker {
   bool is_reached() const;
   // The host waits.
   void wait() const;
-  // Later work on `stream` waits. The host does not.
+  // Later work on `stream`, one of the same device, waits. The host does not.
   void hold(c10::Stream stream) const;
 
  private:

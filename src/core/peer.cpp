@@ -1,7 +1,5 @@
 #include "core/peer.h"
 
-#include <c10/core/DeviceGuard.h>
-
 #include "core/coalesce.h"
 #include "core/phase.h"
 
@@ -11,14 +9,14 @@ namespace ferry::core {
 // waits are also what makes one copy for a group worth two kernels.
 void copy_between(Lane& from, Lane& to, const Crossing& crossing, bool packed, const Manifest& manifest) {
   const Phase phase("ferry::peer");
-  const c10::DeviceGuard guard(to.device);
+  const LaneGuard guard(to);
   const auto fetch = [&to](const Place& source, size_t bytes) {
     c10::Storage memory = allocate_device(to, bytes);
     queue_copy({memory, to.keys}, source, bytes);
     return memory;
   };
   const auto gathered = [&from](const Group& group) {
-    const c10::DeviceGuard source_guard(from.device);
+    const LaneGuard source_guard(from);
     return gather(from, group);
   };
 

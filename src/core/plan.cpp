@@ -18,8 +18,9 @@ bool narrows(at::ScalarType from, at::ScalarType to) { return c10::elementSize(t
 
 class Planner {
  public:
-  Planner(c10::Device target, const Options& options, const Terrain& terrain, size_t leaves)
-      : target_(target),
+  Planner(Plan& plan, c10::Device target, const Options& options, const Terrain& terrain, size_t leaves)
+      : plan_(plan),
+        target_(target),
         options_(options),
         terrain_(terrain),
         leaves_(leaves),
@@ -27,19 +28,19 @@ class Planner {
 
   void add(const Leaf& leaf, uint32_t index) {
     const at::Tensor& tensor = *leaf.tensor;
-    if (leaf.settled || !tensor.defined()) return plan.kept.push_back(index);
+    if (leaf.settled || !tensor.defined()) return plan_.kept.push_back(index);
     const c10::Device source = tensor.device();
     Item item{&tensor, 0, 0, index, moved_dtype(leaf), tensor.scalar_type()};
     if (source == target_) {
-      if (item.dtype == item.wire && !options_.snapshot) return plan.kept.push_back(index);
-      return plan.plain.push_back(item);
+      if (item.dtype == item.wire && !options_.snapshot) return plan_.kept.push_back(index);
+      return plan_.plain.push_back(item);
     }
     const Terrain::Access access = access_from(source);
     const bool ordered_upload = source.is_cpu() && options_.pinned == PinnedRead::InStreamOrder;
-    if (access == Terrain::Access::Plain) return plan.plain.push_back(item);
+    if (access == Terrain::Access::Plain) return plan_.plain.push_back(item);
     if (access == Terrain::Access::Capturing)
-      return (target_.is_cpu() ? plan.plain : plan.non_blocking).push_back(item);
-    if (!is_plain_data(tensor)) return (ordered_upload ? plan.non_blocking : plan.plain).push_back(item);
+      return (target_.is_cpu() ? plan_.plain : plan_.non_blocking).push_back(item);
+    if (!is_plain_data(tensor)) return (ordered_upload ? plan_.non_blocking : plan_.plain).push_back(item);
     if (tensor.numel() == 0) return crossing_from(source).empty.push_back(item);
 
     if (source.is_cpu()) {
@@ -51,15 +52,13 @@ class Planner {
     }
   }
 
-  Plan plan;
-
  private:
   // Small leaves are cast on the host, where that takes no kernel. Large ones cross in the narrower dtype, unless they
   // are pinned and the host need not touch them at all.
   void add_upload(Item& item) {
     const at::Tensor& tensor = *item.source;
     if (options_.pinned == PinnedRead::InStreamOrder && terrain_.is_pinned(tensor)) {
-      return plan.non_blocking.push_back(item);
+      return plan_.non_blocking.push_back(item);
     }
     Crossing& crossing = crossing_from(tensor.device());
     if (options_.pinned == PinnedRead::AfterQueuedWork && !crossing.has_pinned) {
@@ -81,7 +80,7 @@ class Planner {
 
   void add_peer(Item& item) {
     if (item.dtype != item.wire || !item.source->is_non_overlapping_and_dense()) {
-      return plan.non_blocking.push_back(item);
+      return plan_.non_blocking.push_back(item);
     }
     Crossing& crossing = crossing_from(item.source->device());
     if (sent_as(item, item.wire).bytes < large_bytes_) return coalesce(crossing, item);
@@ -112,11 +111,10 @@ class Planner {
   }
 
   Crossing& crossing_from(c10::Device source) {
-    for (Crossing& crossing : plan.crossings) {
+    for (Crossing& crossing : plan_.crossings) {
       if (crossing.source == source) return crossing;
     }
-    plan.crossings.push_back({source, {}, {}, {}, {}});
-    return plan.crossings.back();
+    return plan_.crossings.emplace_back(source);
   }
 
   Terrain::Access access_from(c10::Device source) {
@@ -131,6 +129,7 @@ class Planner {
     return last_access_;
   }
 
+  Plan& plan_;
   const c10::Device target_;
   const Options& options_;
   const Terrain& terrain_;
@@ -143,14 +142,10 @@ class Planner {
 }  // namespace
 
 Plan make_plan(std::span<const Leaf> leaves, c10::Device target, const Options& options, const Terrain& terrain) {
-  Planner planner(target, options, terrain, leaves.size());
+  Plan plan;
+  Planner planner(plan, target, options, terrain, leaves.size());
   for (uint32_t index = 0; index < leaves.size(); ++index) planner.add(leaves[index], index);
-  return std::move(planner.plan);
-}
-
-at::ScalarType moved_dtype(const Leaf& leaf) {
-  const at::ScalarType own = leaf.tensor->scalar_type();
-  return leaf.dtype != at::ScalarType::Undefined && c10::isFloatingType(own) ? leaf.dtype : own;
+  return plan;
 }
 
 bool thread_allows_fast_path() {

@@ -56,6 +56,8 @@ struct Group {
 
 // The fast-path leaves that come from one device.
 struct Crossing {
+  explicit Crossing(c10::Device source) : source(source) {}
+
   c10::Device source;
   c10::SmallVector<Group, 1> groups;
   std::vector<Item> empty;     // nothing to copy
@@ -83,7 +85,10 @@ struct Terrain {
 Plan make_plan(std::span<const Leaf> leaves, c10::Device target, const Options& options, const Terrain& terrain);
 
 // The dtype that `leaf` has once it is moved.
-at::ScalarType moved_dtype(const Leaf& leaf);
+inline at::ScalarType moved_dtype(const Leaf& leaf) {
+  const at::ScalarType own = leaf.tensor->scalar_type();
+  return leaf.dtype != at::ScalarType::Undefined && c10::isFloatingType(own) ? leaf.dtype : own;
+}
 
 // False under dispatch modes, tracers and function transforms, which must see each Tensor.to.
 bool thread_allows_fast_path();

@@ -1,7 +1,6 @@
 #include "core/staging.h"
 
 #include <ATen/core/CachingHostAllocator.h>
-#include <c10/core/DeviceGuard.h>
 #include <c10/util/SmallVector.h>
 #include <ferry/stats.h>
 
@@ -31,7 +30,7 @@ bool is_behind_compute(const Lane& lane, c10::Stream stream) {
 // Leases take consecutive ranges of a block while they stay on one stream, so that one marker covers them all.
 struct StagingBlock {
   StagingBlock(Lane& first_user, size_t bytes) : size(bytes), lane(&first_user), stream(first_user.upload_stream) {
-    const c10::DeviceGuard guard(lane->device);
+    const LaneGuard guard(*lane);
     memory = c10::Storage(c10::Storage::use_byte_size_t(), bytes,
                           at::getHostAllocator(lane->device.type())->allocate(bytes));
     count_staging(static_cast<int64_t>(size));
@@ -40,7 +39,7 @@ struct StagingBlock {
   StagingBlock& operator=(const StagingBlock&) = delete;
   // Torch's pinned allocator knows of the copies in flight, and keeps the memory until they end.
   ~StagingBlock() {
-    const c10::DeviceGuard guard(lane->device);
+    const LaneGuard guard(*lane);
     memory = {};
     count_staging(-static_cast<int64_t>(size));
   }
@@ -89,9 +88,9 @@ class StagingPool {
     returned_.notify_all();
     lock.unlock();
     if (dropped.empty()) return;
-    const c10::DeviceGuard guard(dropped.front()->lane->device);
+    const LaneGuard guard(*dropped.front()->lane);
     for (const Block& block : dropped) block->memory = {};
-    at::getHostAllocator(guard.current_device().type())->empty_cache();
+    at::getHostAllocator(dropped.front()->lane->device.type())->empty_cache();
   }
 
  private:

@@ -4,8 +4,10 @@
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/InferenceMode.h>
 
+#include <bit>
 #include <new>
 
+#include "core/aliases.h"
 #include "core/counters.h"
 
 namespace ferry::core {
@@ -44,7 +46,7 @@ at::Tensor shaped_like(const at::Tensor& source, at::ScalarType dtype, c10::Stor
                        size_t offset) {
   const auto type = c10::scalarTypeToTypeMeta(dtype);
   auto impl = c10::make_intrusive<c10::TensorImpl>(std::move(storage), keys, type);
-  const auto first = static_cast<int64_t>(offset == 0 ? 0 : offset / type.itemsize());
+  const auto first = static_cast<int64_t>(offset >> std::countr_zero(type.itemsize()));
   if (source.is_non_overlapping_and_dense()) {
     impl->set_sizes_and_strides(source.sizes(), source.strides(), first);
   } else {
@@ -64,7 +66,10 @@ at::Tensor flat_alias(const Place& place, size_t bytes, at::ScalarType dtype) {
 
 void queue_copy(const Place& to, const Place& from, size_t bytes) {
   const c10::InferenceMode raw;
-  flat_alias(to, bytes).copy_(flat_alias(from, bytes), /*non_blocking=*/true);
+  const auto byte = caffe2::TypeMeta::Make<uint8_t>();
+  Aliases target(to.keys, 1);
+  Aliases source(from.keys, 1);
+  target.add(to, bytes, byte).copy_(source.add(from, bytes, byte), /*non_blocking=*/true);
   count_copy(bytes);
 }
 

@@ -1,6 +1,5 @@
 #include "core/upload.h"
 
-#include <c10/core/DeviceGuard.h>
 #include <c10/core/StreamGuard.h>
 
 #include "core/coalesce.h"
@@ -43,10 +42,10 @@ void send_staged(Lane& lane, c10::Stream stream, const at::Tensor& source, at::S
   }
 }
 
-Upload::Upload(Lane& lane, Crossing crossing, const Options& options, const Manifest& manifest)
-    : lane_(lane), crossing_(std::move(crossing)), packed_(options.packed) {
+Upload::Upload(Lane& lane, const Crossing& crossing, const Options& options, const Manifest& manifest)
+    : lane_(lane), crossing_(crossing), packed_(options.packed) {
   const Phase phase("ferry::upload");
-  const c10::DeviceGuard guard(lane.device);
+  const LaneGuard guard(lane);
   if (crossing_.has_pinned) wait_for_queued_work(lane);
   make_empty(lane, crossing_.empty, manifest);
   if (crossing_.groups.empty() && crossing_.large.empty() && crossing_.in_place.empty()) return;
@@ -103,7 +102,9 @@ Place Upload::make_result(const Item& item, const Manifest& manifest) const {
 }
 
 void Upload::land(const Manifest& manifest) {
-  const c10::DeviceGuard guard(lane_.device);
+  const bool is_finished = packed_ || buffers_.empty() || crossing_.groups[0].items.size() == 1;
+  if (!arrived_.is_set() && is_finished) return;
+  const LaneGuard guard(lane_);
   const c10::Stream stream = lane_.current_stream();
   arrived_.hold(stream);
   for (size_t index = 0; index < buffers_.size(); ++index) {

@@ -20,8 +20,9 @@ void send_staged(Lane& lane, c10::Stream stream, const at::Tensor& source, at::S
 class Upload {
  public:
   // Queues the copies. The sources may be overwritten on return. The host waits for staging space and for large pinned
-  // sources, never for compute. The results must not be used before `land`.
-  Upload(Lane& lane, Crossing crossing, const Options& options, const Manifest& manifest);
+  // sources, never for compute. The results must not be used before `land`,
+  // and `crossing` lasts until then.
+  Upload(Lane& lane, const Crossing& crossing, const Options& options, const Manifest& manifest);
 
   bool has_arrived() const { return arrived_.is_reached(); }
 
@@ -35,7 +36,7 @@ class Upload {
   Place make_result(const Item& item, const Manifest& manifest) const;
 
   Lane& lane_;
-  Crossing crossing_;
+  const Crossing& crossing_;
   bool packed_;
   c10::SmallVector<c10::Storage, 1> buffers_;  // one for each group
   Marker arrived_;                             // not set if the copy is on the caller's stream

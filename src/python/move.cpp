@@ -8,6 +8,23 @@
 #include "core/counters.h"
 
 namespace ferry::python {
+namespace {
+
+// Before Python 3.12 the cycle collector runs amid allocations, again and again over results that are all alive.
+class CollectorPause {
+ public:
+  explicit CollectorPause(bool wanted) : resume_(wanted && PyGC_Disable() != 0) {}
+  CollectorPause(const CollectorPause&) = delete;
+  CollectorPause& operator=(const CollectorPause&) = delete;
+  ~CollectorPause() {
+    if (resume_) PyGC_Enable();
+  }
+
+ private:
+  bool resume_;
+};
+
+}  // namespace
 
 Move::Move(py::handle object, const Request& request) : request_(request) {
   flatten(object, request, tree_);
@@ -135,6 +152,7 @@ py::object Move::finish(std::vector<at::Tensor>* landed) {
       landed->push_back(is_foreign ? THPVariable_Unpack(foreign.ptr()) : results_[index]);
     }
   }
+  const CollectorPause pause(results_.size() > 1 && tree_.classes.empty());  // so that no user code sees it
   wrap(results_);
   py::object moved = rebuild(tree_, request_.policy);
   if (request_.options.deferred) tree_ = Tree();

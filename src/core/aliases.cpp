@@ -1,0 +1,43 @@
+#include "core/aliases.h"
+
+#include <array>
+#include <bit>
+
+namespace ferry::core {
+namespace {
+
+constexpr size_t kMostSpares = 4096;  // about 1 MB
+
+std::vector<at::Tensor>& spare_aliases(c10::DispatchKeySet keys) {
+  thread_local std::array<std::vector<at::Tensor>, 2> spares;  // they hold no storage
+  return spares.at(keys == kHostKeys ? 0 : 1);
+}
+
+}  // namespace
+
+Aliases::Aliases(c10::DispatchKeySet keys, size_t expected) : spares_(spare_aliases(keys)) {
+  if (!spares_.empty() && spares_.back().key_set() != keys) spares_.clear();
+  tensors_.reserve(expected);
+}
+
+Aliases::~Aliases() {
+  for (at::Tensor& alias : tensors_) {
+    if (alias.use_count() > 1 || spares_.size() >= kMostSpares) continue;  // a back end may keep one for later
+    alias.unsafeGetTensorImpl()->release_resources();
+    spares_.push_back(std::move(alias));
+  }
+}
+
+at::Tensor& Aliases::add(const Place& place, size_t bytes, caffe2::TypeMeta dtype) {
+  if (spares_.empty()) return tensors_.emplace_back(flat_alias(place, bytes, dtype.toScalarType()));
+  at::Tensor& alias = tensors_.emplace_back(std::move(spares_.back()));
+  spares_.pop_back();
+  c10::TensorImpl& impl = *alias.unsafeGetTensorImpl();
+  const int shift = std::countr_zero(dtype.itemsize());
+  impl.set_storage_and_dtype(place.storage, dtype);
+  impl.set_sizes_contiguous({static_cast<int64_t>(bytes >> shift)});
+  impl.set_storage_offset(static_cast<int64_t>(place.offset >> shift));
+  return alias;
+}
+
+}  // namespace ferry::core
