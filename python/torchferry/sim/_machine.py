@@ -26,6 +26,9 @@ def enable(devices: int = 2, *, memory: int | None = None) -> None:
             torch.utils.rename_privateuse1_backend("sim")
             torch._register_device_module("sim", _device_module)
             torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+            if torch.distributed.is_available():  # a group that is bound to a device asks for that type's back end
+                torch.distributed.Backend.backend_capability["gloo"].append("sim")
+                torch.distributed.Backend.default_device_backend_map["sim"] = "gloo"
     if memory is not None:
         set_memory_limit(memory)
 
