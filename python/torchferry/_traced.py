@@ -41,18 +41,25 @@ class _Walk:
         self.non_blocking = bool(non_blocking) and self.device.type in ("cuda", "xpu")
         self.skip = skip
         self.seen: list[tuple[Any, torch.dtype | None, Any]] = []
+        self.replaced = 0  # the compiler cannot trace `is` between two containers, so changes are counted
         self.gave_up = False
 
     def move(self, obj: Any, dtype: torch.dtype | None, depth: int) -> Any:
         if isinstance(obj, LEAVES) or self.gave_up:
             return obj
-        if isinstance(obj, torch.Tensor) and not obj.is_floating_point():
-            dtype = None
+        if not isinstance(obj, torch.Tensor):
+            return self.move_once(obj, dtype, depth)
+        moved = self.move_tensor(obj, dtype if obj.is_floating_point() else None, depth)
+        if moved is not obj:
+            self.replaced += 1
+        return moved
+
+    def move_tensor(self, tensor: torch.Tensor, dtype: torch.dtype | None, depth: int) -> Any:
         for original, its_dtype, moved in self.seen:
-            if type(original) is type(obj) and original is obj and its_dtype == dtype:
+            if original is tensor and its_dtype == dtype:
                 return moved
-        moved = self.move_once(obj, dtype, depth)
-        self.seen.append((obj, dtype, moved))
+        moved = self.move_once(tensor, dtype, depth)
+        self.seen.append((tensor, dtype, moved))
         return moved
 
     def move_once(self, obj: Any, dtype: torch.dtype | None, depth: int) -> Any:
@@ -71,7 +78,7 @@ class _Walk:
             values = self.move_all(list(obj.items()), True, dtype, depth)
             if values is None:
                 return obj
-            moved = defaultdict(obj.default_factory) if cls is defaultdict else cls()
+            moved: Any = defaultdict(obj.default_factory) if cls is defaultdict else cls()
             for key, value in zip(obj, values):  # noqa: B905
                 moved[key] = value
             return moved
@@ -85,14 +92,13 @@ class _Walk:
         """The moved values, or None if all are the originals."""
         if depth >= MAX_DEPTH:
             self.gave_up = True
-        values, changed = [], False
+        values, replaced = [], self.replaced
         for key, value in entries:
             moved = value
             if not (keyed and key in self.skip) and not isinstance(value, LEAVES):
                 moved = self.move(value, self.by_key.get(key, dtype) if keyed else dtype, depth + 1)
-                changed = changed or moved is not value
             values.append(moved)
-        return values if changed else None
+        return values if self.replaced > replaced else None
 
 
 def traced_to(obj: T, device: Device, dtype: DType, non_blocking: bool | None, skip_keys: SkipKeys, packed: bool) -> T:
