@@ -1,0 +1,77 @@
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from torchferry import _C
+from torchferry._arguments import SkipKeys
+from torchferry.compat._containers import adapt_mapping, adapt_sequence, attributes
+from torchferry.compat._originals import original
+from torchferry.compat._policy import Answer, adapt_tensor, engine_device
+from torchferry.compat._tokenizers import coalesce_tokenizer_output
+
+MODULE = "accelerate.utils.operations"
+
+
+def _adapt(obj: object) -> Answer:
+    if isinstance(obj, torch.Tensor):
+        return adapt_tensor(obj)
+    if isinstance(obj, list | tuple):
+        return adapt_sequence(obj, iter) if attributes(obj) else None
+    return adapt_mapping(obj, dict) if isinstance(obj, Mapping) else None
+
+
+_POLICY = _C.Policy(own_to=_C.OwnTo.OF_INSTANCE, deques=False, all_mappings=True, copies=_C.Copies.ALL, adapter=_adapt)
+
+
+def _spelled_out(device: Any) -> Any:
+    """The device as accelerate passes it to a `to` method."""
+    if isinstance(device, int):
+        accelerator = torch.accelerator.current_accelerator()
+        if accelerator is not None and accelerator.type != "cuda":
+            return "hpu" if accelerator.type == "hpu" else f"{accelerator.type}:{device}"
+    return "npu:0" if isinstance(device, str) and device == "npu" else device
+
+
+def _is_host(device: Any) -> bool:
+    if isinstance(device, torch.Tensor):
+        device = device.device
+    if isinstance(device, torch.device):
+        return device.type == "cpu"
+    return isinstance(device, str) and device.startswith("cpu")
+
+
+def _is_class_with_method(obj: object) -> bool:
+    """Whether `obj.to` needs an instance, as that of the class `torch.nn.ReLU` does."""
+    if not isinstance(obj, type):
+        return False
+    to = inspect.getattr_static(obj, "to", None)
+    return not (isinstance(to, staticmethod) or inspect.ismethod(getattr(obj, "to", None)))
+
+
+def send_to_device(tensor: Any, device: Any, non_blocking: bool = False, skip_keys: SkipKeys = None) -> Any:
+    """accelerate's `send_to_device`: moves the tensors and objects with a `to` in nested lists, tuples and mappings.
+
+    Towards the CPU the values are final on return, whatever `non_blocking` says. An upload from pageable memory never
+    waits for compute. A pinned source is read after the caller's queued work; with `non_blocking` the host does not
+    wait for that, and the caller leaves the source alone meanwhile.
+    """
+    non_blocking = non_blocking and not _is_host(device)
+    if is_dynamo_compiling() and (traceable := original("send_to_device", MODULE)) is not None:
+        return traceable(tensor, device, non_blocking, skip_keys)
+    device = _spelled_out(device)
+    target = engine_device(device)
+
+    def call_to(obj: Any) -> Any:
+        if _is_class_with_method(obj):
+            return obj
+        coalesce_tokenizer_output(obj, target, non_blocking)
+        try:
+            return obj.to(device, non_blocking=non_blocking)
+        except TypeError:
+            return obj.to(device)
+
+    pinned = _C.PinnedRead.IN_STREAM_ORDER if non_blocking else _C.PinnedRead.AFTER_QUEUED_WORK
+    return _C.move_by_policy(tensor, target, _POLICY, call_to, pinned, False, skip_keys)

@@ -1,0 +1,132 @@
+"""Puts the drop-ins in the libraries' modules, and takes them out again."""
+
+import importlib
+import importlib.util
+import inspect
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+from torchferry.compat import _accelerate, _ddp, _lightning
+from torchferry.compat._originals import replaced
+
+
+@dataclass(frozen=True)
+class _Target:
+    module: str
+    name: str
+    drop_in: Callable[..., Any]
+    versions: tuple[str, ...]
+    """The releases with which the drop-in has been compared."""
+
+    @property
+    def package(self) -> str:
+        return self.module.partition(".")[0]
+
+
+_TORCH = ("2.10", "2.11", "2.12", "2.13", "2.14")
+_TARGETS = (
+    _Target(_accelerate.MODULE, "send_to_device", _accelerate.send_to_device, ("1.16",)),
+    *(
+        _Target(module, "move_data_to_device", _lightning.move_data_to_device, ("2.6",))
+        for module in _lightning.MODULES
+    ),
+    _Target(_ddp.MODULE, "_recursive_to", _ddp.recursive_to, _TORCH),
+    _Target(_ddp.MODULE, "_to_kwargs", _ddp.to_kwargs, _TORCH),
+)
+
+_lock = threading.RLock()
+# By module and name, what each place held before `install`: an original, or a drop-in that the module chose itself.
+_before: dict[tuple[str, str], object] = {}
+
+
+def _namespaces() -> Iterator[tuple[str, dict[str, Any]]]:
+    """The globals of every other package's modules, read so that no lazy module is woken."""
+    for name, module in sys.modules.copy().items():
+        if issubclass(type(module), ModuleType) and name.partition(".")[0] != "torchferry":
+            yield name, object.__getattribute__(module, "__dict__")
+
+
+def _parameters(function: Callable[..., Any]) -> inspect.Signature:
+    parameters = inspect.signature(function).parameters.values()
+    return inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters])
+
+
+def _examine(target: _Target) -> tuple[Callable[..., Any] | None, str | None]:
+    """The function to replace, if there is one, and what the user should be told."""
+    if sys.modules.get(target.package) is None and importlib.util.find_spec(target.package) is None:
+        return None, None
+    left_alone = f"torchferry leaves {target.module}.{target.name} as it is"
+    try:
+        module = importlib.import_module(target.module)
+        function = replaced.get((target.module, target.name)) or getattr(module, target.name)
+        found = _parameters(function)
+    except Exception as error:
+        return None, f"{left_alone}, because loading it raised {error!r}."
+    version = str(getattr(sys.modules[target.package], "__version__", "unknown"))
+    if found != (expected := _parameters(target.drop_in)):
+        return None, f"{left_alone}: in version {version} its signature is {found}, not {expected}."
+    if ".".join(version.split(".")[:2]) in target.versions:
+        return function, None
+    return function, (
+        f"torchferry does not know {target.package} version {version}; it knows {', '.join(target.versions)}. "
+        f"The signature of {target.name} matches, so it is replaced, but its behaviour may differ."
+    )
+
+
+def install() -> None:
+    """Switch accelerate, Lightning and torch.distributed over to the drop-ins, importing those that are installed.
+
+    That includes every module that has imported one of the functions by its name, or does so later. An unknown version
+    gives a warning. So does a function with an unknown signature, which is not replaced. Calling it again is harmless.
+    """
+    with _lock:
+        examined = [(target, *_examine(target)) for target in _TARGETS]
+        for _, _, remark in examined:
+            if remark is not None:  # first, so that nothing has changed if warnings are errors
+                warnings.warn(remark, stacklevel=2)
+        found = [(target, function) for target, function, _ in examined if function is not None]
+        is_first = not replaced
+        for module, namespace in _namespaces():
+            for target, function in found:
+                held = namespace.get(target.name)
+                if held is function or (is_first and held is target.drop_in):
+                    _before.setdefault((module, target.name), held)
+                    namespace[target.name] = target.drop_in
+        replaced.update({(target.module, target.name): function for target, function in found})
+
+
+def _chose_drop_in(module: str) -> bool:
+    """Whether a module that was imported after `install` has its drop-in from torchferry, and not from a library."""
+    try:
+        return "from torchferry.compat import" in inspect.getsource(sys.modules[module])
+    except (OSError, TypeError):
+        return False
+
+
+def _original_for(module: str, target: _Target) -> object:
+    package = module.partition(".")[0].replace("pytorch_lightning", "lightning_fabric")
+    candidates = {
+        home.partition(".")[0]: function for (home, name), function in replaced.items() if name == target.name
+    }
+    return candidates.get(package, candidates[target.package])
+
+
+def uninstall() -> None:
+    """Undo `install`, also in the modules that were imported since. Without an `install` it does nothing."""
+    with _lock:
+        installed = [target for target in _TARGETS if (target.module, target.name) in replaced]
+        for module, namespace in _namespaces():
+            for target in installed:
+                if namespace.get(target.name) is not target.drop_in:
+                    continue
+                if (module, target.name) in _before:
+                    namespace[target.name] = _before[module, target.name]
+                elif not _chose_drop_in(module):
+                    namespace[target.name] = _original_for(module, target)
+        _before.clear()
+        replaced.clear()

@@ -1,0 +1,32 @@
+"""What the drop-ins share: how they reach the engine, and what they tell its walk about an object."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+
+from torchferry import _C
+
+Parts = tuple[list[Any] | dict[Any, Any], Callable[[list[Any]], Any]]
+"""An object's children, and the function that builds its like from the moved children."""
+
+Answer = Parts | Literal[True] | None
+"""True has the object moved by its own `to`, and None leaves it to the walk's own rules."""
+
+
+def engine_device(device: Any) -> torch.device | None:
+    """The device that `Tensor.to(device)` means, or None if only that call can tell what happens."""
+    if not isinstance(device, torch.device | str | int):
+        return None
+    try:
+        named = torch.device(device)
+        # To torch, "cpu:0" is another device than "cpu", and is reached by a copy.
+        return None if named.type == "cpu" and named.index is not None else _C.resolve(named)
+    except (RuntimeError, TypeError, AssertionError):
+        return None  # as in the originals, a device that is not there is an error only once a tensor goes to it
+
+
+def adapt_tensor(tensor: torch.Tensor) -> Answer:
+    """A subclass's own `__torch_function__` decides what `to` returns. torchvision's agree with the engine."""
+    owner = next(base for base in type(tensor).__mro__ if "__torch_function__" in vars(base))
+    return None if owner is torch.Tensor or owner.__module__.startswith("torchvision.tv_tensors") else True
