@@ -5,6 +5,7 @@ from typing import Any, Generic, TypeVar, cast
 from torchferry import _C
 from torchferry._arguments import Device, DType, SkipKeys, positive
 from torchferry._exit import settle_at_exit
+from torchferry._sharding import refuse_unsharded
 
 T = TypeVar("T")
 
@@ -67,6 +68,7 @@ class Prefetcher(Generic[T]):
         self._earlier = PrefetchStats(0, 0.0, 0.0)
 
     def __iter__(self) -> Iterator[T]:
+        refuse_unsharded(self._source)
         # A DataLoader with persistent workers hands out the same iterator again, so the last epoch must be over.
         self.close()
         self._superseded.append(True)

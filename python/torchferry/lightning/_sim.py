@@ -1,0 +1,78 @@
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from torchferry import sim
+from torchferry.lightning._bases import CUDAAccelerator, classes
+from torchferry.sim import _device_module
+
+
+def _wrap_in_ddp(strategy: Any, model: torch.nn.Module) -> DistributedDataParallel:
+    return DistributedDataParallel(model, device_ids=strategy.determine_ddp_device_ids(), **strategy._ddp_kwargs)
+
+
+# Lightning's automatic strategy runs any other kind of accelerator on the CPU, without saying so.
+class SimAccelerator(CUDAAccelerator):  # type: ignore[misc]
+    """Runs a `Trainer` on the simulator, which it enables: `Trainer(accelerator=SimAccelerator(), devices=2)`.
+
+    `devices` is a count or a list of indices, and one by default. Several devices train with DDP on gloo.
+    """
+
+    def __init__(self) -> None:
+        sim.enable(devices=1)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()  # a spawned process needs the simulator before it can unpickle a device
+
+    def setup_device(self, device: torch.device) -> None:
+        if device.type != "sim":
+            raise ValueError(f"SimAccelerator needs a strategy on a sim device, but this one is on {device}.")
+        sim.enable(devices=(device.index or 0) + 1)
+        _device_module.set_device(device)
+
+    def setup(self, trainer: Any) -> None:
+        """Redirects the two places where Lightning names CUDA outright."""
+        strategy, precision = trainer.strategy, trainer.precision_plugin
+        if any(type(strategy)._setup_model is ddp._setup_model for ddp in classes("strategies.DDPStrategy")):
+            strategy._setup_model = functools.partial(_wrap_in_ddp, strategy)
+        if isinstance(precision, classes("plugins.MixedPrecision")) and precision.device == "cuda":
+            precision.device = "sim"
+
+    def teardown(self) -> None:
+        _device_module.empty_cache()
+
+    def get_device_stats(self, device: torch.device | str | int) -> dict[str, Any]:
+        return _device_module.memory_stats(device)
+
+    @staticmethod
+    def parse_devices(devices: int | str | Sequence[int]) -> list[int]:
+        given = devices
+        if isinstance(devices, str):
+            numbers = [int(part) for part in devices.split(",") if part.strip()]
+            devices = numbers[0] if len(numbers) == 1 and "," not in devices else numbers
+        if devices == -1:
+            devices = _device_module.device_count()
+        indices = list(range(devices) if isinstance(devices, int) else devices)
+        if not indices or min(indices) < 0 or len(set(indices)) < len(indices):
+            raise ValueError(f"devices must be a positive count, -1 or a list of distinct indices, but is {given!r}.")
+        return indices
+
+    @staticmethod
+    def get_parallel_devices(devices: Sequence[int]) -> list[torch.device]:
+        sim.enable(devices=max(devices) + 1)
+        return [torch.device("sim", index) for index in devices]
+
+    @staticmethod
+    def auto_device_count() -> int:
+        return 1
+
+    @staticmethod
+    def is_available() -> bool:
+        return True
+
+    @staticmethod
+    def name() -> str:
+        return "sim"

@@ -1,0 +1,314 @@
+import json
+import pickle
+import threading
+from pathlib import Path
+
+import lightning.pytorch as pl
+import pytest
+import pytorch_lightning
+import torch
+from lightning.pytorch.utilities import CombinedLoader
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+
+from torchferry import compat, sim
+from torchferry.lightning import PredictionWriter, Prefetch, SimAccelerator
+
+SIM = torch.device("sim", 0)
+pytestmark = pytest.mark.filterwarnings(
+    "error:The batches of", "ignore::lightning.fabric.utilities.warnings.PossibleUserWarning"
+)
+
+
+def samples(count=12):
+    return [{"index": i, "x": torch.tensor([i / 10, 1.0]), "y": torch.tensor([i % 3.0])} for i in range(count)]
+
+
+def loader(count=12, **options):
+    return DataLoader(samples(count), batch_size=2, **options)
+
+
+class Steps:
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layer = torch.nn.Linear(2, 1)
+        self.seen = []
+
+    def step(self, batch):
+        if isinstance(batch, list):
+            return sum(map(self.step, batch))
+        assert batch["x"].device == self.device
+        loss = (self.layer(batch["x"]) - batch["y"]).square().mean()
+        self.seen.append((self.trainer.state.stage.value, batch["index"].tolist(), loss.item()))
+        return loss
+
+    def training_step(self, batch, batch_idx):
+        return self.step(batch)
+
+    def validation_step(self, batch, batch_idx, dataloader_idx=0):
+        self.log("loss", self.step(batch), batch_size=2)
+
+    def test_step(self, batch, batch_idx):
+        self.step(batch)
+
+    def predict_step(self, batch, batch_idx, dataloader_idx=0):
+        return {"index": batch["index"], "y": self.layer(batch["x"])}
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), lr=0.1)
+
+
+class Model(Steps, pl.LightningModule):
+    pass
+
+
+def make_trainer(*callbacks, package=pl, **options):
+    quiet = {
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }
+    defaults = {"accelerator": SimAccelerator(), "max_epochs": 2}
+    return package.Trainer(callbacks=list(callbacks), **(quiet | defaults | options))
+
+
+def run_all_loops(*callbacks, package=pl, **options):
+    model = type("Model", (Steps, package.LightningModule), {})()
+    trainer = make_trainer(*callbacks, package=package, **options)
+    before = sim.counters()["h2d"]
+    trainer.fit(model, loader(shuffle=True), [loader(6), loader(4)])
+    trainer.validate(model, loader(), verbose=False)
+    trainer.test(model, loader(), verbose=False)
+    predictions = [batch["y"].tolist() for batch in trainer.predict(model, loader())]
+    return (model.seen, predictions), sim.counters()["h2d"] - before
+
+
+@pytest.mark.parametrize("package", [pl, pytorch_lightning], ids=["lightning", "pytorch_lightning"])
+def test_the_same_numbers_with_one_copy_a_batch(package):
+    expected, their_copies = run_all_loops(package=package)
+    saved = 2 * (len(expected[0]) + len(expected[1]))
+    assert run_all_loops(Prefetch(), package=package) == (expected, their_copies - saved)
+    compat.install()
+    try:
+        assert run_all_loops(package=package) == (expected, their_copies - saved)
+    finally:
+        compat.uninstall()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"limit_train_batches": 3, "limit_val_batches": 1},
+        {"reload_dataloaders_every_n_epochs": 1, "val_check_interval": 2},
+        {"max_steps": 8, "accumulate_grad_batches": 2},
+        {"precision": "bf16-true"},
+        {"precision": "bf16-mixed"},
+    ],
+    ids=lambda options: "-".join(map(str, options.items())),
+)
+def test_prefetching_follows_the_trainers_options(options):
+    assert run_all_loops(Prefetch(depth=3, packed=True), **options)[0] == run_all_loops(**options)[0]
+
+
+def test_mixed_precision_casts_on_sim():
+    predictions = make_trainer(precision="bf16-mixed").predict(Model(), loader())
+    assert predictions[0]["y"].dtype == torch.bfloat16
+
+
+class Stream(IterableDataset):
+    """Has no length, and continues in each epoch where it stopped."""
+
+    def __init__(self, count):
+        self.samples = iter(samples(count))
+
+    def __iter__(self):
+        return self.samples
+
+
+@pytest.mark.parametrize("thread", [True, False])
+@pytest.mark.parametrize(
+    ("make", "options"),
+    [
+        (lambda: DataLoader(Stream(20), 2), {"limit_train_batches": 3}),
+        (lambda: DataLoader(Stream(7), 2), {"max_epochs": 1}),
+        (lambda: CombinedLoader([loader(), loader(4)], "max_size_cycle"), {}),
+    ],
+    ids=["limited-stream", "stream", "combined"],
+)
+def test_no_batch_is_lost_or_repeated(make, options, thread):
+    plain, prefetched = Model(), Model()
+    make_trainer(**options).fit(plain, make())
+    make_trainer(Prefetch(thread=thread), **options).fit(prefetched, make())
+    assert prefetched.seen == plain.seen
+
+
+def test_persistent_workers_survive_an_epoch_that_ends_early():
+    class Impatient(Model):
+        def on_train_batch_start(self, batch, batch_idx):
+            return -1 if batch_idx == 2 else None
+
+    model, given = Impatient(), loader(num_workers=1, persistent_workers=True)
+    trainer = make_trainer(Prefetch())
+    trainer.fit(model, given)
+    assert [indices for _, indices, _ in model.seen] == [[0, 1], [2, 3]] * 2
+    assert trainer.train_dataloader is given
+
+
+@pytest.mark.parametrize("steps", [6, 8])
+def test_a_resumed_run_has_the_same_batches(tmp_path, steps):
+    def shuffled():
+        return loader(sampler=DistributedSampler(samples(), num_replicas=1, rank=0))
+
+    first = make_trainer(max_steps=steps)
+    first.fit(Model(), shuffled())
+    first.save_checkpoint(tmp_path / "run.ckpt")
+    plain, prefetched = Model(), Model()
+    make_trainer(max_epochs=4).fit(plain, shuffled(), ckpt_path=tmp_path / "run.ckpt")
+    make_trainer(Prefetch(), max_epochs=4).fit(prefetched, shuffled(), ckpt_path=tmp_path / "run.ckpt")
+    assert prefetched.seen == plain.seen != []
+
+
+def test_the_next_batch_is_loaded_during_a_step():
+    loaded = threading.Event()
+
+    def batches():
+        yield from loader(4)
+        loaded.set()
+
+    class Waiting(Model):
+        def on_predict_batch_start(self, batch, batch_idx):
+            assert loaded.wait(30)
+
+    assert len(make_trainer(Prefetch(depth=4)).predict(Waiting(), batches())) == 2
+
+
+def test_a_loaders_error_arrives_in_its_place():
+    def batches():
+        yield from loader(6)
+        raise OSError("unreadable")
+
+    model = Model()
+    with pytest.raises(OSError, match="unreadable"):
+        make_trainer(Prefetch(), limit_train_batches=9).fit(model, batches())
+    assert len(model.seen) == 3
+
+
+def test_a_hook_that_needs_the_batch_on_the_cpu_still_gets_it():
+    class Data(pl.LightningDataModule):
+        def train_dataloader(self):
+            return loader()
+
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            assert batch["x"].is_cpu
+            return batch
+
+    with pytest.warns(UserWarning, match="not prefetched: Data.on_before_batch_transfer"):
+        make_trainer(Prefetch()).fit(Model(), datamodule=Data())
+
+
+def test_a_loader_with_checkpointed_state_is_not_read_ahead():
+    class Resumable:
+        position = 0
+
+        def __len__(self):
+            return 6
+
+        def __iter__(self):
+            for batch in loader():
+                self.position += 1
+                yield batch
+
+        def state_dict(self):
+            return {"position": self.position}
+
+        def load_state_dict(self, state):
+            self.position = state["position"]
+
+    source = Resumable()
+    with pytest.warns(UserWarning, match="state of a Resumable"):
+        make_trainer(Prefetch(), max_steps=2).fit(Model(), source)
+    assert source.position == 2
+
+
+def test_the_writer_gets_final_values_with_their_indices():
+    expected = make_trainer().predict(Model(), loader())
+    written = []
+    writer = PredictionWriter(lambda prediction, *where: written.append((prediction["y"].tolist(), *where)))
+    trainer = make_trainer(Prefetch(), writer)
+    for _ in range(2):
+        written.clear()
+        trainer.predict(Model(), [loader(), iter(loader(2))], return_predictions=False)
+        assert written[:-1] == [
+            (batch["y"].tolist(), batch["index"].tolist(), i, 0) for i, batch in enumerate(expected)
+        ]
+        assert written[-1] == (expected[0]["y"].tolist(), None, 0, 1)
+
+
+def test_the_writer_sees_a_reused_output_as_it_was_and_the_loop_does_not_wait():
+    class Reusing(Model):
+        def on_predict_start(self):
+            self.output, self.waits = torch.zeros(4, device=self.device), []
+
+        def predict_step(self, batch, batch_idx):
+            self.waits.append(sim.counters()["host_waits"])
+            return self.output.add_(1)
+
+    written, model = [], Reusing()
+    writer = PredictionWriter(lambda prediction, *_: written.append(prediction), depth=8, dtype=torch.float16)
+    make_trainer(Prefetch(), writer).predict(model, loader(), return_predictions=False)
+    assert [(tensor.dtype, tensor[0].item()) for tensor in written] == [(torch.float16, n) for n in range(1, 7)]
+    assert len(set(model.waits)) == 1
+
+
+def test_an_error_in_write_is_raised_by_predict():
+    def write(prediction, batch_indices, batch_idx, dataloader_idx):
+        if batch_idx == 5:
+            raise OSError("disk full")
+
+    with pytest.raises(OSError, match="disk full"):
+        make_trainer(PredictionWriter(write)).predict(Model(), loader())
+
+
+def test_predictions_are_written_when_a_later_step_fails():
+    class Failing(Model):
+        def predict_step(self, batch, batch_idx):
+            return batch["index"] * (1 // (3 - batch_idx) + 1)
+
+    written = []
+    with pytest.raises(ZeroDivisionError):
+        make_trainer(PredictionWriter(lambda *arguments: written.append(arguments[2]))).predict(Failing(), loader())
+    assert written == [0, 1, 2]
+
+
+def test_the_classes_can_be_pickled_for_a_spawned_process():
+    objects = [Prefetch(), PredictionWriter(print), SimAccelerator()]
+    assert list(map(type, pickle.loads(pickle.dumps(objects)))) == list(map(type, objects))
+
+
+def test_bad_arguments():
+    with pytest.raises(ValueError, match="depth must be at least 1"):
+        Prefetch(depth=0)
+    with pytest.raises(TypeError, match="write must be callable"):
+        PredictionWriter("predictions.pt")
+    with pytest.raises(ValueError, match="distinct indices"):
+        make_trainer(devices=[1, 1])
+
+
+@pytest.mark.parametrize(("devices", "index"), [("auto", 0), (1, 0), ([2], 2), ("3,", 3)])
+def test_the_accelerator_selects_the_device(devices, index):
+    assert make_trainer(devices=devices).strategy.root_device == torch.device("sim", index)
+
+
+def test_each_rank_of_ddp_has_its_own_shard(tmp_path, run_python):
+    run_python(Path(__file__).parent / "programs" / "lightning_ddp.py", tmp_path)
+    for rank in range(2):
+        report = json.loads((tmp_path / f"{rank}.json").read_text())
+        sampler = DistributedSampler(range(16), num_replicas=2, rank=rank)
+        for epoch in range(2):
+            sampler.set_epoch(epoch)
+            assert report["trained"][epoch] == list(sampler)
+        assert report["written"] == [[index, index] for index in range(rank, 16, 2)]
+        assert report["contexts"] == [rank]
+        assert "torchferry.lightning.Prefetch()" in report["error"]
+        assert report["self_sharded"] == list(range(rank, 16, 2))
