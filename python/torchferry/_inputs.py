@@ -35,4 +35,5 @@ def place_inputs(module: torch.nn.Module, device: Device, *, skip_keys: SkipKeys
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"place_inputs needs a torch.nn.Module, but got a {type(module).__name__}.")
     hook = _PlaceInputs(_C.resolve(device), key_tuple(skip_keys))
+    _C.overlapped_to((), hook.device, hook.skip_keys)  # reports bad keys now, and not in the first forward
     return module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
