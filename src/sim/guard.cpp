@@ -80,6 +80,8 @@ class SimGuard final : public c10::impl::DeviceGuardImplInterface {
       if (stream != nullptr) all.join(stream->tail);
     }
     wait(machine, all);
+    double& synchronized_at = machine->devices[device].synchronized_at;
+    synchronized_at = std::max(synchronized_at, this_thread().time);
   }
 
   void record(void** event, const c10::Stream& stream, c10::DeviceIndex device,

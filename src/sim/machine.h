@@ -62,6 +62,9 @@ struct Device {
   bool has_context = false;
   Heap heap;
   Link up, down, peer;
+  // When a thread last returned from waiting for the whole device. Nothing starts earlier, or a worker thread that
+  // has long been idle would queue its copies in the past, where they cost nothing.
+  double synchronized_at = 0;
   std::array<Stream*, kStreamsPerDevice> streams{};
   std::array<int, kPriorities> next_stream{};
 };

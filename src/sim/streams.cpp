@@ -58,7 +58,8 @@ void count_copy(Counters& counters, const Operation& copy) {
 Point next_point(Machine& machine, Stream& stream) {
   ++this_thread().queued;
   stream.tail.clock.join(machine.known);
-  stream.tail.time = std::max(stream.tail.time, machine.clocked_thread().time);
+  stream.tail.time =
+      std::max({stream.tail.time, machine.clocked_thread().time, machine.devices[stream.device].synchronized_at});
   return stream.tail.clock.advance(stream.slot);
 }
 

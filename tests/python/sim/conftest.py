@@ -3,8 +3,6 @@ import torch
 
 from torchferry import sim
 
-sim.enable(devices=4)
-
 
 @pytest.fixture(autouse=True)
 def _idle_machine():

@@ -1,4 +1,5 @@
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -67,6 +68,19 @@ def test_each_thread_has_its_own_clock():
     in_thread(lambda: seen.append(sim.now()))
     assert sim.now() == start
     assert seen[0] == seen[1] >= start + 6.999
+
+
+def test_an_idle_thread_cannot_queue_work_in_the_past(elapsed):
+    def upload():
+        with torch.sim.stream(torch.sim.Stream()):
+            BATCH.to("sim", non_blocking=True)
+
+    with ThreadPoolExecutor(1) as worker:
+        worker.submit(sim.now).result()
+        sim.work(1000)
+        torch.sim.synchronize()
+        worker.submit(upload).result()
+    assert elapsed() == 1001
 
 
 def test_host_work_overlaps_the_device(elapsed):
