@@ -44,6 +44,10 @@ def init() -> None:
     """Does nothing: `enable` has done it all."""
 
 
+def _lazy_init() -> None:
+    """Without this torch 2.10 never takes the device for initialized, and skips `accelerator.synchronize`."""
+
+
 def _is_in_bad_fork() -> bool:
     return _sim.in_bad_fork()
 
@@ -96,7 +100,7 @@ class Stream(torch.Stream):
 
 class Event(torch.Event):
     def __new__(cls, enable_timing: bool = False, blocking: bool = False) -> Event:
-        return super().__new__(cls, "sim", enable_timing=enable_timing, blocking=blocking)  # type: ignore[call-arg]
+        return super().__new__(cls, "sim", enable_timing=enable_timing, blocking=blocking)
 
 
 def _stream(index: int, stream_id: int) -> Stream:

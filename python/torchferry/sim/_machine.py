@@ -29,6 +29,7 @@ def enable(devices: int = 2, *, memory: int | None = None) -> None:
             if torch.distributed.is_available():  # a group that is bound to a device asks for that type's back end
                 torch.distributed.Backend.backend_capability["gloo"].append("sim")
                 torch.distributed.Backend.default_device_backend_map["sim"] = "gloo"
+            torch.accelerator.current_device_index()  # Has torch call _lazy_init, which no use from C++ would.
     if memory is not None:
         set_memory_limit(memory)
 
