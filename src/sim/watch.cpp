@@ -66,6 +66,7 @@ Checker* active_checker(Machine& machine) { return machine.observer != nullptr ?
 void start_watching(FindSite find_site, bool timeline) {
   checked_index(-1);
   catch_host_accesses();
+  install_fault_handlers();  // In case one was replaced by other means than sigaction.
   const Locked machine;
   if (machine->observer == nullptr) machine->observer = new Watcher(*machine, find_site);
   Watcher& state = *watcher(*machine);
