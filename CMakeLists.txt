@@ -56,9 +56,15 @@ if(OpenMP_CXX_FOUND)
   target_link_options(ferry_core INTERFACE ${OpenMP_CXX_FLAGS})
 endif()
 
-add_library(ferry INTERFACE)
-add_library(ferry::ferry ALIAS ferry)
-target_link_libraries(ferry INTERFACE ferry::core ferry::sim ferry::torch_backends)
+# The Python package has a walk of its own and no use for the C++ interface.
+if(NOT SKBUILD)
+  ferry_library(api)
+  target_link_libraries(ferry_api PUBLIC ferry::core)
+  add_library(ferry INTERFACE)
+  add_library(ferry::ferry ALIAS ferry)
+  target_link_libraries(ferry INTERFACE ferry::api ferry::sim ferry::torch_backends)
+  include(cmake/Install.cmake)
+endif()
 
 if(FERRY_PYTHON)
   add_subdirectory(src/python)

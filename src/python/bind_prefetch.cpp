@@ -53,7 +53,9 @@ class PythonSource final : public ReadAhead::Source {
 class Pass {
  public:
   Pass(const SnapshotRequest& settings, const py::object& iterator, size_t depth, bool threaded) {
-    auto source = std::make_unique<PythonSource>(settings.request, iterator);
+    Request request = settings.request;
+    if (!threaded) request.options.pinned = core::PinnedRead::Staged;  // the loop itself must not wait for the link
+    auto source = std::make_unique<PythonSource>(request, iterator);
     const WithoutGil released;
     reader_ = ReadAhead::start(std::move(source), settings.request.device, depth, threaded);
   }

@@ -1,7 +1,7 @@
 find_package(GTest REQUIRED)
 
-# The simulator's own tests, and the engine's, which run on it.
-foreach(suite sim core)
+# The simulator's own tests, and those of the engine and of the C++ interface, which run on it.
+foreach(suite sim core api)
   file(GLOB sources CONFIGURE_DEPENDS ${suite}/*.cpp)
   if(sources)
     add_executable(${suite}_tests ${sources})

@@ -1,0 +1,91 @@
+// The untyped halves of the templates. Nothing in ferry::detail is part of the interface.
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+#include <ferry/batch.h>
+#include <ferry/options.h>
+
+#include <chrono>
+#include <functional>
+#include <memory>
+
+namespace ferry::detail {
+
+enum class Timing {
+  Now,
+  Later,
+  LaterFromSnapshot,  // tensors that are in place already, and the containers in IValues, are copied too
+  InBackground,       // the same, on a thread that may wait for the link
+};
+
+// Checks the arguments, and fills in the device's index.
+c10::Device prepare(c10::Device device, const Options& options);
+
+// Replaces the tensors in a batch that it owns.
+class Move {
+ public:
+  Move();
+  Move(const Move&) = delete;
+  Move& operator=(const Move&) = delete;
+  virtual ~Move();
+
+  // `device` comes from `prepare`.
+  void start(c10::Device device, const Options& options, Timing timing);
+  bool is_done();
+  bool wait_until(std::chrono::steady_clock::time_point deadline);
+  // Puts the results in place and orders the caller's stream after them. It may be repeated.
+  void finish();
+
+ private:
+  virtual void show(Parts& parts) = 0;
+
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+template <class Batch>
+class MoveOf final : public Move {
+ public:
+  explicit MoveOf(Batch value) : batch(std::move(value)) {}
+
+  Batch batch;
+
+ private:
+  void show(Parts& parts) override { parts(batch); }
+};
+
+// One pass over a source. Destroying it waits until the source is no longer in use.
+class Pass {
+ public:
+  // `pull` returns moves that have not started, and then null.
+  Pass(std::function<std::unique_ptr<Move>()> pull, c10::Device device, const Options& options, size_t depth,
+       bool thread);
+  ~Pass();
+
+  // A finished move, or null at the end.
+  std::unique_ptr<Move> next();
+  void stop();
+  std::chrono::duration<double> source_wait() const;
+  std::chrono::duration<double> copy_wait() const;
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+class Writer {
+ public:
+  Writer(size_t depth, Options options);
+  ~Writer();
+
+  // Starts `move`, and calls `write` with it once it has finished.
+  void put(std::unique_ptr<Move> move, std::function<void(Move&)> write);
+  void flush();
+  void close();
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace ferry::detail

@@ -1,0 +1,100 @@
+#pragma once
+
+#include <ferry/to.h>
+
+#include <iterator>
+
+namespace ferry {
+
+struct PrefetchOptions {
+  size_t depth = 2;    // how many batches to stay ahead
+  bool thread = true;  // false pulls the source on the caller's thread; the copies still overlap compute
+  Options move{};
+};
+
+// How long the loop of the latest epoch has waited. The larger is the bottleneck.
+struct PrefetchStats {
+  std::chrono::duration<double> source_wait{};
+  std::chrono::duration<double> copy_wait{};
+};
+
+// A range of batches that are already on their device. Each `begin` starts an epoch and stops the one before.
+// `Source` is a reference if the source is borrowed.
+template <class Source>
+class Prefetcher {
+ public:
+  using Batch = detail::Owned<std::remove_cvref_t<decltype(*std::begin(std::declval<Source&>()))>>;
+
+  // Each batch is ordered on the stream that is current when the iterator reaches it, and an error of the source is
+  // thrown there. Destroying the iterator, as `break` does, waits until the source is no longer in use.
+  class iterator {
+   public:
+    using value_type = Batch;
+    using difference_type = std::ptrdiff_t;
+
+    explicit iterator(const std::shared_ptr<detail::Pass>& pass)
+        : pass_(pass.get(), [pass](detail::Pass*) { pass->stop(); }), current_(pass->next()) {}
+
+    Batch& operator*() const { return static_cast<detail::MoveOf<Batch>&>(*current_).batch; }
+    Batch* operator->() const { return &**this; }
+    iterator& operator++() {
+      current_.reset();
+      current_ = pass_->next();
+      return *this;
+    }
+    void operator++(int) { ++*this; }
+    bool operator==(std::default_sentinel_t /*end*/) const { return current_ == nullptr; }
+
+   private:
+    std::shared_ptr<detail::Pass> pass_;
+    std::unique_ptr<detail::Move> current_;
+  };
+
+  Prefetcher(Source&& source, c10::Device device, PrefetchOptions options)
+      : source_(std::forward<Source>(source)),
+        device_(detail::prepare(device, options.move)),
+        options_(std::move(options)) {
+    TORCH_CHECK_VALUE(options_.depth > 0, "depth must be at least 1.");
+  }
+  Prefetcher(const Prefetcher&) = delete;
+  Prefetcher& operator=(const Prefetcher&) = delete;
+  ~Prefetcher() { close(); }
+
+  iterator begin() {
+    close();
+    // The source advances only after the last batch has been staged, so it may refill its buffers.
+    auto pull = [this, at = std::make_shared<decltype(std::begin(source_))>(std::begin(source_)),
+                 started = false]() mutable -> std::unique_ptr<detail::Move> {
+      if (std::exchange(started, true)) ++*at;
+      if (*at == std::end(source_)) return nullptr;
+      return std::make_unique<detail::MoveOf<Batch>>(detail::owned(**at));
+    };
+    pass_ = std::make_shared<detail::Pass>(std::move(pull), device_, options_.move, options_.depth, options_.thread);
+    return iterator(pass_);
+  }
+  std::default_sentinel_t end() const { return {}; }
+
+  // Stops the current epoch, and waits until the source is no longer in use.
+  void close() {
+    if (pass_) pass_->stop();
+  }
+
+  PrefetchStats stats() const {
+    return pass_ ? PrefetchStats{pass_->source_wait(), pass_->copy_wait()} : PrefetchStats{};
+  }
+
+ private:
+  Source source_;
+  c10::Device device_;
+  PrefetchOptions options_;
+  std::shared_ptr<detail::Pass> pass_;
+};
+
+// Iterates over `source`, such as a torch::data loader, with the copies of the next batches under way. A temporary is
+// kept, and any other source must outlive the result.
+template <class Source>
+Prefetcher<Source> prefetch(Source&& source, c10::Device device, PrefetchOptions options = {}) {
+  return {std::forward<Source>(source), device, std::move(options)};
+}
+
+}  // namespace ferry

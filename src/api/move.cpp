@@ -1,0 +1,90 @@
+#include <ferry/detail/move.h>
+
+#include "api/outline.h"
+#include "core/counters.h"
+#include "core/flight.h"
+
+namespace ferry::detail {
+namespace {
+
+void require_floating(c10::ScalarType dtype) {
+  TORCH_CHECK_VALUE(c10::isFloatingType(dtype), "dtype must be a floating-point type, but is ", dtype,
+                    ". Only floating-point tensors are cast.");
+}
+
+bool takes_snapshot(Timing timing) { return timing == Timing::LaterFromSnapshot || timing == Timing::InBackground; }
+
+core::Options engine_options(const Options& options, Timing timing) {
+  core::Options engine{.packed = options.packed, .deferred = timing != Timing::Now, .snapshot = takes_snapshot(timing)};
+  if (timing == Timing::Later || timing == Timing::LaterFromSnapshot) engine.pinned = core::PinnedRead::Staged;
+  if (timing == Timing::Now && options.non_blocking) engine.set_non_blocking(*options.non_blocking);
+  return engine;
+}
+
+}  // namespace
+
+c10::Device prepare(c10::Device device, const Options& options) {
+  if (options.dtype) require_floating(*options.dtype);
+  for (const auto& [key, dtype] : options.dtype_by_key) require_floating(dtype);
+  core::require_device(device);
+  return core::resolve(device);
+}
+
+struct Move::State {
+  State(const Options& options, Timing timing) : outline(options), timing(timing) {}
+
+  // Runs `step`, and adds the path of the leaf in hand to an error.
+  void naming_leaves(c10::function_ref<void(size_t&)> step) const {
+    size_t culprit = core::kNoLeaf;
+    try {
+      step(culprit);
+    } catch (c10::Error& failure) {
+      if (culprit != core::kNoLeaf) failure.add_context("at " + outline.path_of(culprit));
+      throw;
+    }
+  }
+
+  api::Outline outline;
+  Timing timing;
+  std::optional<core::Flight> flight;
+  std::optional<std::vector<at::Tensor>> results;
+  std::exception_ptr error;
+};
+
+Move::Move() = default;
+Move::~Move() = default;
+
+void Move::start(c10::Device device, const Options& options, Timing timing) {
+  State& state = *(state_ = std::make_unique<State>(options, timing));
+  show(state.outline);
+  state.naming_leaves([&](size_t& culprit) {
+    state.flight.emplace(state.outline.leaves(), device, engine_options(options, timing), culprit);
+  });
+  state.outline.release([&state](size_t leaf) { return state.flight->replaces(leaf); });
+}
+
+bool Move::is_done() { return state_->flight->is_done(); }
+
+bool Move::wait_until(std::chrono::steady_clock::time_point deadline) {
+  if (state_->flight->wait_until({})) return true;
+  core::count_host_wait();
+  return state_->flight->wait_until(deadline);
+}
+
+void Move::finish() {
+  State& state = *state_;
+  if (state.error) std::rethrow_exception(state.error);
+  if (state.results) return state.flight->share(*state.results);
+  wait_until(core::Clock::time_point::max());
+  try {
+    state.naming_leaves([&state](size_t& culprit) { state.results = state.flight->land(culprit); });
+    state.outline.fill(*state.results, takes_snapshot(state.timing));
+  } catch (...) {
+    state.error = std::current_exception();
+    throw;
+  }
+  if (state.timing != Timing::Later)
+    state_.reset();  // only a Transfer comes back, and the batch alone holds the results
+}
+
+}  // namespace ferry::detail

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <ferry/batch.h>
+#include <ferry/options.h>
+
+#include <deque>
+#include <map>
+
+#include "core/plan.h"
+
+namespace ferry::api {
+
+// The tensors of a C++ batch, and where their results belong.
+class Outline final : public Parts {
+ public:
+  explicit Outline(Options options);
+
+  std::span<const core::Leaf> leaves() const { return leaves_; }
+  // Such as batch['targets'][3]
+  std::string path_of(size_t leaf) const { return path_to(places_[leaf]); }
+
+  // Lets go of the sources that `is_replaced` names, so that a pending transfer does not keep them alive.
+  void release(c10::function_ref<bool(size_t)> is_replaced);
+  // Writes each defined result into the batch. With `copy_containers`, lists, dicts and objects are new in any case.
+  void fill(std::span<const at::Tensor> results, bool copy_containers);
+
+ private:
+  static constexpr size_t kNone = std::numeric_limits<size_t>::max();
+
+  struct Step {
+    size_t parent;
+    std::string key;
+    int64_t index;  // negative for a key
+    at::ScalarType dtype;
+    int depth;
+  };
+
+  // A value inside an IValue. Containers are listed after what they hold.
+  struct Node {
+    c10::IValue original{};
+    size_t leaf = kNone;
+    std::vector<c10::IValue> keys{};
+    std::vector<size_t> children{};
+    enum class Kind { Other, Tuple, List, Dict, Object } kind = Kind::Other;
+    c10::IValue blank{};  // an empty container of the same type
+    bool replaced = false;
+  };
+
+  void add(at::Tensor& tensor) override;
+  void add(c10::IValue& value) override;
+  bool enter(std::string_view key) override;
+  void enter(int64_t index) override;
+  void leave() override { here_ = steps_[here_].parent; }
+
+  void descend(Step step);
+  std::string path_to(size_t step) const;
+  size_t leaf_for(const at::Tensor& tensor);
+  size_t node_for(const c10::IValue& value);
+  void add_child(Node& parent, const c10::IValue& key, const c10::IValue& value);
+  Node take_apart(const c10::IValue& value);
+  static c10::IValue put_together(const Node& node, std::vector<c10::IValue> items);
+
+  const Options options_;
+  std::vector<Step> steps_;
+  size_t here_ = 0;
+
+  std::deque<at::Tensor> tensors_;
+  std::vector<core::Leaf> leaves_;
+  std::vector<size_t> places_;  // a step for each leaf
+  std::vector<Node> nodes_;
+  std::map<std::pair<const void*, at::ScalarType>, size_t> seen_;  // a leaf, a node, or kNone while it is entered
+  std::vector<std::pair<at::Tensor*, size_t>> tensor_slots_;
+  std::vector<std::pair<c10::IValue*, size_t>> value_slots_;
+};
+
+}  // namespace ferry::api
