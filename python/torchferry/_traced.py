@@ -82,7 +82,7 @@ class _Walk:
             for key, value in zip(obj, values):  # noqa: B905
                 moved[key] = value
             return moved
-        if isinstance(obj, tuple) and hasattr(cls, "_fields") and not hasattr(cls, "to"):
+        if isinstance(obj, tuple) and hasattr(cls, "_fields") and ("to" in cls._fields or not hasattr(cls, "to")):
             values = self.move_all(list(zip(cls._fields, obj)), True, dtype, depth)  # noqa: B905
             return obj if values is None else cls(*values)
         self.gave_up = True

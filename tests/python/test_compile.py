@@ -1,0 +1,54 @@
+import collections
+import dataclasses
+
+import pytest
+import torch
+from corpus import Named
+from support import DEVICE, numbers
+
+import torchferry as ferry
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_built_in_containers_trace_in_one_graph(backend):
+    @torch.compile(fullgraph=True, backend=backend)
+    def step(batch):
+        moved = ferry.to(batch, DEVICE, dtype={"x": torch.double}, skip_keys=["raw"])
+        return moved, moved["x"][0].sum()
+
+    leaf, shared, names = numbers().requires_grad_(), [torch.arange(3)], ["cat"]
+    batch = {
+        "x": [leaf, (numbers(), None)],
+        "raw": numbers(),
+        "named": Named(numbers()),
+        "rest": collections.OrderedDict(a=shared, b=shared, names=names, queue=collections.deque([numbers()], 2)),
+    }
+    moved, total = step(batch)
+    total.backward()
+    assert torch.equal(leaf.grad, torch.ones(6))
+    assert (moved["x"][1][0].device, moved["x"][1][0].dtype) == (DEVICE, torch.double)
+    assert moved["raw"] is batch["raw"] and moved["named"].x.device == DEVICE
+    rest = moved["rest"]
+    assert type(rest) is collections.OrderedDict and rest["a"][0] is rest["b"][0] and rest["names"] is names
+    assert rest["queue"].maxlen == 2 and rest["queue"][0].device == DEVICE
+
+
+def test_a_download_is_final_whatever_non_blocking_says():
+    download = torch.compile(lambda x: ferry.to([x * 2], "cpu", non_blocking=True), fullgraph=True, backend="eager")
+    assert torch.equal(download(numbers().to(DEVICE))[0], numbers() * 2)
+
+
+def test_other_structures_and_errors_break_the_graph_and_stay_right():
+    @dataclasses.dataclass
+    class Sample:
+        x: torch.Tensor
+
+    moved = torch.compile(lambda batch: ferry.to(batch, DEVICE), backend="eager")([Sample(numbers()), numbers()])
+    assert moved[0].x.device == moved[1].device == DEVICE
+    with pytest.raises(ValueError, match="floating-point"):
+        torch.compile(lambda x: ferry.to(x, DEVICE, dtype=torch.int8), backend="eager")(numbers())

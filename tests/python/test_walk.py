@@ -1,0 +1,216 @@
+"""The rules of the walk that are not about one kind of container."""
+
+import collections
+import collections.abc
+import dataclasses
+import functools
+import threading
+
+import pytest
+import torch
+from corpus import Columns, Vault
+from support import DEVICE, counted, numbers
+
+import torchferry as ferry
+
+
+def nested(levels, inner):
+    return functools.reduce(lambda value, _: [value], range(levels), inner)
+
+
+def test_two_hundred_levels_are_the_limit():
+    assert ferry.to(nested(200, numbers()), DEVICE)
+    with pytest.raises(ValueError, match="200 levels"):
+        ferry.to(nested(201, numbers()), DEVICE)
+    shared = nested(150, numbers())
+    with pytest.raises(ValueError, match="200 levels"):
+        ferry.to([shared, nested(50, shared)], DEVICE)
+
+
+def test_the_innermost_key_decides_the_dtype():
+    batch = {"a": {"pixels": numbers(), "boxes": numbers(), "ids": torch.arange(3)}, "b": numbers()}
+    moved = ferry.to(batch, DEVICE, dtype={"a": torch.bfloat16, "boxes": None})
+    assert [t.dtype for t in (*moved["a"].values(), moved["b"])] == [
+        torch.bfloat16,
+        torch.float,
+        torch.long,
+        torch.float,
+    ]
+
+
+def test_one_tensor_may_be_skipped_in_one_place_and_moved_in_another():
+    tensor = numbers()
+    for batch in (
+        {"x": tensor, "y": tensor},
+        Columns(["x", "y"], [tensor, tensor]),
+        collections.UserDict(x=tensor, y=tensor),
+    ):
+        moved = ferry.to(batch, DEVICE, skip_keys=["x"])
+        assert moved["x"] is tensor and moved["y"].device == DEVICE
+
+
+def test_return_types_keep_their_class():
+    moved = ferry.to(numbers().view(2, 3).max(0), DEVICE)
+    assert type(moved) is torch.return_types.max and moved.indices.device == DEVICE
+
+
+def test_leaves_stay_as_they_are():
+    leaves = [torch.nn.Linear, {numbers()}, collections.UserList([numbers()]), range(3), iter([numbers()])]
+    moved = ferry.to([numbers(), *leaves], DEVICE)
+    assert all(got is leaf for got, leaf in zip(moved[1:], leaves, strict=True))
+
+
+def test_own_to_is_called_once_with_the_device_alone():
+    calls = []
+
+    @dataclasses.dataclass
+    class Graph:
+        nodes: torch.Tensor
+
+        def to(self, *args, **kwargs):
+            calls.append((args, kwargs, torch.sim.current_stream(DEVICE)))
+
+    graph, stream = Graph(numbers()), torch.sim.Stream(DEVICE)
+    batch = {"a": graph, "b": [graph]}
+    with torch.sim.stream(stream):
+        assert ferry.to(batch, "sim", dtype={"a": torch.half}) is batch
+    assert calls == [((DEVICE,), {}, stream)]
+
+
+def test_tokenizer_output_is_coalesced_unless_a_subclass_has_its_own_to():
+    transformers = pytest.importorskip("transformers")
+
+    class Custom(transformers.BatchEncoding):
+        def to(self, device):
+            return "custom"
+
+    for kind in (transformers.BatchEncoding, transformers.BatchFeature):
+        batch = kind({"ids": torch.arange(4), "mask": numbers()})
+        with counted() as calls:
+            moved = ferry.to(batch, DEVICE)
+        assert calls["h2d"] == 1 and type(moved) is kind and moved["ids"].device == DEVICE and batch["ids"].is_cpu
+    assert ferry.to(Custom({"ids": torch.arange(4)}), DEVICE) == "custom"
+
+
+def test_a_model_output_agrees_by_key_and_attribute_under_options():
+    outputs = pytest.importorskip("transformers.modeling_outputs")
+    output = outputs.CausalLMOutput(loss=numbers(1), logits=numbers())
+    moved = ferry.to(output, DEVICE, dtype={"logits": torch.half}, skip_keys=["loss"])
+    assert moved.logits is moved["logits"] and moved.logits.dtype == torch.half
+    assert moved.loss is moved["loss"] is output.loss
+
+
+def test_a_configuration_that_knows_its_parent_is_no_cycle():
+    parent = Columns(["child"], [Columns(["rate"], [0.1])])
+    parent["child"].parent = parent
+    assert ferry.to([parent, numbers()], DEVICE)[0] is parent
+
+
+def test_a_mapping_that_derives_its_items_moves_with_its_attributes():
+    class Rows(collections.abc.Mapping):
+        def __init__(self, table, count):
+            self.table, self.count = table, count
+
+        def __getitem__(self, row):
+            return self.table[row]
+
+        def __iter__(self):
+            return iter(range(self.count))
+
+        def __len__(self):
+            return self.count
+
+    assert torch.equal(ferry.to(Rows(numbers().view(2, 3), 2), DEVICE)[1].cpu(), numbers(3, 4))
+
+
+def test_a_mapping_that_cannot_be_rebuilt_says_what_to_do():
+    class Locked(Vault):
+        def __init__(self, items, key):
+            super().__init__(items)
+
+    with pytest.raises(TypeError, match=r"Locked.*torchferry\.register.*batch\[0\]"):
+        ferry.to([Locked({"x": numbers()}, "key")], DEVICE)
+
+
+@pytest.mark.parametrize("method", ["items", "__iter__", "__getitem__"])
+def test_a_mappings_own_error_comes_through(method):
+    def fail(*args):
+        raise ArithmeticError("offline")
+
+    broken = type("Broken", (Vault,), {method: fail})({"x": numbers()})
+    with pytest.raises(ArithmeticError, match=r"offline \(at batch\['remote'\]\)"):
+        ferry.to({"remote": broken}, DEVICE)
+
+
+def test_a_container_that_is_emptied_during_the_walk_moves_as_it_was_entered():
+    class Saboteur(Vault):
+        def items(self):
+            batch.clear()
+            return super().items()
+
+    class Late:
+        def to(self, device):
+            inner.clear()
+
+    inner = {"x": numbers(), "late": Late()}
+    batch = [numbers(), Saboteur({"x": numbers()}), inner, numbers(2)]
+    moved = ferry.to(batch, DEVICE)
+    assert [tensor.device for tensor in (moved[0], moved[1]["x"], moved[2]["x"], moved[3])] == [DEVICE] * 4
+
+
+def test_another_thread_may_change_the_containers():
+    items, table, stop = [], {}, threading.Event()
+
+    def churn():
+        while not stop.is_set():
+            for index in range(20):
+                items.append(torch.full((3,), 7.0))
+                table[index] = [torch.full((3,), 7.0)]
+            items.clear()
+            table.clear()
+
+    thread = threading.Thread(target=churn)
+    thread.start()
+    try:
+        for _ in range(60):
+            its_items, its_table = ferry.to([items, table], DEVICE)
+            for tensor in [*its_items, *(row[0] for row in list(its_table.values()))]:
+                assert torch.equal(tensor.cpu(), torch.full((3,), 7.0))
+    finally:
+        stop.set()
+        thread.join()
+
+
+def test_register_checks_its_arguments_and_its_flatten():
+    class Box:
+        pass
+
+    with pytest.raises(TypeError, match="takes a class"):
+        ferry.register(Box(), len, len)
+    with pytest.raises(TypeError, match="callable"):
+        ferry.register(Box, None, len)
+    with pytest.raises(ValueError, match="built in"):
+        ferry.register(dict, len, len)
+    ferry.register(Box, lambda box: [1, 2, 3], len)
+    with pytest.raises(TypeError, match=r"\(children, context\)"):
+        ferry.to(Box(), DEVICE)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"device": "sim:9"}, RuntimeError, "last sim device is sim:3"),
+        ({"device": "gpu"}, RuntimeError, "gpu"),
+        ({"device": "xpu:0"}, RuntimeError, "no xpu device"),
+        ({"device": None}, TypeError, "device must be"),
+        ({"device": torch.half}, TypeError, "device must be"),
+        ({"dtype": torch.int8}, ValueError, "floating-point"),
+        ({"dtype": {"x": torch.complex64}}, ValueError, "floating-point"),
+        ({"dtype": "half"}, TypeError, "torch.dtype"),
+        ({"skip_keys": 3}, TypeError, "skip_keys"),
+        ({"skip_keys": [[]]}, TypeError, "skip_keys"),
+    ],
+)
+def test_bad_arguments_are_named(arguments, error, message):
+    with pytest.raises(error, match=message):
+        ferry.to({"x": numbers()}, **{"device": DEVICE, **arguments})
