@@ -3,12 +3,14 @@
 import argparse
 import sys
 
+from torchferry._bench.command import add_bench_arguments
 from torchferry.sim._commands import add_check_arguments, add_trace_arguments
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m torchferry")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    add_bench_arguments(commands.add_parser("bench", help="time torchferry beside its peers on this machine"))
     add_check_arguments(commands.add_parser("check", help="run a script on sim and report its transfer races"))
     add_trace_arguments(commands.add_parser("trace", help="run a script on sim and write its timeline for Perfetto"))
     options = parser.parse_args()

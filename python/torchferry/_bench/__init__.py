@@ -1,0 +1,1 @@
+"""`python -m torchferry bench`: torchferry beside its peers, on whatever device the machine has."""

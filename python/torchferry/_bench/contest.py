@@ -1,0 +1,160 @@
+"""Checks the contenders of one workload, and times them in turns."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+
+from torchferry._bench.batches import leaves
+from torchferry._bench.machine import Machine
+from torchferry._bench.results import Calls, Metric, Result, Role, Row, Spread, Values
+
+
+@dataclass
+class Contender:
+    name: str
+    role: Role
+    run: Callable[[], Any]
+    values: Values = "unchecked"
+    leaves_pinned: bool = False
+    error: str | None = None
+    calls: Calls | None = None
+    samples: dict[Metric, list[float]] = field(default_factory=dict)
+
+
+@dataclass
+class Contest:
+    workload: str
+    direction: Literal["up", "down"]
+    description: str
+    nbytes: int
+    contenders: list[Contender]
+    expect: Callable[[], list[torch.Tensor]]
+    """Returns the tensors that the next run must give. It changes the sources, so that stale memory cannot pass."""
+
+
+def pinned_copy(machine: Machine, nbytes: int, direction: str) -> Contender:
+    """The limit: the same bytes in one copy, between buffers that exist already."""
+    host = torch.randint(256, (nbytes,), dtype=torch.uint8).pin_memory()
+    resident = host.to(machine.device)
+    to, source = (resident, host) if direction == "up" else (host, resident)
+    return Contender("one pinned copy", "limit", lambda: to.copy_(source, non_blocking=direction == "up"))
+
+
+def hold(contest: Contest, machine: Machine, *, seconds: float, fewest_rounds: int) -> Result:
+    for contender in contest.contenders:
+        _check(contender, contest, machine)
+    running = [contender for contender in contest.contenders if contender.values != "failed"]
+
+    rounds = 0
+    with machine.timing():
+        deadline = time.perf_counter() + seconds
+        while rounds < fewest_rounds or time.perf_counter() < deadline:
+            for turn in range(len(running)):
+                _sample(running[(rounds + turn) % len(running)], machine)
+            rounds += 1
+        for contender in running:
+            contender.calls = _count_calls(contender, machine)
+    if machine.kind != "stand-in":  # there, whatever was loaded ahead during the timing is garbage
+        for contender in running:
+            if contender.values == "right":
+                _check(contender, contest, machine)
+
+    return {
+        "workload": contest.workload,
+        "direction": contest.direction,
+        "description": contest.description,
+        "bytes": contest.nbytes,
+        "rounds": rounds,
+        "rows": _rows(contest.contenders, machine),
+    }
+
+
+def _check(contender: Contender, contest: Contest, machine: Machine) -> None:
+    """Reads the result as soon as the call returns, as its user would."""
+    if contender.role == "limit":
+        return
+    target = machine.device if contest.direction == "up" else torch.device("cpu")
+    expected = contest.expect()
+    try:
+        tensors = list(leaves(contender.run()))
+        is_right = len(tensors) == len(expected) and all(
+            tensor.device == target and tensor.dtype == values.dtype and torch.equal(tensor.cpu(), values)
+            for tensor, values in zip(tensors, expected, strict=True)
+        )
+        contender.values = "right" if is_right else "wrong"
+        contender.leaves_pinned = any(tensor.is_cpu and tensor.is_pinned() for tensor in tensors)
+    except Exception as error:
+        lacks_kernel = machine.kind == "stand-in" and isinstance(error, torch.AcceleratorError)
+        contender.values = "unchecked" if lacks_kernel else "failed"
+        contender.error = f"{type(error).__name__}: {error}".splitlines()[0]
+    machine.synchronize()
+
+
+def _sample(contender: Contender, machine: Machine) -> None:
+    contender.run()  # so that the caches hold this contender's code and data, and not its predecessor's
+    machine.synchronize()
+    modelled_start = machine.modelled_seconds()
+    start = time.perf_counter()
+    result = contender.run()
+    returned = time.perf_counter()
+    machine.synchronize()
+    arrived = time.perf_counter()
+    modelled_end = machine.modelled_seconds()
+    del result
+
+    contender.samples.setdefault("returned", []).append(returned - start)
+    if machine.kind != "stand-in":  # nothing arrives there
+        contender.samples.setdefault("arrived", []).append(arrived - start)
+    if modelled_start is not None and modelled_end is not None:
+        contender.samples.setdefault("modelled", []).append(modelled_end - modelled_start)
+
+
+def _count_calls(contender: Contender, machine: Machine) -> Calls | None:
+    before = machine.driver_calls()
+    contender.run()
+    after = machine.driver_calls()
+    machine.synchronize()
+    if before is None or after is None:
+        return None
+    made = {name: after[name] - before[name] for name in after}
+    copies = made["h2d"] + made["d2h"] + made["d2d"]
+    return {"copies": copies, "kernels": made["kernels"], "host_waits": made["host_waits"]}
+
+
+def _spread(samples: list[float] | None) -> Spread | None:
+    if samples is None:
+        return None
+    lower, median, upper = statistics.quantiles(samples, n=4, method="inclusive")
+    return {"median": median, "lower_quartile": lower, "upper_quartile": upper}
+
+
+def _counts(contender: Contender, machine: Machine) -> bool:
+    """A stand-in drops the whole of a download into pinned memory, so that one's time compares with no other's."""
+    if contender.role == "limit" or contender.values in ("wrong", "failed"):
+        return False
+    return not (contender.leaves_pinned and machine.kind == "stand-in")
+
+
+def _rows(contenders: list[Contender], machine: Machine) -> list[Row]:
+    ranked = [contender for contender in contenders if _counts(contender, machine)]
+    medians = {contender.name: statistics.median(contender.samples[machine.compared_by]) for contender in ranked}
+    best_peer = min((medians[contender.name] for contender in ranked if contender.role == "peer"), default=None)
+    return [
+        {
+            "name": contender.name,
+            "role": contender.role,
+            "values": contender.values,
+            "leaves_pinned": contender.leaves_pinned,
+            "error": contender.error,
+            "returned": _spread(contender.samples.get("returned")),
+            "arrived": _spread(contender.samples.get("arrived")),
+            "modelled": _spread(contender.samples.get("modelled")),
+            "calls": contender.calls,
+            "speedup": best_peer / own if best_peer and (own := medians.get(contender.name)) else None,
+        }
+        for contender in contenders
+    ]
