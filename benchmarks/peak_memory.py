@@ -1,0 +1,76 @@
+"""Prints the memory that moving a 2 GiB batch takes besides the batch and its result, against the staging limit.
+
+    python tests/standin/run.py benchmarks/peak_memory.py
+
+Host memory is the peak of the resident set, which includes pinned staging, less what a stand-in keeps there for its
+device. Device memory is the peak that torch's allocator has reserved. Each move starts with empty caches.
+"""
+
+import ctypes
+import re
+import sys
+from pathlib import Path
+
+import torch
+
+import torchferry as ferry
+from torchferry._bench.machine import Machine, open_machine
+
+MIB = 1 << 20
+BATCH_BYTES = 2048 * MIB
+STAGING_LIMIT = 128 * MIB
+LEAF_BYTES = (64 * MIB, MIB // 4)  # leaves that travel alone, and leaves that share a copy
+
+
+def process_bytes(field: str) -> int:
+    (kibibytes,) = re.findall(rf"^{field}:\s*(\d+) kB", Path("/proc/self/status").read_text(), re.MULTILINE)
+    return int(kibibytes) << 10
+
+
+def start_afresh(machine: Machine) -> None:
+    machine.synchronize()
+    ferry.set_staging_limit(STAGING_LIMIT // 2)  # a change of the limit frees the staging
+    ferry.set_staging_limit(STAGING_LIMIT)
+    torch.accelerator.empty_cache()
+    torch.accelerator.reset_peak_memory_stats()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # resets VmHWM
+
+
+def measure(name: str, batch: list[torch.Tensor], target: torch.device, machine: Machine) -> list[torch.Tensor]:
+    start_afresh(machine)
+    host_before, device_before = process_bytes("VmRSS"), torch.accelerator.memory_reserved()
+    moved = ferry.to(batch, target)
+    machine.synchronize()
+    host_result = BATCH_BYTES if target.type == "cpu" else 0
+    device_growth = torch.accelerator.max_memory_reserved() - device_before
+    device_on_host = device_growth if machine.kind == "stand-in" else 0
+    extra = {
+        "pinned": ferry.stats().staging_bytes,
+        "host": process_bytes("VmHWM") - host_before - host_result - device_on_host,
+        "device": device_growth - (BATCH_BYTES - host_result),
+    }
+    figures = "".join(f"{nbytes / MIB:7.0f} MiB {where}" for where, nbytes in extra.items())
+    verdict = "met" if max(extra.values()) <= STAGING_LIMIT else "MISSED"
+    print(f"{name:34}{figures}   each at most {STAGING_LIMIT // MIB} MiB  {verdict}", flush=True)
+    return moved
+
+
+def main() -> None:
+    if len(sys.argv) > 1:
+        sys.exit(__doc__)
+    machine = open_machine()
+    if machine.kind == "simulated":
+        sys.exit("This measures torch's CUDA allocators. Run it on a GPU or through tests/standin/run.py.")
+    print(f"{machine.device}: {machine.name}, torch {torch.__version__}\n")
+    ferry.to(ferry.to([torch.rand(8), torch.rand(MIB)], machine.device), "cpu")  # one-time costs, such as a context
+    for leaf_bytes in LEAF_BYTES:
+        count = BATCH_BYTES // leaf_bytes
+        name = f"{count} leaves of {leaf_bytes >> 10} KiB"
+        batch = [torch.ones(leaf_bytes, dtype=torch.uint8) for _ in range(count)]
+        batch = measure(f"{name}, up", batch, machine.device, machine)
+        measure(f"{name}, down", batch, torch.device("cpu"), machine)
+
+
+if __name__ == "__main__":
+    main()
