@@ -37,4 +37,5 @@ PYBIND11_MODULE(_C, module) {
   bind_transfer(module);
   bind_prefetch(module);
   bind_sink(module);
+  bind_offload(module);
 }

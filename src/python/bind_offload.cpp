@@ -1,0 +1,139 @@
+#include <pybind11/stl.h>
+#include <torch/csrc/autograd/python_variable.h>
+
+#include "core/offload_plan.h"
+#include "core/offload_scheduler.h"
+#include "python/bindings.h"
+#include "python/move.h"
+
+namespace ferry::python {
+namespace {
+
+using core::WeightScheduler;
+using UnitArguments = std::vector<std::pair<std::vector<py::object>, bool>>;
+
+at::Tensor tensor_in(py::handle object) {
+  TORCH_CHECK_TYPE(THPVariable_Check(object.ptr()), "Expected a tensor, but got a ", Py_TYPE(object.ptr())->tp_name);
+  return THPVariable_Unpack(object.ptr());
+}
+
+core::WeightReader python_reader(py::object read) {
+  const std::shared_ptr<py::object> shared(new py::object(std::move(read)), [](py::object* owned) {
+    const WithGil gil;
+    delete owned;
+  });
+  return [shared](size_t unit, size_t weight) {
+    const WithGil gil;
+    return tensor_in((*shared)(unit, weight));
+  };
+}
+
+// The scheduler may take the GIL while it holds its own lock, so nobody enters it, or destroys it, with the GIL.
+std::shared_ptr<WeightScheduler> make_scheduler(py::handle device, const UnitArguments& units, py::object read,
+                                                size_t slab_bytes) {
+  std::vector<core::UnitSpec> specs;
+  for (const auto& [weights, on_disk] : units) {
+    core::UnitSpec& spec = specs.emplace_back();
+    for (const py::object& weight : weights) spec.weights.push_back(tensor_in(weight));
+    spec.on_disk = on_disk;
+  }
+  const c10::Device target = Request(device, {}, {}, /*packed=*/false).device;
+  core::WeightReader reader = python_reader(std::move(read));
+  const auto destroy = [](WeightScheduler* scheduler) {
+    if (!scheduler->birthplace.is_here()) return;  // Note [Fork]
+    const WithoutGil released;
+    delete scheduler;
+  };
+  const WithoutGil released;
+  return {new WeightScheduler(target, specs, std::move(reader), slab_bytes), destroy};
+}
+
+// It is made before it borrows, so that Python can have its `finally` in place by then.
+class PythonLoan {
+ public:
+  explicit PythonLoan(std::shared_ptr<WeightScheduler> scheduler) : scheduler_(std::move(scheduler)) {}
+  PythonLoan(const PythonLoan&) = delete;
+  PythonLoan& operator=(const PythonLoan&) = delete;
+  ~PythonLoan() {
+    if (!loan_.slots.empty() && scheduler_->birthplace.is_here()) give_back(/*run_ahead=*/false);
+  }
+
+  py::list borrow(const std::vector<size_t>& units, bool in_pass, const py::type& type) {
+    std::vector<at::Tensor> tensors;
+    {
+      const WithoutGil released;
+      tensors = scheduler_->lend(units, in_pass, loan_);
+    }
+    py::list wrapped;
+    for (const at::Tensor& tensor : tensors) {
+      wrapped.append(checked(THPVariable_Wrap(tensor, reinterpret_cast<PyTypeObject*>(type.ptr()))));
+    }
+    return wrapped;
+  }
+
+  bool holds(py::handle object) const {
+    return THPVariable_Check(object.ptr()) && loan_.holds(THPVariable_Unpack(object.ptr()));
+  }
+
+  void give_back(bool run_ahead) {
+    const WithoutGil released;
+    scheduler_->give_back(std::exchange(loan_, {}), run_ahead);
+  }
+
+ private:
+  std::shared_ptr<WeightScheduler> scheduler_;
+  core::WeightLoan loan_;
+};
+
+py::object read_weight(WeightScheduler& scheduler, size_t unit, size_t weight) {
+  at::Tensor values;
+  {
+    const WithoutGil released;
+    values = scheduler.read(unit, weight);
+  }
+  return checked(THPVariable_Wrap(std::move(values)));
+}
+
+void write_weight(WeightScheduler& scheduler, size_t unit, size_t weight, py::handle values) {
+  const at::Tensor tensor = tensor_in(values);
+  const WithoutGil released;
+  scheduler.write(unit, weight, tensor);
+}
+
+// The walk of `torchferry.to`, with `function` in the place of each move.
+py::object map_leaves(py::handle object, py::object function, py::handle skip_keys) {
+  Request request(py::str("cpu"), {}, skip_keys, /*packed=*/false);
+  request.use_engine = false;
+  request.call_to = std::move(function);
+  return move_now(object, request);
+}
+
+}  // namespace
+
+void bind_offload(py::module_& module) {
+  const py::call_guard<WithoutGil> without_gil;
+  py::class_<WeightScheduler, std::shared_ptr<WeightScheduler>>(module, "WeightScheduler")
+      .def(py::init(&make_scheduler))
+      .def("open", &WeightScheduler::open, without_gil)
+      .def("close", &WeightScheduler::close, without_gil)
+      .def("end_pass", &WeightScheduler::end_pass, without_gil)
+      .def("invalidate", &WeightScheduler::invalidate, without_gil)
+      .def("discard_before", &WeightScheduler::discard_before, without_gil)
+      .def("read", read_weight)
+      .def("write", write_weight);
+  py::class_<PythonLoan>(module, "WeightLoan")
+      .def(py::init<std::shared_ptr<WeightScheduler>>())
+      .def("borrow", &PythonLoan::borrow)
+      .def("holds", &PythonLoan::holds)
+      .def("give_back", &PythonLoan::give_back);
+  module.def("plan_residency",
+             [](const std::vector<size_t>& unit_bytes, const std::vector<std::vector<size_t>>& blocks, size_t budget) {
+               const core::Residency plan = core::plan_residency(unit_bytes, blocks, budget);
+               return std::pair(plan.resident, plan.slot_bytes);
+             });
+  module.def("map_leaves", map_leaves);
+  module.attr("WEIGHT_ALIGNMENT") = core::kAlignment;
+  module.attr("LARGEST_SLAB") = core::kLargestSlab;
+}
+
+}  // namespace ferry::python
