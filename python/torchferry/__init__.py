@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from torchferry import _version_check  # noqa: F401  # isort: split
 from torchferry._inputs import place_inputs
 from torchferry._move import register, to
+from torchferry._offload import dispatch, offload, restore
 from torchferry._prefetch import Prefetcher, PrefetchStats, prefetch
 from torchferry._sink import Sink
 from torchferry._stats import Stats, set_staging_limit, stats
@@ -23,9 +24,12 @@ __all__ = [
     "Sink",
     "Stats",
     "Transfer",
+    "dispatch",
+    "offload",
     "place_inputs",
     "prefetch",
     "register",
+    "restore",
     "set_staging_limit",
     "stats",
     "to",

@@ -1,0 +1,40 @@
+import math
+import numbers
+import re
+import sys
+from fractions import Fraction
+
+import torch
+
+Budget = int | float | str | None
+
+UNLIMITED = sys.maxsize
+_SIZE = re.compile(r"\s*(\d+(?:_\d+)*(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?)b|b?)\s*", re.IGNORECASE)
+
+
+def parse_budget(budget: Budget) -> int | None:
+    if budget is None:
+        return None
+    size: float | Fraction
+    if isinstance(budget, str):
+        match = _SIZE.fullmatch(budget)
+        if not match:
+            raise ValueError(f"budget must be a size such as '6GiB', '1.5GB' or '800MiB', but is {budget!r}.")
+        number, prefix, binary = match.groups()
+        power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+        size = Fraction(number.replace("_", "")) * (1024 if binary else 1000) ** power
+    elif isinstance(budget, numbers.Real) and not isinstance(budget, bool):
+        size = budget
+    else:
+        raise TypeError(f"budget must be a number of bytes or text such as '6GiB', but is {budget!r}.")
+    if size < 0 or math.isnan(size):
+        raise ValueError(f"budget must be a number of bytes, but is {budget!r}.")
+    return int(min(size, UNLIMITED))
+
+
+def free_memory(device: torch.device) -> int | None:
+    """What torch could still allocate on `device`, its own cache included. None if the back end does not say."""
+    backend = getattr(torch, device.type, None)
+    if backend is None or not hasattr(backend, "mem_get_info"):
+        return None
+    return int(backend.mem_get_info(device)[0] + backend.memory_reserved(device) - backend.memory_allocated(device))

@@ -1,0 +1,122 @@
+"""What happens around the forward of each module of an offloaded model."""
+
+import functools
+import threading
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from torchferry import _C
+from torchferry._offload.arriving import send_back
+from torchferry._offload.gradients import saving_nothing
+from torchferry._offload.placeholder import OffloadedWeight
+from torchferry._offload.streamer import Running, Streamer
+
+
+@dataclass
+class Shared:
+    """What all calls of one model have in common."""
+
+    running: Running
+    streamer: Streamer | None
+    skip_keys: tuple[Hashable, ...]
+    spans_devices: bool  # then every call places its inputs, and not only the outermost
+    allows_backward: bool
+    attached: bool = True
+
+
+@dataclass
+class Route:
+    device: torch.device | None  # of the inputs; None leaves them to the module's children
+    units: list[int]
+    is_whole_pass: bool  # an outermost call shows the order of several blocks
+    returns_outputs: bool
+
+
+def _first_device(inputs: Any, skip_keys: tuple[Hashable, ...]) -> torch.device | None:
+    leaves: list[Any] = []
+    _C.map_leaves(inputs, leaves.append, skip_keys)
+    return next((leaf.device for leaf in leaves if isinstance(leaf, torch.Tensor)), None)
+
+
+def _fetch_if_offloaded(leaf: Any) -> Any:
+    return leaf.clone() if isinstance(leaf, OffloadedWeight) else leaf
+
+
+def _clone_views(output: Any, loan: _C.WeightLoan) -> Any:
+    """Note [Escaped weights] covers any view, but copies the whole of its weight."""
+    if type(output) is tuple:
+        return tuple([_clone_views(item, loan) for item in output])
+    return output.clone() if loan.holds(output) else output
+
+
+class Forward:
+    """Stands in for a module's `forward`. Unlike hooks, it also sees direct calls, and ends after Ctrl-C."""
+
+    def __init__(self, module: nn.Module, shared: Shared, route: Route) -> None:
+        forward: Callable[..., Any] = module.forward
+        functools.update_wrapper(self, forward, updated=())
+        self._forward = _with_flat_weights(module, forward) if isinstance(module, nn.RNNBase) else forward
+        self._shared = shared
+        self._route = route
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return torch.compiler.disable(self._call)(args, kwargs)
+        return self._call(args, kwargs)
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self._shared.attached:
+            return self.__wrapped__(*args, **kwargs)  # type: ignore[attr-defined]
+        if self._shared.running.active:
+            return self._run(args, kwargs, place=self._shared.spans_devices)
+        return self._run_outermost(args, kwargs)
+
+    def _run_outermost(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        shared, streamer = self._shared, self._shared.streamer
+        origin = _first_device((args, kwargs), shared.skip_keys) if self._route.returns_outputs else None
+        whole = False
+        try:
+            shared.running.active = True
+            if streamer is not None:
+                streamer.collect_writes()
+            with saving_nothing(unless=shared.allows_backward):
+                output = self._run(args, kwargs, place=True)
+                if streamer is not None:
+                    output = _C.map_leaves(output, _fetch_if_offloaded, ())
+            whole = self._route.is_whole_pass
+        finally:
+            shared.running.active = False
+            if streamer is not None:
+                streamer.scheduler.end_pass(whole)
+        return output if origin is None else send_back(output, origin, shared.skip_keys)
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], place: bool) -> Any:
+        route, streamer = self._route, self._shared.streamer
+        if place and route.device is not None:
+            args, kwargs = _C.overlapped_to((args, kwargs), route.device, self._shared.skip_keys)
+        if not route.units or streamer is None:
+            return self._forward(*args, **kwargs)
+        with streamer.lend(route.units) as loan:
+            return _clone_views(self._forward(*args, **kwargs), loan)
+
+
+def _with_flat_weights(module: nn.RNNBase, forward: Callable[..., Any]) -> Callable[..., Any]:
+    """A recurrent layer keeps a list of its weights, which must neither miss a loan nor outlast it."""
+    lock = threading.RLock()
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with lock:
+            kept = {name: vars(module)[name] for name in ("_flat_weights", "_flat_weight_refs")}
+            weights = [getattr(module, name, None) for name in module._flat_weights_names]
+            vars(module).update(_flat_weights=weights, _flat_weight_refs=[None] * len(weights))
+            try:
+                return forward(*args, **kwargs)
+            finally:
+                vars(module).update(kept)
+
+    return run

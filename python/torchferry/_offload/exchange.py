@@ -1,0 +1,33 @@
+"""Changes what a tensor object is, so that every reference to it follows: ties, lists and the user's own."""
+
+import torch
+
+
+def swap(first: torch.Tensor, second: torch.Tensor) -> None:
+    """As `torch.utils.swap_tensors`, but attributes stay, and so may weak references and an old autograd graph."""
+    torch._C._swap_tensor_impl(first, second)
+    first.__class__, second.__class__ = second.__class__, first.__class__
+
+
+class Exchange:
+    """Turns `parameter` into `stand_in` until `undo`. The original, with its gradient and hooks, is put aside."""
+
+    def __init__(self, parameter: torch.Tensor, stand_in: torch.Tensor) -> None:
+        swap(parameter, stand_in)
+        self._parameter = parameter
+        self._original = stand_in
+
+    @property
+    def device(self) -> torch.device:
+        return self._original.device
+
+    def free_original(self) -> None:
+        with torch.inference_mode(self._original.is_inference()):
+            self._original.data = self._original.new_empty(0)
+
+    def undo(self, values: torch.Tensor | None) -> None:
+        """`values` are on `device`, and needed if the original was freed."""
+        if values is not None:
+            with torch.inference_mode(self._original.is_inference()):
+                self._original.data = values.clone() if self._original.is_inference() else values
+        swap(self._parameter, self._original)

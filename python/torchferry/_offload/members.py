@@ -1,0 +1,75 @@
+"""Members that an offloaded model's modules get in the place of torch's own."""
+
+from collections.abc import Callable, Iterator
+from itertools import chain
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from torchferry._offload.placeholder import OffloadedWeight
+from torchferry._offload.streamer import StreamedWeight, lent
+
+
+class ParameterTable(dict[str, Any]):
+    """A module's `_parameters`. A thread that has borrowed a weight finds it here, and any other its placeholder."""
+
+    def __init__(self, parameters: dict[str, Any], attachment: Any) -> None:
+        super().__init__(parameters)
+        self.attachment = attachment
+
+    def __getitem__(self, name: str) -> Any:
+        parameter = super().__getitem__(name)
+        return lent.tensors.get(id(parameter), parameter)
+
+    def get(self, name: str, default: Any = None, /) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+    def values(self) -> Iterator[Any]:  # type: ignore[override]
+        return (self[name] for name in self)
+
+    def items(self) -> Iterator[tuple[str, Any]]:  # type: ignore[override]
+        return ((name, self[name]) for name in self)
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise TypeError(
+            "An offloaded model cannot be copied or pickled. Save its state_dict(), or call torchferry.restore(model)."
+        )
+
+
+def refuse_conversion(module: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+    """For `_apply`, behind `to`, `half` and the like. A conversion that would change nothing is allowed."""
+    tensors = chain(module.parameters(recurse), module.buffers(recurse))
+    for device, dtype in {(tensor.device, tensor.dtype) for tensor in tensors}:
+        converted = convert(torch.empty(0, device=device, dtype=dtype))
+        if (converted.device, converted.dtype) != (device, dtype):
+            raise RuntimeError(
+                f"An offloaded model cannot be moved or cast, here from {dtype} on {device} to {converted.dtype} on "
+                f"{converted.device}. Call torchferry.restore(model) first."
+            )
+    return module
+
+
+def _streamed(tensor: Any) -> StreamedWeight | None:
+    weight = tensor._ferry_source.weight if isinstance(tensor, OffloadedWeight) else None
+    return weight if isinstance(weight, StreamedWeight) else None
+
+
+def save_real_weights(save: Callable[..., None], destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+    """For `_save_to_state_dict`, so that the user's state-dict hooks see real weights too."""
+    saved: dict[str, Any] = {}
+    save(saved, prefix, keep_vars)
+    for name, tensor in saved.items():
+        weight = None if keep_vars else _streamed(tensor)
+        if weight is not None:
+            tensor = tensor._ferry_source.select(weight.streamer.export(weight))
+        destination[name] = tensor
+
+
+def check_load(module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any) -> None:
+    """Stops `load_state_dict` before it has changed anything, if it could not change everything."""
+    if metadata.get("assign_to_params_buffers"):
+        raise RuntimeError("An offloaded model cannot load with assign=True. Call torchferry.restore(model) first.")
+    for name, parameter in module.named_parameters(remove_duplicate=False):
+        if prefix + name in state and (weight := _streamed(parameter)):
+            weight.require_writable()

@@ -1,0 +1,164 @@
+"""What a streamed parameter is outside its block, and inside it."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+aten = torch.ops.aten
+
+
+class Weight(Protocol):
+    name: str
+    like: torch.Tensor  # on meta
+
+    def read(self) -> torch.Tensor:
+        """The values on the host, not to be changed."""
+
+    def write(self, values: torch.Tensor) -> None: ...
+    def require_writable(self) -> None: ...
+
+    def on_device(self, others: Sequence[Any]) -> contextlib.AbstractContextManager[Callable[[Any], torch.Tensor]]:
+        """Lends this weight and those of `others` that share its device. Gives a function from weight to tensor."""
+
+
+class Source(NamedTuple):
+    weight: Weight
+    views: tuple[Callable[[torch.Tensor], torch.Tensor], ...] = ()  # lead from the weight to this tensor
+
+    def select(self, whole: torch.Tensor) -> torch.Tensor:
+        for view in self.views:
+            whole = view(whole)
+        return whole
+
+
+class _Watched(nn.Parameter):
+    """A weight whose `data` is no way to change it unseen."""
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: torch.Tensor) -> None:
+        if values.shape != self.shape or values.dtype != self.dtype or values.device != self.device:
+            raise RuntimeError(
+                "The shape, dtype and device of an offloaded weight are fixed. Call torchferry.restore(model) first."
+            )
+        self.detach().copy_(values)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
+        return nn.Parameter(self.detach().clone(), self.requires_grad)
+
+
+class LentWeight(_Watched):
+    """A weight in a slot: ordinary device memory, for the length of a block's call."""
+
+
+class OffloadedWeight(_Watched):
+    """A weight, or a view of one, that is not on its device. Any operation on it fetches it."""
+
+    _ferry_source: Source
+
+    @staticmethod
+    def like(meta: torch.Tensor, device: torch.device) -> "OffloadedWeight":
+        with torch.inference_mode(False):  # or it could not be a view of a parameter
+            return torch.Tensor._make_wrapper_subclass(
+                OffloadedWeight, meta.shape, meta.stride(), meta.storage_offset(), dtype=meta.dtype, device=device
+            )
+
+    def on_host(self) -> torch.Tensor:
+        return self._ferry_source.select(self._ferry_source.weight.read())
+
+    def tolist(self) -> Any:
+        return self.on_host().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.on_host().clone().numpy(force=True) if force or self.is_cpu else super().numpy()
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        name = self._ferry_source.weight.name
+        return f"OffloadedWeight({name!r}, size={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return nn.Parameter(self.on_host().clone(), self.requires_grad).__reduce_ex__(protocol)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        first = args[0] if args and isinstance(args[0], cls) else None
+        if func.is_view and (parts := func.decompose(*args, **kwargs)) is not NotImplemented:
+            return parts  # `to` and `reshape` arrive whole in inference mode, and may or may not be views
+        if first is not None:
+            if func is aten.detach_.default:
+                return first
+            if torch.Tag.inplace_view in func.tags:
+                raise RuntimeError(f"{func} cannot reshape {first!r}. Call torchferry.restore(model) first.")
+            if func.is_view:
+                return _view(func, first, args[1:], kwargs)
+            if func is aten._to_copy.default and kwargs.get("device") == torch.device("cpu"):
+                return func(first.on_host(), **kwargs)
+            if func is aten.copy_.default and args[1].shape == first.shape and _is_whole(first):
+                first._ferry_source.weight.write(args[1])
+                return first
+        return _run_on_device(func, args, kwargs)
+
+
+def _is_whole(tensor: OffloadedWeight) -> bool:
+    return not tensor._ferry_source.views
+
+
+def _view(func: Any, base: OffloadedWeight, args: Any, kwargs: Any) -> Any:
+    """Views fetch nothing, and writes through them reach the weight."""
+    weight, views = source = base._ferry_source
+
+    def make(meta: torch.Tensor, *view: Callable[[torch.Tensor], torch.Tensor]) -> OffloadedWeight:
+        result = OffloadedWeight.like(meta, base.device)
+        result._ferry_source = Source(weight, views + view)
+        return result
+
+    def part(index: int) -> Callable[[torch.Tensor], torch.Tensor]:
+        return lambda whole: func(whole, *args, **kwargs)[index]
+
+    if func in (aten.detach.default, aten.alias.default):
+        return make(base)
+    shaped = func(source.select(weight.like), *args, **kwargs)
+    if isinstance(shaped, torch.Tensor):
+        return make(shaped, lambda whole: func(whole, *args, **kwargs))
+    return [make(meta, part(index)) for index, meta in enumerate(shaped)]
+
+
+def _written(func: Any, args: Any, kwargs: Any) -> Iterator[OffloadedWeight]:
+    for position, formal in enumerate(func._schema.arguments):
+        if formal.alias_info is not None and formal.alias_info.is_write:
+            actual = args[position] if position < len(args) else kwargs.get(formal.name)
+            yield from (leaf for leaf in tree_leaves(actual) if isinstance(leaf, OffloadedWeight))
+
+
+def _run_on_device(func: Any, args: Any, kwargs: Any) -> Any:
+    operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, OffloadedWeight)]
+    weights = [operand._ferry_source.weight for operand in operands]
+    written = list(_written(func, args, kwargs))
+    for operand in written:
+        operand._ferry_source.weight.require_writable()
+    with weights[0].on_device(weights) as lent:
+        real = {id(operand): operand._ferry_source.select(lent(operand._ferry_source.weight)) for operand in operands}
+
+        def substitute(operand: OffloadedWeight) -> torch.Tensor:
+            return real[id(operand)]
+
+        try:
+            result = func(
+                *tree_map_only(OffloadedWeight, substitute, args), **tree_map_only(OffloadedWeight, substitute, kwargs)
+            )
+            if written:
+                wrappers = {id(real[id(operand)]): operand for operand in written}
+                result = tree_map_only(torch.Tensor, lambda tensor: wrappers.get(id(tensor), tensor), result)
+        finally:
+            real.clear()  # Note [Escaped weights]
+            for operand in written:  # torch counts no writes below this level
+                torch.autograd.graph.increment_version(lent(operand._ferry_source.weight))
+    return result
