@@ -2,14 +2,14 @@
 
 import array
 import copy
-from collections import UserString
+from collections import OrderedDict, UserString
 from collections.abc import Callable, Mapping, Sequence
 from types import MemberDescriptorType
 from typing import Any
 
 import torch
 
-from torchferry.compat._policy import Answer, Parts
+from torchferry.compat._policy import Answer, Build, Parts
 
 FLAT_SEQUENCES = (str, bytes, range, memoryview, array.array, UserString)
 
@@ -31,7 +31,7 @@ def attributes(obj: object) -> dict[str, Any]:
 def _alike(old: Any, new: Any, owners: tuple[Any, Any] = (None, None)) -> bool:
     if old is new or (old is owners[0] and new is owners[1]):  # an attribute may lead back to its owner
         return True
-    if type(old) is not type(new):
+    if type(old) is not type(new) and {type(old), type(new)} != {dict, OrderedDict}:
         return False
     if isinstance(old, torch.Tensor):
         return old.is_cpu and new.is_cpu and old.dtype == new.dtype and torch.equal(old, new)
@@ -42,39 +42,55 @@ def _alike(old: Any, new: Any, owners: tuple[Any, Any] = (None, None)) -> bool:
     return bool(old == new)
 
 
-def _reproduces(obj: Any, build: Callable[[list[Any]], Any], items: list[Any]) -> bool:
-    """Whether building `obj` anew from its own items gives the same items and attributes."""
+def _lossless(obj: Any, construct: Build, items: list[Any]) -> Build | None:
+    """`construct`, followed by the attributes that it leaves at a default; None if more than that would be lost.
+
+    It is tried on the object's own items, or on copies of those that it might adopt by setting a parent.
+    """
     try:
-        twin = build(list(items))
+        twin = construct([copy.copy(x) if isinstance(x, dict | list) and attributes(x) else x for x in items])
+        if not _alike(obj, twin):
+            return None
         made = attributes(twin)
-        kept = all(name in made and _alike(value, made[name], (obj, twin)) for name, value in attributes(obj).items())
-        return kept and _alike(obj, twin)
+        lost = {
+            name: value
+            for name, value in attributes(obj).items()
+            if name not in made or not _alike(value, made[name], (obj, twin))
+        }
     except Exception:
-        return False
+        return None
+    for name, value in lost.items():
+        may_need_moving = isinstance(value, torch.Tensor) or type(value) in (list, tuple, dict)
+        if may_need_moving or not isinstance(made.get(name), str | int | float | None):
+            return None
+
+    def build(values: list[Any]) -> Any:
+        result = construct(values)
+        for name, value in lost.items():
+            object.__setattr__(result, name, value)
+        return result
+
+    return build
 
 
 def adapt_mapping(mapping: Mapping[Any, Any], argument: Callable[[Any], Any]) -> Answer:
     """`argument(pairs)` is what the original passes to the class."""
-    if not attributes(mapping):
+    if isinstance(mapping, dict) and not attributes(mapping):
         return None  # the walk gives the same without running the class's code
+    cls: Any = type(mapping)
     entries = dict(mapping.items())
-
-    def build(values: list[Any]) -> Any:
-        cls: Any = type(mapping)
-        return cls(argument(zip(entries, values, strict=True)))
-
-    return (entries, build) if _reproduces(mapping, build, list(entries.values())) else None
+    build = _lossless(mapping, lambda values: cls(argument(zip(entries, values, strict=True))), list(entries.values()))
+    return None if build is None else (entries, build)
 
 
 def adapt_sequence(sequence: Sequence[Any], argument: Callable[[Any], Any]) -> Answer:
     """`argument(items)` is what the original passes to the class, unless that is a named tuple."""
+    cls: Any = type(sequence)
     items = list(sequence)
-
-    def build(values: list[Any]) -> Any:
-        cls: Any = type(sequence)
-        return cls(*values) if is_named_tuple(sequence) else cls(argument(values))
-
-    return (items, build) if _reproduces(sequence, build, items) else None
+    build = _lossless(
+        sequence, lambda values: cls(*values) if is_named_tuple(sequence) else cls(argument(values)), items
+    )
+    return None if build is None else (items, build)
 
 
 def by_attributes(obj: object) -> Parts:

@@ -7,7 +7,8 @@ import torch
 
 from torchferry import _C
 
-Parts = tuple[list[Any] | dict[Any, Any], Callable[[list[Any]], Any]]
+Build = Callable[[list[Any]], Any]
+Parts = tuple[list[Any] | dict[Any, Any], Build]
 """An object's children, and the function that builds its like from the moved children."""
 
 Answer = Parts | Literal[True] | None

@@ -164,6 +164,24 @@ def test_containers_that_the_originals_cannot_rebuild(move):
 
 
 @each(ALL)
+def test_attributes_that_lead_out_of_a_container_are_not_followed(move):
+    class Node(dict):
+        def __init__(self, entries):
+            super().__init__(entries)
+            self.parent = None
+            for child in self.values():
+                if isinstance(child, Node):
+                    child.parent = self
+
+    root = Node({"child": Node({"x": torch.ones(2)})})
+    root.model = torch.nn.Linear(1, 1)
+    moved = move(root, SIM)
+    assert (moved["child"]["x"].device, moved.model.weight.device) == (SIM, CPU)
+    assert moved["child"].parent is moved
+    assert root["child"].parent is root
+
+
+@each(ALL)
 def test_leaves_that_look_like_containers_or_movables(move):
     leaves = [range(10**15), memoryview(b"ab"), array.array("i", [1]), UserString("ab"), torch.nn.ReLU]
     if move is compat.move_data_to_device:
