@@ -86,6 +86,16 @@ def test_a_pinned_source_may_be_overwritten_after_a_blocking_call(move, length):
     assert moved[0].sum().item() == length
 
 
+@each(ALL)
+def test_a_source_on_another_device_may_be_overwritten_at_once(move):
+    sources = [torch.ones(length, device="sim:1") for length in (8, 8, 1 << 19)]
+    sim.work(50, SIM)
+    moved = move(sources, SIM)
+    for source in sources:
+        source.zero_()
+    assert [tensor.sum().item() for tensor in moved] == [8, 8, 1 << 19]
+
+
 @each(NON_BLOCKING)
 def test_a_pinned_source_does_not_make_a_non_blocking_call_wait(move):
     pinned = torch.ones(8).pin_memory()
@@ -120,7 +130,7 @@ def test_the_flag_decides_whether_a_small_upload_overlaps_compute(side_stream):
         sim.work(100)
         compat.recursive_to([torch.ones(4)], SIM, side_stream)
         torch.sim.synchronize()
-        assert (sim.now() - start < 120) == side_stream
+        assert sim.now() - start == pytest.approx(100 if side_stream else 140, abs=5)
     finally:
         sim.configure(**costs)
 

@@ -52,7 +52,7 @@ def test_the_copy_overlaps_earlier_compute(pinned):
         x.zero_()
         assert sim.now() - start < 1
         torch.sim.synchronize()
-        assert sim.now() - start < 120
+        assert sim.now() - start == pytest.approx(100, abs=5)
     finally:
         sim.configure(**costs)
     assert moved.tolist() == [1] * 4
