@@ -1,6 +1,6 @@
 """The walk that torch.compile traces: built-in containers, with one `Tensor.to` for each tensor."""
 
-from collections import OrderedDict, defaultdict, deque
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeVar
 
@@ -71,9 +71,9 @@ class _Walk:
             return obj if values is None else unflatten(values, context)
         if isinstance(obj, torch.Tensor):
             return obj.to(self.device, dtype=dtype, non_blocking=self.non_blocking)
-        if cls in (list, tuple, deque):
+        if cls in (list, tuple):  # not a deque, whose maxlen the compiler loses
             values = self.move_all([(None, item) for item in obj], False, dtype, depth)
-            return obj if values is None else deque(values, obj.maxlen) if cls is deque else cls(values)
+            return obj if values is None else cls(values)
         if cls in (dict, OrderedDict, defaultdict):
             values = self.move_all(list(obj.items()), True, dtype, depth)
             if values is None:

@@ -26,7 +26,7 @@ def test_built_in_containers_trace_in_one_graph(backend):
         "x": [leaf, (numbers(), None)],
         "raw": numbers(),
         "named": Named(numbers()),
-        "rest": collections.OrderedDict(a=shared, b=shared, names=names, queue=collections.deque([numbers()], 2)),
+        "rest": collections.OrderedDict(a=shared, b=shared, names=names),
     }
     moved, total = step(batch)
     total.backward()
@@ -35,7 +35,6 @@ def test_built_in_containers_trace_in_one_graph(backend):
     assert moved["raw"] is batch["raw"] and moved["named"].x.device == DEVICE
     rest = moved["rest"]
     assert type(rest) is collections.OrderedDict and rest["a"][0] is rest["b"][0] and rest["names"] is names
-    assert rest["queue"].maxlen == 2 and rest["queue"][0].device == DEVICE
 
 
 def test_a_download_is_final_whatever_non_blocking_says():
@@ -48,7 +47,8 @@ def test_other_structures_and_errors_break_the_graph_and_stay_right():
     class Sample:
         x: torch.Tensor
 
-    moved = torch.compile(lambda batch: ferry.to(batch, DEVICE), backend="eager")([Sample(numbers()), numbers()])
-    assert moved[0].x.device == moved[1].device == DEVICE
+    batch = [Sample(numbers()), collections.deque([numbers()], 2)]
+    sample, queue = torch.compile(lambda batch: ferry.to(batch, DEVICE), backend="eager")(batch)
+    assert sample.x.device == queue[0].device == DEVICE and queue.maxlen == 2
     with pytest.raises(ValueError, match="floating-point"):
         torch.compile(lambda x: ferry.to(x, DEVICE, dtype=torch.int8), backend="eager")(numbers())

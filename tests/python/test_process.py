@@ -4,7 +4,10 @@ import signal
 import subprocess
 import sys
 
+import pytest
 from support import run_script
+
+pytestmark = pytest.mark.subprocess
 
 
 def assert_prints(finished, expected):

@@ -1,0 +1,27 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  ci:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - name: Make room for a CUDA build of torch
+        run: sudo rm -rf /usr/share/dotnet /usr/local/lib/android
+      - name: Install ccache and GoogleTest
+        run: sudo apt-get update && sudo apt-get install -y ccache libgtest-dev
+      - run: .ci/run
+        env:
+          # Set this repository variable to PyTorch's index of CPU builds. Without it, both lanes get CUDA builds.
+          CPU_TORCH_INDEX: ${{ vars.CPU_TORCH_INDEX }}

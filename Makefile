@@ -1,0 +1,70 @@
+# Each target sets up what it needs in $(VENV), which uses the torch of $(PYTHON) if that has one.
+PYTHON ?= python3
+TORCH ?= torch>=2.10
+WORK ?= build
+VENV := $(abspath $(WORK))/venv
+BUILD := $(abspath $(WORK))/cmake
+ENV := PATH="$(VENV)/bin:$$PATH"
+PY := $(ENV) python
+PIP := $(PY) -m pip install --quiet
+INSTALL := $(PIP) --no-build-isolation --config-settings=build-dir="$(BUILD)"
+
+.PHONY: demo test test-build test-cpp test-python test-device test-races test-install lint sanitize gpu-check gpu-rehearsal clean
+.NOTPARALLEL:
+
+$(WORK)/venv/ready:
+	$(PYTHON) tools/make_venv.py "$(VENV)"
+	$(PIP) --upgrade "pip>=24" scikit-build-core cmake ninja
+	$(PIP) "$(TORCH)"
+	touch "$@"
+
+demo: $(WORK)/venv/ready
+	@echo "Building torchferry. The first time takes a few minutes."
+	$(INSTALL) ".[demo]"
+	$(PY) examples/digits.py
+
+test: test-cpp test-python test-device
+
+test-build: $(WORK)/venv/ready
+	@echo "Building torchferry and its tests. The first time takes a few minutes."
+	$(INSTALL) --config-settings=cmake.define.FERRY_TESTS=ON ".[test]"
+
+test-cpp: test-build
+	$(ENV) ctest --test-dir "$(BUILD)" --output-on-failure
+
+test-python: test-build
+	$(PY) -m pytest -q tests/python
+
+# The contract on the simulator, and on PyTorch's real CUDA code over the stand-in runtime if torch is a CUDA build.
+test-device: test-build
+	$(PY) -m pytest -q tests/device --backend sim
+	if $(PY) -c 'import sys, torch; sys.exit(torch.version.cuda is None)'; then \
+	  $(PY) tests/standin/run.py tests/standin/selftest.py && \
+	  $(PY) tests/standin/run.py -m pytest -q tests/device --backend standin; fi
+
+# The engine's tests and the examples under the race checker.
+test-races: test-build
+	$(ENV) tools/check_races.sh
+
+# A wheel, an sdist, a git URL and the CMake package, each installed afresh and used outside the checkout.
+test-install: test-build
+	$(PIP) build
+	$(PY) -m pytest -q tests/install
+
+lint: test-build
+	$(PIP) clang-format clang-tidy mypy ruff matplotlib
+	$(ENV) tools/lint.sh "$(BUILD)"
+
+sanitize: $(WORK)/venv/ready
+	$(ENV) tools/sanitize.sh "$(WORK)"
+
+# Offline, and so without $(VENV).
+gpu-check:
+	$(PYTHON) benchmarks/gpu_check.py
+
+# The same steps on the simulator, so that they cannot rot.
+gpu-rehearsal: test-build
+	$(PY) benchmarks/gpu_check.py --rehearse
+
+clean:
+	rm -rf "$(WORK)"

@@ -1,0 +1,100 @@
+"""Each way to install, into a fresh environment that already has torch, used from outside the checkout."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+pytestmark = pytest.mark.timeout(1500)
+
+
+def run(*command, cwd, succeeds=True):
+    # With ccache as CMAKE_CXX_COMPILER_LAUNCHER, these let one build serve every copy of the sources.
+    scratch = next(path for path in [cwd, *cwd.parents] if path.name.startswith("scratch"))
+    extra = {"TMPDIR": str(scratch), "CCACHE_BASEDIR": str(scratch), "SKBUILD_BUILD_DIR": "build", "PYTHONPATH": ""}
+    finished = subprocess.run(command, cwd=cwd, env=os.environ | extra, capture_output=True, text=True, check=False)
+    output = finished.stdout + finished.stderr
+    assert (finished.returncode == 0) == succeeds, output
+    return output
+
+
+@pytest.fixture(scope="module")
+def scratch(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("scratch")
+    yield folder
+    shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="module")
+def repository(scratch):
+    """The working tree as a new repository, so that changes that are not committed yet are tested too."""
+    folder = scratch / "repository"
+    names = subprocess.check_output(["git", "ls-files", "-co", "--exclude-standard"], cwd=ROOT, text=True).splitlines()
+    for name in filter(lambda name: (ROOT / name).is_file(), names):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, folder / name)
+    run("git", "init", "-q", cwd=folder)
+    run("git", "add", ".", cwd=folder)
+    run("git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", "commit", "-qm", "test", cwd=folder)
+    return folder
+
+
+def environment(folder, with_torch=True):
+    """A new environment. Torch and what it needs are linked in, since a CUDA build is gigabytes."""
+    venv.create(folder, with_pip=True, symlinks=True)
+    packages = Path(sysconfig.get_path("purelib", vars={"base": str(folder)}))
+    wanted = re.compile(
+        r"(torch|torchgen|functorch|nvidia|cuda|triton|filelock|fsspec|jinja2|markupsafe|mpmath|networkx|pybind11"
+        r"|setuptools|sympy|typing_extensions)($|[-.])|(nvidia|cuda)_",
+        re.IGNORECASE,
+    )
+    sources = [Path(path) for path in sys.path if path.endswith("-packages") and with_torch]
+    for entry in (entry for source in sources if source.is_dir() for entry in source.iterdir()):
+        if wanted.match(entry.name) and not (packages / entry.name).exists():
+            (packages / entry.name).symlink_to(entry)
+    return folder / "bin" / "python"
+
+
+@pytest.mark.parametrize("way", ["wheel", "sdist", "git"])
+def test_it_installs_and_runs(scratch, repository, way):
+    target = f"git+{repository.as_uri()}"
+    if way != "git":
+        run(sys.executable, "-m", "build", "--no-isolation", f"--{way}", "--outdir", scratch / way, cwd=repository)
+        (target,) = (scratch / way).iterdir()
+    python = environment(scratch / f"venv-{way}")
+    output = run(python, "-m", "pip", "install", "--no-cache-dir", target, cwd=scratch)
+    assert not re.search(r"Successfully installed.* torch-", output), "a second torch was installed"
+    assert "torchferry" in run(python, "-m", "torchferry", "bench", "--quick", "one", cwd=scratch)
+
+
+def test_a_build_without_torch_gives_the_command(scratch, repository):
+    python = environment(scratch / "venv-bare", with_torch=False)
+    shutil.rmtree(repository / "build", ignore_errors=True)
+    output = run(python, "-m", "pip", "install", "--no-deps", repository, cwd=scratch, succeeds=False)
+    assert "python -m pip install 'torch>=2.10'" in output
+
+
+def test_cpp_programs_build_against_the_installed_package(scratch, repository):
+    build, prefix, project = repository / "build", scratch / "prefix", scratch / "project"
+    shutil.rmtree(build, ignore_errors=True)
+    run("cmake", "-S", ".", "-B", build, "-G", "Ninja", f"-DPython_EXECUTABLE={sys.executable}", cwd=repository)
+    run("cmake", "--build", build, cwd=repository)
+    run("cmake", "--install", build, "--prefix", prefix, cwd=repository)
+
+    shutil.copytree(ROOT / "examples" / "libtorch", project)
+    (manual,) = re.findall(r"^```cpp\n(.*?)^```", (ROOT / "docs" / "cpp.md").read_text(), re.M | re.S)
+    (project / "manual.cpp").write_text(manual)
+    with (project / "CMakeLists.txt").open("a") as lists:
+        lists.write("add_executable(manual manual.cpp)\ntarget_link_libraries(manual PRIVATE ferry::ferry)\n")
+    run("cmake", "-S", ".", "-B", "build", "-G", "Ninja", f"-DCMAKE_PREFIX_PATH={prefix}", cwd=project)
+    run("cmake", "--build", "build", cwd=project)
+    assert "accuracy" in run(project / "build" / "train", cwd=project)
+    assert "written" in run(project / "build" / "manual", cwd=project)
+    assert "libpython" not in run("ldd", project / "build" / "train", cwd=project)

@@ -1,0 +1,8 @@
+#!/usr/bin/env bash
+# Runs the engine's tests and the examples under the race checker, with the project's environment first on PATH.
+set -euo pipefail
+
+# Left out: the simulator's own tests, and those that only start processes, which the checker does not follow.
+python -m pytest -q --ferry-check tests/python --ignore tests/python/sim -m "not subprocess"
+python -m pytest -q --ferry-check tests/device --backend sim
+python -m torchferry check examples/digits.py --epochs 1
