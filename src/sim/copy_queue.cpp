@@ -10,7 +10,7 @@ namespace {
 
 // A program that never waits must not pile up copies without end.
 constexpr size_t kMostCopies = 2048;
-constexpr size_t kMostStagedBytes = size_t{256} << 20;
+constexpr size_t kMostStagedBytes = size_t{256} << 20U;
 
 bool is_pinned(const std::shared_ptr<Block>& block) { return block && block->pinned(); }
 

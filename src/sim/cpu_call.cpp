@@ -117,7 +117,7 @@ c10::Storage CpuCall::device_storage(const at::Tensor& tensor) {
     if (pair.cpu.is_alias_of(tensor.storage())) return pair.device;
   }
   const c10::DeviceGuard guard(*device_);
-  const size_t nbytes = tensor._is_zerotensor() ? 0 : tensor.storage().nbytes();
+  const c10::SymInt nbytes = tensor._is_zerotensor() ? 0 : tensor.storage().sym_nbytes();
   c10::Storage storage(c10::Storage::use_byte_size_t(), nbytes, device_allocator(), true);
   store(storage, tensor);
   return storages_.emplace_back(StoragePair{storage, tensor.storage()}).device;

@@ -42,15 +42,17 @@ void conceal_range(Bytes range) {
 
 #ifdef __x86_64__
 constexpr bool kCanStep = true;
-constexpr greg_t kTrapFlag = 0x100, kDirectionFlag = 0x400, kWriteFault = 2;
+constexpr uint64_t kTrapFlag = 0x100, kDirectionFlag = 0x400, kWriteFault = 2;
+
+uint64_t read_register(const ucontext_t& context, int name) { return context.uc_mcontext.gregs[name]; }
 
 bool fault_is_write(const ucontext_t& context, bool /*readable*/) {
-  return (context.uc_mcontext.gregs[REG_ERR] & kWriteFault) != 0;
+  return (read_register(context, REG_ERR) & kWriteFault) != 0;
 }
 
 void set_stepping(ucontext_t& context, bool on) {
-  greg_t& flags = context.uc_mcontext.gregs[REG_EFL];
-  flags = on ? flags | kTrapFlag : flags & ~kTrapFlag;
+  const uint64_t flags = read_register(context, REG_EFL);
+  context.uc_mcontext.gregs[REG_EFL] = static_cast<greg_t>(on ? flags | kTrapFlag : flags & ~kTrapFlag);
 }
 
 // memcpy and memset use `rep movsb` and `rep stosb`, which would trap after every byte. This carries one out whole.
@@ -58,8 +60,8 @@ bool finish_string_instruction(ucontext_t& context) {
   greg_t* registers = context.uc_mcontext.gregs;
   const auto pointer = [&](int name) { return std::bit_cast<unsigned char*>(registers[name]); };
   const unsigned char* code = pointer(REG_RIP);
-  if (code[0] != 0xF3 || (code[1] != 0xA4 && code[1] != 0xAA) || (registers[REG_EFL] & kDirectionFlag) != 0)
-    return false;
+  const bool backwards = (read_register(context, REG_EFL) & kDirectionFlag) != 0;
+  if (code[0] != 0xF3 || (code[1] != 0xA4 && code[1] != 0xAA) || backwards) return false;
   const bool copies = code[1] == 0xA4;
   const auto size = static_cast<size_t>(registers[REG_RCX]);
   const OpenAccess source(pointer(REG_RSI), copies ? size : 0, false), target(pointer(REG_RDI), size, true);
@@ -125,7 +127,7 @@ void pass_on(int signal, siginfo_t* info, void* context) {
   if (action.sa_handler == SIG_DFL || action.sa_handler == SIG_IGN) {
     std::signal(signal, SIG_DFL);
     if (was_sent || signal == SIGTRAP) std::raise(signal);  // A faulting instruction faults again by itself.
-  } else if ((action.sa_flags & SA_SIGINFO) != 0) {
+  } else if ((static_cast<unsigned>(action.sa_flags) & unsigned{SA_SIGINFO}) != 0) {
     action.sa_sigaction(signal, info, context);
   } else {
     action.sa_handler(signal);

@@ -107,7 +107,8 @@ void Machine::advance_host(double time) {
 
 void Machine::maybe_fail(Fault fault) {
   const auto index = static_cast<size_t>(fault);
-  if (calls_until_fault[index] == 0 || --calls_until_fault[index] > 0) return;
+  if (calls_until_fault[index] == 0) return;
+  if (--calls_until_fault[index] > 0) return;
   fault_fired[index] = true;
   TORCH_CHECK_WITH(OutOfMemoryError, fault == Fault::kCopy, "sim is out of memory: an injected fault");
   TORCH_CHECK(false, "A copy on sim failed: an injected fault");

@@ -63,7 +63,8 @@ void PageGuard::give_up(const std::byte* address) {
 
 bool PageGuard::tolerate(const std::byte* address) {
   uint16_t& faults = pages_[page_of(address)].faults;
-  return faults < kMostFaults && ++faults < kMostFaults;
+  if (faults < kMostFaults) ++faults;
+  return faults < kMostFaults;
 }
 
 std::span<PageGuard::Page> PageGuard::pages_of(Bytes range) {

@@ -4,7 +4,7 @@ namespace ferry::sim {
 namespace {
 
 // Below this size a copy's fixed cost exceeds its time on the bus.
-constexpr size_t kSmallCopyBytes = size_t{64} << 10;
+constexpr size_t kSmallCopyBytes = size_t{64} << 10U;
 constexpr size_t kShortestRun = 8;
 
 }  // namespace

@@ -82,9 +82,9 @@ Site find_python_site() {
   // A dead code object's address may be taken by another, so more than that goes into the hash.
   uint64_t hash = 0;
   walk_frames(thread, [&](PyCodeObject* code, int offset) {
-    for (const uint64_t part :
-         {std::bit_cast<uintptr_t>(code), std::bit_cast<uintptr_t>(code->co_filename),
-          std::bit_cast<uintptr_t>(code->co_linetable), (static_cast<uint64_t>(code->co_firstlineno) << 32) + offset}) {
+    for (const uint64_t part : {std::bit_cast<uintptr_t>(code), std::bit_cast<uintptr_t>(code->co_filename),
+                                std::bit_cast<uintptr_t>(code->co_linetable),
+                                (static_cast<uint64_t>(code->co_firstlineno) << 32U) + offset}) {
       hash = (std::rotl(hash, 23) ^ part) * 0x9E3779B97F4A7C15;
     }
   });
@@ -105,8 +105,8 @@ pybind11::list frames_of(Site site) {
     return sites().stacks.at(site);
   }();
   pybind11::list frames;
-  for (auto frame = stack.rbegin(); frame != stack.rend(); ++frame) {
-    frames.append(pybind11::make_tuple(to_python(frame->file), frame->line, to_python(frame->function)));
+  for (const Frame& frame : stack) {
+    frames.insert(0, pybind11::make_tuple(to_python(frame.file), frame.line, to_python(frame.function)));
   }
   return frames;
 }

@@ -20,6 +20,7 @@ namespace {
 
 constexpr auto kType = c10::DeviceType::PrivateUse1;
 constexpr int64_t kCount = 100;
+constexpr size_t kBlockBytes = 100000;
 
 class Sim : public testing::Test {
  protected:
@@ -65,22 +66,30 @@ class Sim : public testing::Test {
 
 TEST_F(Sim, ThreadsCopyAndWaitSideBySide) { EXPECT_EQ(round_trips_on_threads(), 0); }
 
-TEST_F(Sim, ThreadsThatSharePagesRunCleanUnderTheChecker) {
+class Checked : public Sim {
+ protected:
+  void SetUp() override {
 #ifdef __SANITIZE_THREAD__
-  GTEST_SKIP() << "ThreadSanitizer cannot take a fault or a trap within its own runtime";
+    GTEST_SKIP() << "ThreadSanitizer forbids allocating in any signal handler, and the checker's does";
 #endif
-  start_watching([] { return Site{1}; });
+    Sim::SetUp();
+    start_watching([] { return Site{1}; });
+  }
+
+  void TearDown() override {
+    if (!IsSkipped()) stop_watching();
+  }
+};
+
+TEST_F(Checked, ThreadsThatSharePagesRunClean) {
   EXPECT_EQ(round_trips_on_threads(), 0);
   EXPECT_TRUE(take_findings().races.empty());
-  stop_watching();
 }
 
-TEST_F(Sim, TheCheckerSeesAPlainLoadFromADownload) {
-  start_watching([] { return Site{1}; });
+TEST_F(Checked, APlainLoadFromADownloadIsSeen) {
   const at::Tensor host = pinned().copy_(on_device(), true);
   EXPECT_TRUE(std::isnan(*static_cast<const volatile float*>(host.const_data_ptr<float>())));
   const std::vector<Race> races = take_findings().races;
-  stop_watching();
   ASSERT_EQ(races.size(), 1U);
   EXPECT_EQ(races[0].kind, RaceKind::kEarlyRead);
 }
@@ -89,16 +98,16 @@ TEST_F(Sim, APinnedBlockWithARecordedEventIsNotReusedWhileItsStreamIsHeld) {
   at::HostAllocator* allocator = at::getHostAllocator(kType);
   const c10::Stream stream = new_stream();
   const int64_t held = hold(stream);
-  c10::DataPtr block = allocator->allocate(1 << 20);
+  c10::DataPtr block = allocator->allocate(kBlockBytes);
   const void* address = block.get();
   EXPECT_TRUE(allocator->record_event(block.get(), block.get_context(), stream));
   block.clear();
   allocator->empty_cache();
-  block = allocator->allocate(1 << 20);
+  block = allocator->allocate(kBlockBytes);
   EXPECT_NE(block.get(), address);
   EXPECT_TRUE(release(held));
   stream.synchronize();
-  EXPECT_EQ(allocator->allocate(1 << 20).get(), address);
+  EXPECT_EQ(allocator->allocate(kBlockBytes).get(), address);
 }
 
 TEST_F(Sim, OnlyWaitingMovesTheHostsClock) {
