@@ -29,8 +29,14 @@ def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
-    with _checked(item):
-        return (yield)
+    try:
+        with _checked(item):
+            return (yield)
+    except sim.RaceError as error:
+        if error.__cause__ is not None:
+            raise
+        races = str(error)
+    pytest.fail(races, pytrace=False)  # The traceback would show only this plugin.
 
 
 pytest_runtest_setup = pytest_runtest_teardown = pytest_runtest_call

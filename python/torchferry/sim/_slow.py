@@ -27,7 +27,10 @@ class Slow:
     device: int | None
 
     def __str__(self) -> str:
-        amount = f"{self.count:>8,} copies {self.bytes:>14,} bytes" if self.device is None else f"sim:{self.device}"
+        copies = "copy" if self.count == 1 else "copies"
+        amount = (
+            f"{self.count:>8,} {copies:<6} {self.bytes:>14,} bytes" if self.device is None else f"sim:{self.device}"
+        )
         return f"{amount}  {self.frame or 'a thread with no Python frames'}"
 
 

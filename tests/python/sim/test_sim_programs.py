@@ -150,8 +150,6 @@ def test_backward_follows_the_streams_of_forward():
 def test_a_loader_with_workers_and_pinning():
     data = torch.arange(32.0).reshape(16, 2)
     loader = torch.utils.data.DataLoader(data, batch_size=4, num_workers=1, pin_memory=True)
-    in_flight = torch.ones(4, device="sim").to("cpu", non_blocking=True)  # The workers inherit its protection.
     batches = [(batch.is_pinned(), batch.to("sim", non_blocking=True)) for batch in loader]
     assert all(is_pinned for is_pinned, _ in batches)
     assert torch.equal(torch.cat([batch for _, batch in batches]).cpu(), data)
-    assert in_flight.sum() == 4

@@ -68,3 +68,6 @@ with pytest.raises(RuntimeError, match="Cannot add sim devices"):
 
 kept = [torch.ones(1, device="sim"), torch.ones(1).pin_memory(), torch.sim.current_stream().record_event()]
 in_child(refuses_if_forked_after_use)
+with sim.check():
+    protected = torch.ones(1, device="sim").to("cpu", non_blocking=True)
+    in_child(protected.zero_)
