@@ -5,7 +5,8 @@ import sys
 
 import torch
 from backends import BACKENDS
-from batches import make, pinned
+from batches import cloned, make, pinned
+from test_offloading import BUDGET, Model
 
 import torchferry as ferry
 
@@ -31,6 +32,12 @@ with ferry.Sink(lambda moved: None) as sink:
     for batch in ferry.prefetch((pinned(make()) for _ in range(3)), device):
         sink.put(batch)
 report["prefetch and Sink"] = backend.contexts()
+
+with torch.no_grad():
+    model = ferry.offload(Model(read=cloned), device, budget=BUDGET)
+    model()
+    ferry.restore(model)
+report["offload"] = backend.contexts()
 
 ferry.set_staging_limit(1 << 20)
 report["set_staging_limit"] = backend.contexts()
