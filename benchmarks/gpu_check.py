@@ -84,7 +84,7 @@ def build(check: Check, cmake: str) -> bool:
     definitions = [f"-D{name}={value}" for name, value in settings.items()]
     jobs = str(len(os.sched_getaffinity(0)))
     return check.run("Configure", [cmake, "-S", ROOT, "-B", BUILD / "cmake", *definitions]) and check.run(
-        "Build", [cmake, "--build", BUILD / "cmake", "--parallel", jobs]
+        "Build", [cmake, "--build", BUILD / "cmake", "--parallel", jobs, "--target", "_C", "_sim"]
     )
 
 
