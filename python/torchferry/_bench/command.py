@@ -5,7 +5,7 @@ import json
 import sys
 from collections.abc import Callable, Iterator
 
-from torchferry._bench import loop, moves, peers, table
+from torchferry._bench import loop, moves, offloaded, peers, table
 from torchferry._bench.batches import BATCHES
 from torchferry._bench.contest import Contest, hold
 from torchferry._bench.machine import DeviceError, Machine, open_machine
@@ -14,6 +14,7 @@ from torchferry._bench.results import Report
 WORKLOADS: dict[str, Callable[[str, Machine, bool], Iterator[Contest]]] = {
     **dict.fromkeys(BATCHES, moves.contests),
     "prefetch": loop.contests,
+    "offload": offloaded.contests,
 }
 
 
