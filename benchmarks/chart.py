@@ -17,7 +17,8 @@ SERIES = {"torchferry": ("default", "#1f5fa8"), "torchferry packed": ("packed=Tr
 SUBTITLES = {
     "real": "Time until the data has arrived, on {device_name}",
     "simulated": "Modelled time on the simulator. Not a GPU's time.",
-    "stand-in": "Host time on a stand-in CUDA runtime, not a GPU's time. Downloads into ordinary memory only.",
+    "stand-in": "Host time on a stand-in CUDA runtime, not a GPU's time.\n"
+    "Nothing overlaps there, and downloads that stay pinned are not ranked.",
 }
 BAR_HEIGHT = 0.38
 

@@ -29,6 +29,7 @@ def heading(report: Report) -> str:
         f"The speed-up is over the fastest peer, in {report['compared_by']} time.",
     ]
     if report["machine"]["kind"] == "stand-in":
+        lines.append("There is no link and no compute, so prefetch and offload show their cost and not their gain.")
         lines.append("A download that is left in pinned memory is not ranked, since all of its copying is dropped.")
     if report["quick"]:
         lines.append("This is a quick run, on smaller batches and with too few rounds to quote.")
