@@ -3,7 +3,6 @@ project(ferry VERSION 0.1.0 LANGUAGES CXX)
 
 option(FERRY_PYTHON "Build the Python extension modules" OFF)
 option(FERRY_TESTS "Build the C++ tests" OFF)
-option(FERRY_OPENMP "Fill staging memory from several threads" ON)
 set(FERRY_TORCH_ROOT "" CACHE PATH "LibTorch's folder; by default that of Python's torch")
 set(FERRY_SANITIZE "" CACHE STRING "A value for -fsanitize=")
 
@@ -46,14 +45,6 @@ endfunction()
 
 ferry_library(core)
 ferry_library(sim)
-if(FERRY_OPENMP)
-  find_package(OpenMP COMPONENTS CXX)
-endif()
-if(OpenMP_CXX_FOUND)
-  # By flag and not by path, so that the run time which torch has loaded is the one that is used.
-  target_compile_options(ferry_core PRIVATE ${OpenMP_CXX_FLAGS})
-  target_link_options(ferry_core INTERFACE ${OpenMP_CXX_FLAGS})
-endif()
 
 # The Python package has a walk of its own and no use for the C++ interface.
 if(FERRY_TESTS OR NOT SKBUILD)

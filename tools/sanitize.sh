@@ -8,7 +8,7 @@ export OMP_NUM_THREADS=1 UBSAN_OPTIONS="print_stacktrace=1"
 export TSAN_OPTIONS="halt_on_error=1 report_signal_unsafe=0"
 for sanitizer in thread address,undefined; do
   build=$1/sanitize-${sanitizer%,*}
-  cmake -S . -B "$build" -G Ninja --log-level=WARNING -DFERRY_TESTS=ON -DFERRY_OPENMP=OFF \
+  cmake -S . -B "$build" -G Ninja --log-level=WARNING -DFERRY_TESTS=ON \
     -DFERRY_SANITIZE="$sanitizer" -DPython_EXECUTABLE="$(command -v python)"
   cmake --build "$build" --parallel "$(nproc)"
   # Older sanitizer run times cannot cope with the address randomization of newer kernels.

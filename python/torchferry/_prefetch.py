@@ -1,3 +1,4 @@
+import weakref
 from collections.abc import Iterable, Iterator, Sized
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar, cast
@@ -26,9 +27,29 @@ class PrefetchStats:
     """Seconds that the loop waited for staging, for a download, or for a batch to be put together."""
 
 
+@dataclass
+class _Holder:
+    iterator: Iterator[Any]
+
+
+class _Borrowed(Iterator[Any]):
+    """The thread's weak view of the source. The epoch owns it, so that a cycle through the two can be collected."""
+
+    def __init__(self, holder: _Holder) -> None:
+        self._holder = weakref.ref(holder)
+
+    def __next__(self) -> Any:
+        return next(getattr(self._holder(), "iterator", iter(())))
+
+    def __del__(self) -> None:
+        if holder := self._holder():
+            holder.iterator = iter(())  # a loader's workers end with the pass, whoever keeps the epoch
+
+
 class _Epoch(Iterator[T]):
-    def __init__(self, running: _C.Pass, superseded: list[bool]) -> None:
+    def __init__(self, running: _C.Pass, source: _Holder, superseded: list[bool]) -> None:
         self._pass = running
+        self._source = source
         self._superseded = superseded
         self._ended = False
 
@@ -36,10 +57,16 @@ class _Epoch(Iterator[T]):
         if self._superseded and not self._ended:
             raise RuntimeError("This iterator was stopped when its prefetcher was iterated again.")
         try:
-            return cast(T, self._pass.next())
-        except BaseException:
+            batch = self._pass.next(self)
+        except BaseException as error:
             self._abandon()
+            if isinstance(error, StopIteration):
+                raise RuntimeError("Moving a batch raised StopIteration.") from error
             raise
+        if batch is self:
+            self._abandon()
+            raise StopIteration
+        return cast(T, batch)
 
     def close(self) -> None:
         """Stop, and wait until the source is no longer in use."""
@@ -73,8 +100,9 @@ class Prefetcher(Generic[T]):
         self.close()
         self._superseded.append(True)
         self._earlier, self._pass, self._superseded = self.stats(), None, []
-        self._pass = _C.Pass(self._request, iter(self._source), self._depth, self._thread)
-        return _Epoch(self._pass, self._superseded)
+        source = _Holder(iter(self._source))
+        self._pass = _C.Pass(self._request, _Borrowed(source), self._depth, self._thread)
+        return _Epoch(self._pass, source, self._superseded)
 
     def close(self) -> None:
         """Stop the current epoch, and wait until the source is no longer in use. A new epoch may follow."""

@@ -60,7 +60,7 @@ void Writer::put(std::unique_ptr<Move> move, std::function<void(Move&)> write) {
 }
 
 void Writer::flush() {
-  state_->writer->flush_until(kNever);
+  state_->writer->flush_until(kNever, state_->writer->accepted());
   throw_failure(*state_->writer);
 }
 

@@ -9,7 +9,7 @@ namespace ferry::core {
 namespace {
 
 // One list of copies in one dtype, since `_foreach_copy_` falls back to a call a tensor on mixed ones. That dtype is
-// the widest integer that divides every size and offset in `alignment_bits`.
+// the widest integer that divides every size, offset and address in `alignment_bits`.
 class WordCopies {
  public:
   WordCopies(const Lane& lane, size_t count, size_t alignment_bits)
@@ -41,7 +41,11 @@ c10::Storage gather(const Lane& lane, const Group& group) {
   c10::Storage buffer = allocate_device(lane, group.bytes);
   const Place start{buffer, lane.keys};
   size_t bits = 0;
-  for (const Item& item : group.items) bits |= item.bytes | place_of(*item.source, lane).offset;
+  for (const Item& item : group.items) {
+    // A storage from DLPack or from_blob may itself start at any element.
+    const Place source = place_of(*item.source, lane);
+    bits |= item.bytes | source.offset | reinterpret_cast<uintptr_t>(source.storage.data());
+  }
   WordCopies copies(lane, group.items.size(), bits);
   for (const Item& item : group.items) {
     if (item.source->is_non_overlapping_and_dense()) {

@@ -48,7 +48,13 @@ Parcel single_parcel(const Lane& lane, Item item, bool packed, bool snapshot, co
                   make_results({&item, 1}, packed, manifest)};
   };
   const at::Tensor& source = *item.source;
-  if (item.wire != source.scalar_type()) return parcel_of(source.to(item.wire));
+  try {
+    if (item.wire != source.scalar_type()) return parcel_of(source.to(item.wire));
+  } catch (const c10::OutOfMemoryError&) {
+    if (snapshot) throw;
+    item.wire = source.scalar_type();  // the host casts it instead
+    item.bytes = source.nbytes();
+  }
   if (snapshot || !source.is_non_overlapping_and_dense()) return parcel_of(source.clone());
   return parcel_of(source);
 }

@@ -66,7 +66,7 @@ Flight::Flight(std::span<const Leaf> leaves, c10::Device target, const Options& 
   for (const Item& item : plan_.non_blocking) copy_plainly(item, /*non_blocking=*/true, manifest);
   for (const Item& item : plan_.plain) copy_plainly(item, /*non_blocking=*/false, manifest);
   culprit = kNoLeaf;
-  if (options.deferred && !leaves.empty() && access_to(target) == Terrain::Access::Fast) mark_residents(leaves);
+  if (options.deferred && !leaves.empty()) mark_residents(leaves);
 }
 
 void Flight::start_crossing(const Crossing& crossing, const Manifest& manifest) {
@@ -96,6 +96,8 @@ void Flight::copy_plainly(const Item& item, bool non_blocking, const Manifest& m
 
 void Flight::mark_residents(std::span<const Leaf> leaves) {
   lane_ = Lane::find(target_);
+  if (lane_ != nullptr && lane_->is_capturing()) lane_ = nullptr;
+  if (lane_ == nullptr) return;
   const auto add = [this](const auto& items) {
     for (const Item& item : items) residents_.push_back(results_[item.leaf]);
   };

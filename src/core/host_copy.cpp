@@ -1,19 +1,26 @@
 #include "core/host_copy.h"
 
 #include <ATen/ExpandUtils.h>
-#include <ATen/Parallel.h>
 #include <c10/core/InferenceMode.h>
 
 #include <algorithm>
 #include <cstring>
 #include <numeric>
 
+#include "core/share_work.h"
 #include "core/tensors.h"
 
 namespace ferry::core {
 namespace {
 
-constexpr int64_t kBytesForAThread = int64_t{1} << 20;  // below this, waking one costs more than it saves
+constexpr size_t kSharedBytes = size_t{2} << 20;  // below this, waking a thread costs more than it saves
+constexpr size_t kShareBytes = size_t{256} << 10;
+
+void copy_each(std::span<const HostCopy> copies) {
+  for (const HostCopy& copy : copies) {
+    if (copy.bytes > 0) std::memcpy(copy.to, copy.from, copy.bytes);
+  }
+}
 
 at::Tensor host_elements(const void* memory, at::ScalarType dtype, int64_t count) {
   const size_t bytes = count * c10::elementSize(dtype);
@@ -50,27 +57,29 @@ at::Tensor in_memory_order(const at::Tensor& source) {
 }  // namespace
 
 void copy_on_host(std::span<const HostCopy> copies) {
-  int64_t total = 0;
-  for (const HostCopy& copy : copies) total += static_cast<int64_t>(copy.bytes);
-  // Copies the bytes [begin, end) of all the copies laid end to end.
-  const auto copy_range = [copies](int64_t begin, int64_t end) {
-    for (const HostCopy& copy : copies) {
-      const auto bytes = static_cast<int64_t>(copy.bytes);
-      const int64_t first = std::max<int64_t>(begin, 0);
-      const int64_t last = std::min(end, bytes);
-      if (first < last) {
-        std::memcpy(static_cast<std::byte*>(copy.to) + first, static_cast<const std::byte*>(copy.from) + first,
-                    last - first);
+  size_t total = 0;
+  for (const HostCopy& copy : copies) total += copy.bytes;
+  if (total < kSharedBytes) return copy_each(copies);
+
+  // Large copies are cut up, and runs of small ones make one share.
+  std::vector<HostCopy> pieces;
+  std::vector<size_t> starts{0};
+  size_t in_share = 0;
+  for (const HostCopy& copy : copies) {
+    for (size_t done = 0; done < copy.bytes; done += kShareBytes) {
+      if (in_share >= kShareBytes) {
+        starts.push_back(pieces.size());
+        in_share = 0;
       }
-      begin -= bytes;
-      end -= bytes;
+      pieces.push_back({static_cast<std::byte*>(copy.to) + done, static_cast<const std::byte*>(copy.from) + done,
+                        std::min(kShareBytes, copy.bytes - done)});
+      in_share += pieces.back().bytes;
     }
-  };
-  if (total <= kBytesForAThread) {
-    copy_range(0, total);
-  } else {
-    at::parallel_for(0, total, kBytesForAThread, copy_range);
   }
+  starts.push_back(pieces.size());
+  share_work(starts.size() - 1, [&](size_t share) {
+    copy_each(std::span(pieces).subspan(starts[share], starts[share + 1] - starts[share]));
+  });
 }
 
 void convert_on_host(void* to, at::ScalarType to_dtype, const void* from, at::ScalarType from_dtype, int64_t count) {

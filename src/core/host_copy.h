@@ -1,4 +1,4 @@
-// Copies within host memory, spread over torch's CPU threads when they are large.
+// Copies within host memory, spread over several threads when they are large.
 #pragma once
 
 #include <ATen/core/Tensor.h>

@@ -33,6 +33,11 @@ bool may_have_lanes(c10::DeviceType type) {
   return type == c10::kCUDA || type == c10::kHIP || type == c10::kXPU || type == c10::kPrivateUse1;
 }
 
+int device_count(c10::DeviceType type) {
+  if (!c10::impl::hasDeviceGuardImpl(type)) return 0;
+  return static_cast<uint8_t>(c10::impl::getDeviceGuardImpl(type)->deviceCount());
+}
+
 template <class Stream>
 bool stream_is_capturing(const Stream& stream) {
   if constexpr (requires { stream.is_capturing(); }) {
@@ -56,6 +61,7 @@ Lane::Lane(c10::Device device, c10::Allocator* allocator, c10::DispatchKeySet ke
 
 Lane* Lane::open(c10::Device device) {
   const c10::DeviceGuard guard(device);
+  const c10::impl::ForceDispatchKeyGuard no_modes(c10::default_included_set, c10::default_excluded_set);
   const at::Tensor probe = at::empty({0}, at::TensorOptions(device).dtype(at::kByte));
   const c10::TensorImpl& impl = *probe.unsafeGetTensorImpl();
   if (at::getHostAllocator(device.type()) == nullptr || !probe.has_storage()) return nullptr;
@@ -87,6 +93,8 @@ Lane* Lane::find(c10::Device device) {
   first_lane.compare_exchange_strong(known, lane.get());
   return lane.release();
 }
+
+bool Lane::any_exists() { return first_lane != nullptr; }
 
 void Lane::require_unforked() {
   if (const Lane* lane = first_lane.load(std::memory_order_acquire)) lane->birthplace_.require_here("The accelerator");
@@ -177,15 +185,17 @@ void wait_for_queued_work(Lane& lane) {
   end.wait();
 }
 
+bool is_present(c10::Device device) {
+  return !may_have_lanes(device.type()) || std::max<int>(device.index(), 0) < device_count(device.type());
+}
+
 void require_device(c10::Device device) {
-  if (!may_have_lanes(device.type())) return;
-  Lane::require_unforked();
-  const auto type = [device] { return c10::DeviceTypeName(device.type(), /*lower_case=*/true); };
-  const bool linked = c10::impl::hasDeviceGuardImpl(device.type());
-  const int count = linked ? static_cast<uint8_t>(c10::impl::getDeviceGuardImpl(device.type())->deviceCount()) : 0;
-  TORCH_CHECK(count > 0, "Cannot move to ", device, ": this process has no ", type(), " device.");
-  TORCH_CHECK(device.index() < count, "Cannot move to ", device, ": the last ", type(), " device is ", type(), ":",
-              count - 1, ".");
+  if (may_have_lanes(device.type())) Lane::require_unforked();
+  if (is_present(device)) return;
+  const std::string type = c10::DeviceTypeName(device.type(), /*lower_case=*/true);
+  const int count = device_count(device.type());
+  TORCH_CHECK(count > 0, "Cannot move to ", device, ": this process has no ", type, " device.");
+  TORCH_CHECK(false, "Cannot move to ", device, ": the last ", type, " device is ", type, ":", count - 1, ".");
 }
 
 c10::Device resolve(c10::Device device) {

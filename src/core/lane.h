@@ -25,6 +25,8 @@ class Lane {
   // Throws in a child that was forked after any lane was made.
   static void require_unforked();
 
+  static bool any_exists();
+
   c10::Stream current_stream() const { return backend_->getStream(device); }
   bool is_pinned(const void* host_memory) const;
   bool is_capturing() const;
@@ -95,6 +97,8 @@ class Marker {
 
 // The host waits for all that is queued on the caller's stream of `lane`'s device.
 void wait_for_queued_work(Lane& lane);
+
+bool is_present(c10::Device device);
 
 // Throws unless this process can use `device`.
 void require_device(c10::Device device);

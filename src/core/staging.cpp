@@ -21,6 +21,8 @@ constexpr size_t kRewindBytes = size_t{256} << 10;  // small leases start over t
 
 std::atomic<size_t> staging_limit{size_t{128} << 20};
 
+size_t block_bytes_under(size_t limit) { return std::min(kLargestBlock, std::bit_floor(limit / 2 / kFewestBlocks)); }
+
 bool is_behind_compute(const Lane& lane, c10::Stream stream) {
   return stream != lane.upload_stream && stream != lane.download_stream;
 }
@@ -96,7 +98,10 @@ class StagingPool {
  private:
   using Position = std::vector<Block>::iterator;
 
-  static size_t capacity() { return staging_limit / 2 / staging_block_bytes(); }
+  static size_t capacity() {
+    const size_t limit = staging_limit;
+    return limit / 2 / block_bytes_under(limit);
+  }
 
   Block find_block(Lane& lane, c10::Stream stream, size_t bytes, bool may_wait) {
     const bool rationed = direction_ == Direction::Up && is_behind_compute(lane, stream);
@@ -209,9 +214,9 @@ class StagingPool {
   size_t leased_ = 0;
 };
 
-size_t staging_block_bytes() {
-  return std::min(kLargestBlock, std::bit_floor(staging_limit.load(std::memory_order_relaxed) / 2 / kFewestBlocks));
-}
+size_t staging_block_bytes() { return block_bytes_under(staging_limit.load(std::memory_order_relaxed)); }
+
+size_t staging_share_bytes() { return staging_limit.load(std::memory_order_relaxed) / 2; }
 
 Lease::Lease(StagingPool& pool, std::unique_ptr<StagingBlock> block, size_t bytes)
     : pool_(&pool), block_(std::move(block)), offset_(block_->used) {

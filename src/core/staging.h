@@ -20,6 +20,9 @@ class StagingPool;
 // The most that one lease should ask for.
 size_t staging_block_bytes();
 
+// Each direction's part of the limit.
+size_t staging_share_bytes();
+
 // The sole use of a range of pinned memory, for copies on one stream, which must be current when they are queued.
 // The range is not handed out again before those copies are complete, however early the lease ends.
 class Lease {

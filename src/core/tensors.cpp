@@ -9,13 +9,16 @@
 
 #include "core/aliases.h"
 #include "core/counters.h"
+#include "core/recycled.h"
 
 namespace ferry::core {
 namespace {
 
 c10::Storage make_storage(size_t bytes, c10::DataPtr memory, c10::Allocator* allocator) {
-  return c10::make_intrusive<c10::StorageImpl>(c10::StorageImpl::use_byte_size_t(), static_cast<int64_t>(bytes),
-                                               std::move(memory), allocator, /*resizable=*/allocator != nullptr);
+  using Impl = c10::intrusive_ptr<c10::StorageImpl>;
+  return Impl(c10::make_intrusive<Recycled<c10::StorageImpl>>(c10::StorageImpl::use_byte_size_t(),
+                                                              static_cast<int64_t>(bytes), std::move(memory), allocator,
+                                                              /*resizable=*/allocator != nullptr));
 }
 
 }  // namespace
@@ -45,14 +48,14 @@ c10::Storage borrow_host(const void* memory, size_t bytes) {
 at::Tensor shaped_like(const at::Tensor& source, at::ScalarType dtype, c10::Storage storage, c10::DispatchKeySet keys,
                        size_t offset) {
   const auto type = c10::scalarTypeToTypeMeta(dtype);
-  auto impl = c10::make_intrusive<c10::TensorImpl>(std::move(storage), keys, type);
+  auto impl = c10::make_intrusive<Recycled<c10::TensorImpl>>(std::move(storage), keys, type);
   const auto first = static_cast<int64_t>(offset >> std::countr_zero(type.itemsize()));
   if (source.is_non_overlapping_and_dense()) {
     impl->set_sizes_and_strides(source.sizes(), source.strides(), first);
   } else {
     impl->set_sizes_and_strides(source.sizes(), at::infer_dense_strides(source.sizes(), source.strides()), first);
   }
-  return at::Tensor(std::move(impl));
+  return at::Tensor(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim(impl.release()));
 }
 
 at::Tensor flat_alias(const Place& place, size_t bytes, at::ScalarType dtype) {

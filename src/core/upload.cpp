@@ -67,6 +67,7 @@ void Upload::use_upload_stream(const Manifest& manifest) {
 
   // Pinned sources go first, so that the link carries them while the host stages the rest.
   Marker pinned_read;
+  size_t buffered = 0;
   try {
     for (const Item& item : crossing_.in_place) {
       queue_copy(make_result(item, manifest), place_of(*item.source, lane_), item.bytes);
@@ -75,6 +76,10 @@ void Upload::use_upload_stream(const Manifest& manifest) {
     for (const Group& group : crossing_.groups) {
       manifest.culprit = group.items[0].leaf;
       send_group(group, Lease::take(Direction::Up, lane_, stream, group.bytes), manifest);
+      // Scattering in `land` spares each result an event when it is freed, but keeps its bytes twice until then.
+      buffered += group.bytes;
+      if (!packed_ && buffered > staging_share_bytes())
+        scatter(lane_, group, std::exchange(buffers_.back(), {}), manifest);
     }
     for (const Item& item : crossing_.large) {
       send_staged(lane_, stream, *item.source, item.wire, make_result(item, manifest));
@@ -109,8 +114,13 @@ void Upload::land(const Manifest& manifest) {
   arrived_.hold(stream);
   for (size_t index = 0; index < buffers_.size(); ++index) {
     const c10::Storage buffer = std::move(buffers_[index]);
+    const Group& group = crossing_.groups[index];
+    if (!buffer) {
+      for (const Item& item : group.items) lane_.record_stream(manifest.result_of(item).storage().data_ptr(), stream);
+      continue;
+    }
     if (arrived_.is_set()) lane_.record_stream(buffer.data_ptr(), stream);
-    if (!packed_) scatter(lane_, crossing_.groups[index], buffer, manifest);
+    if (!packed_) scatter(lane_, group, buffer, manifest);
   }
   for (const auto* items : {&crossing_.in_place, &crossing_.large}) {
     for (const Item& item : *items) {

@@ -38,7 +38,7 @@ class Upload {
   Lane& lane_;
   const Crossing& crossing_;
   bool packed_;
-  c10::SmallVector<c10::Storage, 1> buffers_;  // one for each group
+  c10::SmallVector<c10::Storage, 1> buffers_;  // one for each group; null if it is scattered already
   Marker arrived_;                             // not set if the copy is on the caller's stream
 };
 

@@ -37,6 +37,7 @@ bool WriteBehind::put_until(Clock::time_point deadline, const std::function<std:
   }
   lock.lock();
   jobs_.emplace_back(std::move(job), ThreadContext());
+  ++accepted_;
   changed_.notify_all();
   lock.unlock();
   if (is_exiting() && written_here != this) settle();
@@ -70,15 +71,21 @@ void WriteBehind::serve() {
       lock.lock();
     }
     --pending_;
+    ++written_;
     changed_.notify_all();
   }
 }
 
-bool WriteBehind::flush_until(Clock::time_point deadline) {
+uint64_t WriteBehind::accepted() {
   birthplace.require_here("This sink");
+  const std::scoped_lock lock(mutex_);
+  return accepted_;
+}
+
+bool WriteBehind::flush_until(Clock::time_point deadline, uint64_t jobs) {
   TORCH_CHECK(written_here != this, "A sink's write cannot flush or close that same sink.");
   std::unique_lock lock(mutex_);
-  return changed_.wait_until(lock, deadline, [this] { return pending_ == 0; });
+  return changed_.wait_until(lock, deadline, [this, jobs] { return written_ >= jobs; });
 }
 
 void WriteBehind::close() {
@@ -110,7 +117,7 @@ void WriteBehind::report_failure() {
 
 void WriteBehind::settle() {
   if (written_here == this) return;
-  flush_until(Clock::time_point::max());
+  flush_until(Clock::time_point::max(), accepted());
   // Before exit proper, the owner may still come for the failure.
   if (is_exiting()) report_failure();
 }

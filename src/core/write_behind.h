@@ -34,8 +34,10 @@ class WriteBehind final : public Task, public std::enable_shared_from_this<Write
   // False, with `start` not called, at the deadline. Once the process is exiting, this also waits for the write.
   bool put_until(Clock::time_point deadline, const std::function<std::unique_ptr<Job>()>& start);
 
-  // True once nothing is pending.
-  bool flush_until(Clock::time_point deadline);
+  // How many jobs have been accepted so far.
+  uint64_t accepted();
+  // True once the first `jobs` are written. Later ones do not count, or a busy producer would starve the caller.
+  bool flush_until(Clock::time_point deadline, uint64_t jobs);
 
   // Accepts no more. The thread ends after the pending writes.
   void close();
@@ -56,6 +58,8 @@ class WriteBehind final : public Task, public std::enable_shared_from_this<Write
   std::condition_variable changed_;
   std::deque<std::pair<std::unique_ptr<Job>, ThreadContext>> jobs_;
   size_t pending_ = 0;  // being started, queued or being written
+  uint64_t accepted_ = 0;
+  uint64_t written_ = 0;
   Failure failure_;
   bool started_ = false;
   bool closed_ = false;

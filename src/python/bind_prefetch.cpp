@@ -57,7 +57,7 @@ class Pass {
     if (!threaded) request.options.pinned = core::PinnedRead::Staged;  // the loop itself must not wait for the link
     auto source = std::make_unique<PythonSource>(request, iterator);
     const WithoutGil released;
-    reader_ = ReadAhead::start(std::move(source), settings.request.device, depth, threaded);
+    reader_ = ReadAhead::start(std::move(source), request.device_is_real ? request.device : c10::kCPU, depth, threaded);
   }
   Pass(const Pass&) = delete;
   Pass& operator=(const Pass&) = delete;
@@ -66,14 +66,15 @@ class Pass {
     if (!reader_->birthplace.is_here()) core::leak(std::move(reader_));
   }
 
-  py::object next() {
+  // Gives `end` at the end. A StopIteration from here comes from code that the walk has called.
+  py::object next(py::object end) {
     std::unique_ptr<ReadAhead::Batch> batch;
     wait_interruptibly([&](Clock::time_point soon) {
       if (!reader_->wait_until(soon)) return false;
       batch = reader_->take();
       return true;
     });
-    if (!batch) throw py::stop_iteration();
+    if (!batch) return end;
 
     const Clock::time_point begin = Clock::now();
     const auto state = static_cast<PythonBatch&>(*batch).state.take();

@@ -17,7 +17,8 @@ class PythonWrite final : public WriteBehind::Job {
   void write() override {
     const WithGil gil;
     const auto state = state_.take();
-    state->write(state->move->finish(), *state->arguments);
+    const py::tuple arguments = py::make_tuple(state->move->finish()) + state->arguments;
+    checked(unkillable([&] { return PyObject_Call(state->write.ptr(), arguments.ptr(), nullptr); }));
   }
 
  private:
@@ -54,7 +55,8 @@ class Writer {
   }
 
   void flush() {
-    wait_interruptibly([this](Clock::time_point soon) { return writer_->flush_until(soon); });
+    const uint64_t jobs = writer_->accepted();
+    wait_interruptibly([&](Clock::time_point soon) { return writer_->flush_until(soon, jobs); });
     raise_failure();
   }
 

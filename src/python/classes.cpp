@@ -15,6 +15,7 @@ struct Known {
   py::object default_dict = collections.attr("defaultdict");
   py::object user_dict = collections.attr("UserDict");
   py::object mapping = py::module_::import("collections.abc").attr("Mapping");
+  py::object enumeration = py::module_::import("enum").attr("Enum");
   py::object tensor = py::module_::import("torch").attr("Tensor");
   py::object to = checked(PyUnicode_InternFromString("to"));
   py::object torch_dispatch = checked(PyUnicode_InternFromString("__torch_dispatch__"));
@@ -104,6 +105,7 @@ Kind object_kind(PyTypeObject* type, const Policy& policy) {
   if (policy.own_to != Policy::OwnTo::Ignored && is_method(to) && !(policy.native && is_tokenizer_to(type, to))) {
     return Kind::OwnTo;
   }
+  if (derives(type, known->enumeration)) return Kind::Leaf;
   if (PyType_FastSubclass(type, Py_TPFLAGS_LIST_SUBCLASS)) return Kind::List;
   if (PyType_FastSubclass(type, Py_TPFLAGS_TUPLE_SUBCLASS)) return Kind::Tuple;
   if (PyType_IsSubtype(type, &PyODict_Type) != 0) return Kind::OrderedDict;

@@ -28,6 +28,8 @@ enum class Kind : uint8_t {
   Dataclass,
 };
 
+constexpr bool is_mapping(Kind kind) { return kind >= Kind::Dict && kind <= Kind::UserDict; }
+
 struct ClassInfo {
   Kind kind = Kind::Leaf;
   py::object type{};

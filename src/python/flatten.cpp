@@ -14,7 +14,7 @@ namespace {
 // ModelOutput or the storage of a custom mapping do, must become the very object that the item becomes.
 struct Siblings {
   std::unordered_multimap<PyObject*, uint32_t> edges;
-  std::vector<uint32_t> reached;
+  ska::flat_hash_set<uint32_t> reached;
   Siblings* outer;
 };
 
@@ -142,14 +142,12 @@ class Walker {
       const Target target = tree_.edges[edge].target;
       if (target.is == Target::Is::Node) below = std::max(below, tree_.nodes[target.index].height);
     }
-    node.height = is_container ? below + 1 : 1;
+    node.height = !is_container ? 1 : node.kind == Kind::UserDict ? std::max(below, 2) : below + 1;
   }
 
   bool holds_cargo(uint32_t first, uint32_t end) const {
-    return std::any_of(tree_.edges.begin() + first, tree_.edges.begin() + end, [this](const Edge& edge) {
-      const Target target = edge.target;
-      return target.is == Target::Is::Tensor || (target.is == Target::Is::Node && tree_.nodes[target.index].has_cargo);
-    });
+    return std::any_of(tree_.edges.begin() + first, tree_.edges.begin() + end,
+                       [this](const Edge& edge) { return tree_.holds_cargo(edge); });
   }
 
   // Visits the value of an item or attribute, as its key allows.
@@ -157,39 +155,52 @@ class Walker {
     const Edge& edge = tree_.edges[index];
     PyObject* value = edge.value.ptr();
     if (is_scalar(Py_TYPE(value))) return;
-    if (siblings_ != nullptr && take_from_sibling(index)) return;
     if (keyed && edge.key && (request_.skip_keys || request_.dtype_by_key)) {
       current = index;
       const py::handle key = attribute_name(edge.key);
       if (request_.skip_keys && request_.skip_keys.contains(key)) return;
-      if (request_.dtype_by_key && request_.dtype_by_key.contains(key))
+      if (request_.dtype_by_key && request_.dtype_by_key.contains(key)) {
         dtype = scalar_type_of(request_.dtype_by_key[key]);
+      }
     }
-    // The container holds one reference and the edge another.
-    visit(index, dtype, in_builtin && Py_REFCNT(value) == 2, depth);
+    if (siblings_ != nullptr && take_from_sibling(index)) return;
+    // The container holds one reference and the edge another. With casts by key, a container may be entered twice.
+    visit(index, dtype, in_builtin && Py_REFCNT(value) == 2 && !request_.dtype_by_key, depth);
   }
 
   void visit_attributes(uint32_t index, at::ScalarType dtype, int depth) {
     const Node node = tree_.nodes[index];
-    // A mapping without cargo, a configuration for one, is left alone: its attributes often lead back to its parent.
-    if (node.kind == Kind::Mapping && !holds_cargo(node.first_item, node.first_attribute)) return;
-
+    const bool is_configuration =
+        is_mapping(node.kind) && node.kind != Kind::UserDict && !holds_cargo(node.first_item, node.first_attribute);
     Siblings siblings{{}, {}, siblings_};
     for (uint32_t item = node.first_item; item < node.first_attribute; ++item) {
       siblings.edges.emplace(tree_.edges[item].value.ptr(), item);
     }
     if (!siblings.edges.empty()) siblings_ = &siblings;
-    const bool keyed = policy_.native && node.kind != Kind::Mapping && node.kind != Kind::UserDict;
-    for (uint32_t edge = node.first_attribute; edge < node.end; ++edge) follow(edge, dtype, keyed, false, depth);
+    for (uint32_t edge = node.first_attribute; edge < node.end; ++edge) {
+      const Edge& attribute = tree_.edges[edge];
+      if (is_configuration && may_be_parent(attribute.value) && !siblings.edges.contains(attribute.value.ptr()))
+        continue;
+      // The names under which a mapping stores its items are not keys, and a UserDict is one level with its dict.
+      const bool is_data = node.kind == Kind::UserDict && attribute_name(attribute.key).equal(py::str("data"));
+      const bool keyed =
+          policy_.native && !is_data && (node.kind != Kind::Mapping || THPVariable_Check(attribute.value.ptr()));
+      follow(edge, dtype, keyed, false, is_data ? depth - 1 : depth);
+    }
     siblings_ = siblings.outer;
 
     if (node.kind != Kind::Mapping) return;
-    std::ranges::sort(siblings.reached);
     bool hides_items = false;
     for (uint32_t item = node.first_item; item < node.first_attribute; ++item) {
-      hides_items |= holds_cargo(item, item + 1) && !std::ranges::binary_search(siblings.reached, item);
+      hides_items |= holds_cargo(item, item + 1) && siblings.reached.count(item) == 0;
     }
     tree_.nodes[index].hides_items = hides_items;
+  }
+
+  // A mapping without cargo is often a node of a configuration, with a reference to the node above that is no cycle of
+  // the batch's.
+  bool may_be_parent(py::handle value) {
+    return !PyDict_CheckExact(value.ptr()) && is_mapping(class_of(Py_TYPE(value.ptr())).kind);
   }
 
   // If the edge's value is a sibling item, gives the edge that item's target. Of several such items, the one under the
@@ -200,7 +211,7 @@ class Walker {
       if (begin == end) continue;
       const uint32_t item = std::next(begin) == end ? begin->second : best_sibling(index, *siblings, begin, end);
       tree_.edges[index].target = tree_.edges[item].target;
-      siblings->reached.push_back(item);
+      siblings->reached.insert(item);
       return true;
     }
     return false;
@@ -212,7 +223,7 @@ class Walker {
     const auto rank = [&](const auto& entry) {
       const py::object& its_key = tree_.edges[entry.second].key;
       const bool same_key = key && its_key && attribute_name(key).equal(its_key);
-      const bool met = std::ranges::find(siblings.reached, entry.second) != siblings.reached.end();
+      const bool met = siblings.reached.count(entry.second) > 0;
       return std::tuple(!same_key, met, entry.second);
     };
     return std::min_element(begin, end, [&](const auto& a, const auto& b) { return rank(a) < rank(b); })->second;

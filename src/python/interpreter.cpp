@@ -3,6 +3,9 @@
 #include <torch/csrc/Exceptions.h>
 #include <unistd.h>
 
+#include <future>
+
+#include "core/lane.h"
 #include "core/process.h"
 
 namespace ferry::python {
@@ -23,6 +26,15 @@ void report_unraisable(const std::exception_ptr& error) {
   const py::str where("a torchferry.Sink that was not closed");
   set_python_error(error);
   PyErr_WriteUnraisable(where.ptr());
+}
+
+// So that Ctrl-C can end a process whose exit waits for a write that is stuck.
+void run_interruptibly(void (*wait)()) {
+  const auto task = std::make_shared<std::packaged_task<void()>>(wait);
+  std::future<void> ended = task->get_future();
+  core::start_thread("ferry-exit", [task] { (*task)(); });
+  wait_interruptibly([&ended](Clock::time_point soon) { return ended.wait_until(soon) == std::future_status::ready; });
+  ended.get();
 }
 
 // Only a message that is the exception's sole argument can be extended; a KeyError's is the key.
@@ -89,14 +101,9 @@ void bind_threads(py::module_& module) {
   py::register_local_exception_translator([](std::exception_ptr error) {  // NOLINT(performance-unnecessary-value-param)
     set_python_error(error);
   });
-  module.def("flush_sinks", [] {
-    const WithoutGil released;
-    core::settle(core::Task::Stage::Writers);
-  });
-  module.def("begin_exit", [] {
-    const WithoutGil released;
-    core::begin_exit();
-  });
+  module.def("flush_sinks", [] { run_interruptibly([] { core::settle(core::Task::Stage::Writers); }); });
+  module.def("begin_exit", [] { run_interruptibly(core::begin_exit); });
+  module.def("has_used_a_device", core::Lane::any_exists);
 }
 
 }  // namespace ferry::python

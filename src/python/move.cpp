@@ -51,14 +51,15 @@ Move::~Move() {
 }
 
 bool Move::needs_engine() const {
-  if (!request_.use_engine) return false;
-  if (request_.options.deferred) return !tree_.leaves.empty();
+  if (request_.options.deferred) return request_.device_is_real && !tree_.leaves.empty();
   return std::any_of(tree_.leaves.begin(), tree_.leaves.end(), [this](const core::Leaf& leaf) {
     return !leaf.settled && (leaf.tensor->device() != request_.device || leaf.dtype != leaf.tensor->scalar_type());
   });
 }
 
-uint32_t Move::edge_of(size_t leaf) const { return leaf == core::kNoLeaf ? Tree::kNoEdge : tree_.tensors[leaf].edge; }
+uint32_t Move::edge_of(size_t leaf) const {
+  return leaf < tree_.tensors.size() ? tree_.tensors[leaf].edge : Tree::kNoEdge;
+}
 
 void Move::move_foreign_tensors() {
   for (size_t index = 0; index < tree_.tensors.size(); ++index) {
@@ -75,6 +76,22 @@ void Move::move_foreign_tensors() {
     if (moved.is_none() || moved.is(tree_.edges[slot.edge].value)) continue;
     if (THPVariable_Check(moved.ptr())) leaf.tensor = &THPVariable_Unpack(moved.ptr());
     slot.result = std::move(moved);
+  }
+  if (!request_.options.deferred) return;
+  for (const TensorSlot& slot : tree_.tensors) {
+    if (slot.foreign) add_inner_tensors(slot.result ? slot.result : tree_.edges[slot.edge].value);
+  }
+  for (const at::Tensor& inner : inner_tensors_) tree_.leaves.push_back({.tensor = &inner, .settled = true});
+}
+
+// A wrapper subclass has no memory of its own, so it is the tensors inside that must be handed to another stream.
+void Move::add_inner_tensors(py::handle wrapper) {
+  if (!THPVariable_Check(wrapper.ptr()) || !py::hasattr(wrapper, "__tensor_flatten__")) return;
+  const py::object names = wrapper.attr("__tensor_flatten__")()[py::int_(0)];
+  for (const py::handle name : names) {
+    const py::object inner = wrapper.attr(name);
+    if (THPVariable_Check(inner.ptr())) inner_tensors_.push_back(THPVariable_Unpack(inner.ptr()));
+    add_inner_tensors(inner);
   }
 }
 
@@ -146,7 +163,8 @@ py::object Move::finish(std::vector<at::Tensor>* landed) {
     }
   }
   if (landed != nullptr) {
-    for (size_t index = 0; index < results_.size(); ++index) {
+    *landed = std::exchange(inner_tensors_, {});
+    for (size_t index = 0; index < std::min(results_.size(), tree_.tensors.size()); ++index) {
       const py::object& foreign = tree_.tensors[index].result;
       const bool is_foreign = foreign && THPVariable_Check(foreign.ptr());
       landed->push_back(is_foreign ? THPVariable_Unpack(foreign.ptr()) : results_[index]);

@@ -31,6 +31,7 @@ class Move {
   bool needs_engine() const;
   void move_foreign_tensors();
   py::object call_tensor_to(const TensorSlot& slot, const core::Leaf& leaf) const;
+  void add_inner_tensors(py::handle wrapper);
   void wrap(std::vector<at::Tensor>& results);
   uint32_t edge_of(size_t leaf) const;
 
@@ -38,6 +39,7 @@ class Move {
   Tree tree_;
   std::optional<core::Flight> flight_;
   std::vector<at::Tensor> results_;
+  std::vector<at::Tensor> inner_tensors_;  // leaves beyond those of the tree
   bool own_to_called_ = false;
 };
 

@@ -1,3 +1,5 @@
+#include <torch/csrc/autograd/python_variable.h>
+
 #include <algorithm>
 
 #include "core/phase.h"
@@ -5,6 +7,23 @@
 
 namespace ferry::python {
 namespace {
+
+// Whether `got` has the keys of `wanted`, and its tensors on the same devices, as far as built-in containers show.
+bool has_moved_like(py::handle got, py::handle wanted) {
+  if (got.is(wanted)) return true;
+  if (THPVariable_Check(wanted.ptr()))
+    return THPVariable_Check(got.ptr()) && got.attr("device").equal(wanted.attr("device"));
+  if (PyDict_CheckExact(wanted.ptr())) {
+    return py::list(py::object(got.attr("keys")())).equal(py::list(wanted.attr("keys")())) &&
+           has_moved_like(py::list(got.attr("values")()), py::list(wanted.attr("values")()));
+  }
+  if (!PyList_CheckExact(wanted.ptr()) && !PyTuple_CheckExact(wanted.ptr())) return true;
+  const size_t count = py::len(wanted);
+  for (size_t index = 0; index < count; ++index) {
+    if (!has_moved_like(py::object(got[py::int_(index)]), py::object(wanted[py::int_(index)]))) return false;
+  }
+  return true;
+}
 
 class Builder {
  public:
@@ -92,31 +111,39 @@ class Builder {
   // For a class with state that only its C code knows, such as torch.return_types.max.
   py::object constructed(const Node& node) const {
     if (node.kind == Kind::Dataclass || node.kind == Kind::UserDict) return node.context;
-    const bool is_mapping = node.kind == Kind::Dict || node.kind == Kind::OrderedDict;
-    return node.info->type(is_mapping ? plain_dict(node) : sequence(node, &PyList_Type));
+    return node.info->type(is_mapping(node.kind) ? plain_dict(node) : sequence(node, &PyList_Type));
   }
 
-  // A mapping that keeps its items out of sight has to be constructed. If that fails and its attributes have moved, it
-  // derives its items from them.
+  // A mapping whose attributes do not hold its items either derives the items from them, or keeps them out of sight.
+  // Only then is it constructed, which would apply what its getter does a second time.
   py::object hidden_mapping(const Node& node) const {
     const py::object entries = plain_dict(node);
-    const auto holds_entries = [&entries](const py::object& mapping) {
-      return py::list(mapping.attr("keys")()).equal(py::list(entries));
+    const auto attempt = [&entries](const auto& make) {
+      try {
+        if (py::object mapping = make(); has_moved_like(py::dict(mapping), entries)) return mapping;
+      } catch (const py::error_already_set& error) {
+        if (!error.matches(PyExc_Exception)) throw;
+      }
+      return py::object();
     };
-    try {
-      if (py::object mapping = node.info->type(entries); holds_entries(mapping)) return mapping;
-    } catch (const py::error_already_set& error) {
-      if (!error.matches(PyExc_Exception)) throw;
+    if (node.info->native != nullptr && has_changed(attributes(node)) && holds_cargo(attributes(node))) {
+      if (py::object mapping = attempt([&] { return with_attributes(node, blank(*node.info)); })) return mapping;
     }
+    py::object mapping = attempt([&] { return node.info->type(entries); });
     const char* name = node.info->python_type()->tp_name;
-    const bool derives_items =
-        node.info->native != nullptr && std::ranges::any_of(attributes(node), [this](const Edge& edge) {
-          return edge.target.is == Target::Is::Tensor ||
-                 (edge.target.is == Target::Is::Node && tree_.nodes[edge.target.index].has_cargo);
-        });
-    TORCH_CHECK_TYPE(derives_items, "Cannot rebuild a ", name, ": its attributes do not hold its items, and ", name,
+    TORCH_CHECK_TYPE(mapping, "Cannot rebuild a ", name, ": its attributes do not hold its items, and ", name,
                      "(dict) does not make one. Describe it with torchferry.register");
-    return with_attributes(node, blank(*node.info));
+    for (const Edge& edge : attributes(node)) {
+      const py::object& value = value_of(edge);
+      // What the constructor has set may be the new items' storage.
+      if (is_scalar(Py_TYPE(value.ptr())) || !py::hasattr(mapping, attribute_name(edge.key)))
+        set_attribute(mapping, edge.key, value);
+    }
+    return mapping;
+  }
+
+  bool holds_cargo(std::span<const Edge> edges) const {
+    return std::ranges::any_of(edges, [this](const Edge& edge) { return tree_.holds_cargo(edge); });
   }
 
   py::object with_attributes(const Node& node, py::object object) const {
@@ -141,8 +168,11 @@ py::object rebuild(Tree& tree, const Policy& policy) {
   const Builder builder(tree);
   for (const uint32_t index : tree.bottom_up) {
     Node& node = tree.nodes[index];
-    if (node.kind == Kind::OwnTo || (node.kind == Kind::Mapping && !node.has_cargo)) continue;
-    if (!must_copy(node, policy) && !builder.has_changed(builder.items(node)) &&
+    if (node.kind == Kind::OwnTo) continue;
+    // Without cargo, a mapping is copied only by its attributes, and not if the copy's end would close what they share.
+    const bool is_bare_mapping = node.kind == Kind::Mapping && !node.has_cargo;
+    if (is_bare_mapping && (node.info->native == nullptr || node.info->python_type()->tp_finalize != nullptr)) continue;
+    if ((is_bare_mapping || !must_copy(node, policy)) && !builder.has_changed(builder.items(node)) &&
         !builder.has_changed(builder.attributes(node))) {
       continue;
     }

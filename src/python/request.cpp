@@ -66,7 +66,8 @@ Request::Request(py::handle device_argument, py::handle dtype_argument, py::hand
       dtype = parse_dtype(dtype_argument);
     }
   }
-  if (!use_engine) return;  // a fake-tensor mode may name a device that is not there
+  device_is_real = use_engine || core::is_present(device);
+  if (!device_is_real) return;
   core::require_device(device);
   torch::utils::maybe_initialize_device(device);
   device = core::resolve(device);

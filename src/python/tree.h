@@ -57,6 +57,11 @@ struct Tree {
   c10::SmallVector<TensorSlot, 4> tensors;
   c10::SmallVector<core::Leaf, 4> leaves;  // one for each of `tensors`
   std::vector<std::unique_ptr<ClassInfo>> classes;
+
+  bool holds_cargo(const Edge& edge) const {
+    const Target target = edge.target;
+    return target.is == Target::Is::Tensor || (target.is == Target::Is::Node && nodes[target.index].has_cargo);
+  }
 };
 
 // Walks `root` into an empty tree.

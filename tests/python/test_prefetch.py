@@ -1,3 +1,8 @@
+import collections
+import contextlib
+import dataclasses
+import enum
+import gc
 import itertools
 import threading
 import time
@@ -6,6 +11,7 @@ import pytest
 import torch
 from support import DEVICE, allocated, assert_holds, eventually, mixed, numbers, refilled
 from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.flop_counter import FlopCounterMode
 
 import torchferry as ferry
 
@@ -200,3 +206,53 @@ def test_bad_arguments_are_refused_at_the_call():
     ):
         with pytest.raises(error):
             ferry.prefetch(source, DEVICE, **arguments)
+
+
+def test_mappings_without_tensors_are_snapshotted_and_enums_are_not():
+    @dataclasses.dataclass(eq=False)
+    class Size:
+        side: int
+
+    class Sizes(Size, enum.Enum):
+        SMALL = 1
+
+    def source():
+        batch = collections.ChainMap({"size": Sizes.SMALL})
+        for batch["step"] in range(4):
+            yield batch
+
+    batches = list(ferry.prefetch(source(), DEVICE))
+    assert [(batch["step"], batch["size"]) for batch in batches] == [(step, Sizes.SMALL) for step in range(4)]
+
+
+def test_an_epoch_in_a_cycle_with_its_source_is_collected():
+    class Owner:
+        def source(self):
+            yield from watched
+
+    watched, owner = Watched(), Owner()
+    owner.batches = iter(ferry.prefetch(owner.source(), DEVICE))
+    next(owner.batches)
+    del owner
+    eventually(lambda: gc.collect() >= 0 and watched.closed.is_set())
+
+
+def test_a_stray_stop_iteration_does_not_pass_for_the_end():
+    class Stops:
+        def to(self, device):
+            raise StopIteration
+
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        list(ferry.prefetch([Stops()], DEVICE))
+
+
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, lambda: FlopCounterMode(display=False)])
+def test_plain_path_results_are_handed_to_the_consumers_stream(mode):
+    rows = [torch.nested.nested_tensor([numbers(2, seed), numbers(3)], layout=torch.jagged) for seed in range(6)]
+    source = [(jagged, numbers(3, seed).to("sim:2")) for seed, jagged in enumerate(rows)]
+    with ferry.sim.check():
+        with mode(), torch.sim.device(DEVICE):
+            batches = iter(ferry.prefetch(source, "sim"))
+        with torch.sim.stream(torch.sim.Stream(DEVICE)):
+            firsts = [jagged.values()[0] + dense[0] for jagged, dense in batches]
+            assert torch.stack(firsts).tolist() == [2 * seed for seed in range(6)]

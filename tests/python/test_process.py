@@ -97,14 +97,15 @@ def test_exit_writes_what_was_accepted_and_leaves_no_thread_hanging():
             time.sleep(0.05)
             print(name, flush=True) if name != "bad" else 1 / 0
 
-        def spin():
+        def feed():
+            endless_sink = ferry.Sink(time.sleep)
             while True:
-                ferry.to(ferry.to(torch.ones(9), "sim:1"), "cpu")
+                endless_sink.put(0.01)
 
         x = torch.ones(400_000).to("sim:1")
         endless = iter(ferry.prefetch(itertools.repeat(torch.ones(400_000)), "sim:1"))
         stuck = iter(ferry.prefetch(iter(queue.Queue().get, None), "sim:1"))
-        threading.Thread(target=spin, daemon=True).start()
+        threading.Thread(target=feed, daemon=True).start()
         transfers = [ferry.to_async(x, "cpu") for _ in range(5)]
         sink = ferry.Sink(write)
         for name in ("a", "bad", "b"):
@@ -129,6 +130,32 @@ def test_a_multiprocessing_child_writes_what_was_accepted():
         process.join()
     """)
     assert_prints(finished, ["child"])
+
+
+def test_a_sink_that_is_first_used_in_an_exit_handler_writes():
+    finished = run_script("""
+        import atexit
+        atexit.register(lambda: ferry.Sink(lambda name: (time.sleep(0.2), print(name))).put("late"))
+    """)
+    assert_prints(finished, ["late"])
+
+
+def test_ctrl_c_ends_an_exit_that_waits_for_a_stuck_write():
+    finished = run_script("""
+        import signal
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+        def nag(_):
+            while threading.main_thread().is_alive() and not threading._SHUTTING_DOWN:
+                time.sleep(0.01)
+            while True:
+                time.sleep(0.3)
+                os.kill(os.getpid(), signal.SIGINT)
+
+        sink = ferry.Sink(nag)
+        sink.put(None)
+    """)
+    assert "KeyboardInterrupt" in finished.stderr and "Fatal" not in finished.stderr
 
 
 def test_ctrl_c_interrupts_each_wait_and_loses_nothing():

@@ -109,3 +109,16 @@ def test_bad_arguments_are_refused():
         ferry.Sink("predictions.pt")
     with pytest.raises(ValueError, match="depth"):
         ferry.Sink(print, depth=0)
+
+
+def test_flush_is_not_starved_by_another_producer():
+    stop, written = threading.Event(), []
+    sink = ferry.Sink(lambda value: stop.wait(0.002) or written.append(value))
+    feeder = threading.Thread(target=lambda: [sink.put("other") for _ in iter(stop.is_set, True)])
+    feeder.start()
+    sink.put("mine")
+    sink.flush()
+    assert "mine" in written
+    stop.set()
+    feeder.join()
+    sink.close()

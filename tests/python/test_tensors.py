@@ -194,3 +194,26 @@ def test_phases_appear_in_the_profiler():
         ferry.to(ferry.to(mixed(0), DEVICE), "cpu")
     phases = {f"ferry::{name}" for name in ("flatten", "plan", "upload", "download", "land", "rebuild")}
     assert phases <= {event.name for event in profile.events()}
+
+
+def test_a_storage_that_starts_off_a_word_is_gathered_in_narrower_words():
+    words = []
+    resident = numbers(9).to(DEVICE)
+    shifted = torch.empty(0, device=DEVICE).set_(resident.untyped_storage()[4:])
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
+        moved = ferry.to([shifted, resident[:8]], "cpu")
+    for event in profile.profiler.kineto_results.events():
+        if event.name() == "aten::_foreach_copy_":
+            words = event.structured_input_shapes()[0]
+    assert words == [[8], [8]] and torch.equal(moved[0], numbers(8, 2))
+
+
+@pytest.mark.parametrize("move", [ferry.to, lambda *args: ferry.to_async(*args).result()])
+def test_many_small_tensors_do_not_all_exist_twice(small_staging, move):
+    batches = [[numbers(512, seed + index) for index in range(200)] for seed in range(3)]
+    torch.sim.reset_peak_memory_stats(DEVICE)
+    before = torch.sim.memory_allocated(DEVICE)
+    with ferry.sim.check():
+        totals = [torch.stack(move(batch, DEVICE)[-1:]).sum() for batch in batches]
+        assert [total.item() for total in totals] == [batch[-1].sum().item() for batch in batches]
+    assert torch.sim.max_memory_allocated(DEVICE) - before <= 200 * 2048 + (64 << 10)

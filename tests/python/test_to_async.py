@@ -43,16 +43,19 @@ def test_dropping_an_unfinished_transfer_frees_all():
     eventually(lambda: allocated() == before)
 
 
-def test_a_full_device_downloads_at_once():
+@pytest.mark.parametrize("dtype", [torch.float, torch.bfloat16])
+def test_a_full_device_downloads_at_once(dtype):
     resident = ferry.to([numbers(LARGE), numbers(), numbers(9)], "sim:3")
     ferry.sim.set_memory_limit(0, "sim:3")
     try:
         torch.sim.empty_cache()
-        transfer = ferry.to_async(resident, "cpu")
+        transfer = ferry.to_async(resident, "cpu", dtype=dtype)
     finally:
         ferry.sim.set_memory_limit(None, "sim:3")
     assert transfer.done()
-    assert [tensor.tolist()[-1] for tensor in transfer.result()] == [LARGE, 6, 9]
+    assert all(
+        torch.equal(got, source.cpu().to(dtype)) for got, source in zip(transfer.result(), resident, strict=True)
+    )
 
 
 def test_the_shape_and_the_containers_are_those_of_the_call():

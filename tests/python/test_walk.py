@@ -214,3 +214,58 @@ def test_register_checks_its_arguments_and_its_flatten():
 def test_bad_arguments_are_named(arguments, error, message):
     with pytest.raises(error, match=message):
         ferry.to({"x": numbers()}, **{"device": DEVICE, **arguments})
+
+
+class View(collections.abc.Mapping):
+    def __init__(self, stored, tag=None, getter=None):
+        self.stored, self.tag, self.getter = stored, tag, getter
+
+    def __getitem__(self, key):
+        return self.getter(self.stored[key]) if self.getter else self.stored[key]
+
+    def __iter__(self):
+        return iter(self.stored)
+
+    def __len__(self):
+        return len(self.stored)
+
+
+def test_mappings_keep_their_state_whatever_their_getters_do():
+    shared = {"x": numbers()}
+    views = [
+        View(shared, "a"),
+        View(shared, "b"),
+        View({"x": numbers()}, "c", lambda x: x * 2),
+        View({"x": [numbers()]}, "d", list),
+    ]
+    moved = ferry.to(views, DEVICE)
+    assert [view.tag for view in moved] == list("abcd") and moved[0].stored is moved[1].stored
+    assert torch.equal(moved[2]["x"].cpu(), numbers() * 2) and moved[3]["x"][0].device == DEVICE
+
+
+def test_hidden_items_move_beside_a_tensor_attribute():
+    vault = Vault({"x": [numbers()]})
+    vault.weights, vault.name = numbers(), "kept"
+    moved = ferry.to(vault, DEVICE)
+    assert moved["x"][0].device == moved.weights.device == DEVICE and moved.name == "kept"
+
+
+def test_a_dict_subclass_without_tensors_may_know_its_parent():
+    class Section(dict):
+        pass
+
+    root = Section(child=Section(rate=0.1))
+    root["child"].parent = root
+    assert ferry.to([root, numbers()], DEVICE)[0] is root
+
+
+def test_what_a_cast_by_key_does_not_touch_still_moves_once():
+    shared = [torch.arange(3)]
+    moved = ferry.to({"a": shared, "b": shared}, DEVICE, dtype={"a": torch.half})
+    assert moved["a"][0] is moved["b"][0]
+
+
+def test_a_user_dict_is_one_level_and_its_attributes_are_keys():
+    deep = functools.reduce(lambda value, _: collections.UserDict(x=value), range(200), numbers())
+    deep.raw = numbers()
+    assert ferry.to(deep, DEVICE, skip_keys="raw").raw is deep.raw
