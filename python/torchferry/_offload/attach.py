@@ -99,9 +99,9 @@ def _carry_out(attachment: Attachment, inventory: Inventory, layout: Layout, pla
         _take_over(attachment, module, shared, route)
     attachment.on_undo(model.register_load_state_dict_pre_hook(members.check_load).remove)
 
+    resident.place_buffers(model, inventory, attachment.on_undo)
     resident.untie_across_devices(inventory.weights, attachment.on_undo)
     resident.place_weights(inventory, plan.resident, attachment.on_undo)
-    resident.place_buffers(inventory, attachment.on_undo)
     if plan.units:
         shared.streamer = Streamer(layout.main_device, inventory, plan.units, attachment.running)
         attachment.on_undo(shared.streamer.return_weights)

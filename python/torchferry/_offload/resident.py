@@ -1,6 +1,6 @@
 """Puts on their devices the weights and buffers that stay there."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -11,8 +11,6 @@ from torchferry._offload.exchange import Exchange
 from torchferry._offload.inventory import Entry, Inventory, Site, is_plain
 
 OnUndo = Callable[[Callable[[], object]], None]
-
-_BATCH_BYTES = 16 << 20
 
 
 def parameters_of(entry: Entry) -> list[torch.Tensor]:
@@ -36,35 +34,27 @@ def _put(site: Site, parameter: torch.Tensor) -> None:
     site.module._parameters[site.attribute] = parameter  # type: ignore[assignment]
 
 
-def _batches(entries: list[Entry]) -> Iterator[list[Entry]]:
-    batch: list[Entry] = []
-    nbytes = 0
-    for entry in entries:
-        if batch and (entry.device != batch[0].device or nbytes + entry.nbytes > _BATCH_BYTES):
-            yield batch
-            batch, nbytes = [], 0
-        batch.append(entry)
-        nbytes += entry.nbytes
-    if batch:
-        yield batch
+def _upload(inventory: Inventory, entry: Entry) -> torch.Tensor:
+    """Alone, because a batch passes through a buffer beyond the budget, and complete, for a forward on any stream."""
+    return to(inventory.values_of(entry), entry.device, non_blocking=False)
 
 
-def _upload(inventory: Inventory, entries: list[Entry]) -> Iterator[tuple[Entry, torch.Tensor]]:
-    """The copies are complete when they are yielded, since a forward may run on any stream."""
-    for batch in _batches(entries):
-        values = to([inventory.values_of(entry) for entry in batch], batch[0].device, non_blocking=False)
-        yield from zip(batch, values, strict=True)
+def _moves_as_data(parameter: torch.Tensor) -> bool:
+    cls = type(parameter)
+    overrides = cls.to is not torch.Tensor.to or cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return not overrides and is_plain(parameter.detach())
 
 
 def place_weights(inventory: Inventory, entries: list[Entry], on_undo: OnUndo) -> None:
     for entry in entries:
-        if not is_plain(entry.tensor):
+        if not _moves_as_data(entry.tensor):
             _place_unusual(entry, on_undo)
-    for entry, values in _upload(inventory, [entry for entry in entries if is_plain(entry.tensor)]):
+            continue
+        values = _upload(inventory, entry)
         exchanges: list[Exchange] = []
         on_undo(partial(_bring_back, entry, exchanges))
         for parameter in parameters_of(entry):
-            exchanges.append(Exchange(parameter, nn.Parameter(values, requires_grad=False)))
+            exchanges.append(Exchange(parameter, torch.Tensor._make_subclass(type(parameter), values, False)))
             if entry.key is None:
                 exchanges[-1].free_original()
 
@@ -76,7 +66,7 @@ def _bring_back(entry: Entry, exchanges: list[Exchange]) -> None:
 
 
 def _place_unusual(entry: Entry, on_undo: OnUndo) -> None:
-    """A subclass, or a sparse or quantized parameter, moves as `Module.to` would move it."""
+    """A sparse or quantized parameter, or a subclass with ways of its own, moves as `Module.to` would move it."""
 
     def move(device: torch.device, requires_grad: bool) -> None:
         moved = nn.ParameterList([entry.tensor]).to(device)[0]
@@ -89,25 +79,27 @@ def _place_unusual(entry: Entry, on_undo: OnUndo) -> None:
     move(entry.device, requires_grad=False)
 
 
-def place_buffers(inventory: Inventory, on_undo: OnUndo) -> None:
+def place_buffers(model: nn.Module, inventory: Inventory, on_undo: OnUndo) -> None:
     """Buffers come back with the values that they have by then, unless they were read from the checkpoint."""
-    homes: list[tuple[Site, torch.device]] = []
-    on_undo(partial(_return_buffers, homes))
-    for entry, values in _upload(inventory, inventory.buffers):
+    devices = (entry.tensor.device for entry in inventory.buffers + inventory.weights if not entry.tensor.is_meta)
+    homes = {
+        (id(site.module), site.attribute): site.tensor.device for entry in inventory.buffers for site in entry.sites
+    }
+    on_undo(partial(_return_buffers, model, homes, next(devices, torch.device("cpu"))))
+    for entry in inventory.buffers:
+        values = _upload(inventory, entry)
         for site in entry.sites:
-            if entry.key is None:
-                homes.append((site, site.tensor.device))
-            else:
+            if entry.key is not None:
                 on_undo(partial(site.module._buffers.__setitem__, site.attribute, site.tensor))
             site.module._buffers[site.attribute] = values
 
 
-def _return_buffers(homes: list[tuple[Site, torch.device]]) -> None:
-    returned: dict[int, torch.Tensor | None] = {}  # by the id of the original, so that ties hold again
-    for site, device in homes:
-        current = site.module._buffers.get(site.attribute)
-        if current is None:
-            continue
-        if id(site.tensor) not in returned:
-            returned[id(site.tensor)] = to(current, device)
-        site.module._buffers[site.attribute] = returned[id(site.tensor)]
+def _return_buffers(model: nn.Module, homes: dict[tuple[int, str], torch.device], home_of_new: torch.device) -> None:
+    returned: dict[torch.Tensor, torch.Tensor] = {}  # so that ties hold
+    for module in model.modules():
+        for name, buffer in module._buffers.items():
+            if buffer is None:
+                continue
+            if buffer not in returned:
+                returned[buffer] = to(buffer, homes.get((id(module), name), home_of_new))
+            module._buffers[name] = returned[buffer]

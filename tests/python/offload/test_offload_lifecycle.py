@@ -1,0 +1,117 @@
+"""What an offloaded model looks like from outside, what it refuses, and what `restore` gives back."""
+
+import copy
+import inspect
+import io
+import pickle
+
+import pytest
+import torch
+from offload_models import BLOCK, DEVICE, WIDTH, Layer, Stack, allocated, assert_agree, offloaded, sample
+from torch import nn
+
+import torchferry as ferry
+from torchferry._offload.budget import parse_budget
+
+
+def test_parameters_are_frozen_on_the_device_and_the_state_dict_is_real(small_slabs):
+    model, reference = offloaded(Stack(), 3)
+    assert all(weight.device == DEVICE and not weight.requires_grad for weight in model.parameters())
+    assert list(inspect.signature(model.forward).parameters) == ["x", "order"]
+    file = io.BytesIO()
+    torch.save(model.state_dict(), file)
+    file.seek(0)
+    torch.testing.assert_close(torch.load(file, map_location="cpu"), reference.state_dict(), rtol=0, atol=0)
+    assert model.layers[0].linear.bias.tolist() == reference.layers[0].linear.bias.tolist()
+    assert "layers.0.linear.bias" in repr(model.layers[0].linear.bias)
+
+
+@pytest.mark.parametrize("origin", ["cpu", "sim:2"])
+def test_restore_undoes_it_all(origin):
+    model = Stack().to(origin)
+    model.layers.append(nn.BatchNorm1d(WIDTH, device=origin))
+    with torch.enable_grad():
+        model(sample().to(origin)).sum().backward()
+    model.layers[1].requires_grad_(False)
+    parameters, attributes = list(model.parameters()), [set(vars(module)) for module in model.modules()]
+    before = allocated()
+    model, reference = offloaded(model, 3)
+    assert_agree(model, reference.cpu(), runs=1)
+
+    assert ferry.restore(ferry.restore(model)) is model
+    assert allocated() == before
+    assert [set(vars(module)) for module in model.modules()] == attributes
+    for now, earlier, expected in zip(model.parameters(), parameters, reference.parameters(), strict=True):
+        assert now is earlier and type(now) is nn.Parameter and not vars(now) and now.grad is not None
+        assert now.device == torch.device(origin) and now.requires_grad == expected.requires_grad
+    torch.testing.assert_close(model.state_dict(), reference.state_dict(), check_device=False)
+    with torch.enable_grad():
+        model(sample().to(origin)).sum().backward()
+    assert_agree(ferry.offload(model, DEVICE, budget=2 * BLOCK), reference)
+
+
+def test_a_model_made_in_inference_mode_is_offloaded_and_restored():
+    with torch.inference_mode():
+        model, reference = offloaded(Stack(), 3)
+        assert_agree(model, reference)
+    assert_agree(ferry.restore(model), reference)
+
+
+def test_a_compiled_model_runs():
+    model, reference = offloaded(Stack(3))
+    assert_agree(torch.compile(model, backend="eager"), reference)
+
+
+@pytest.mark.parametrize(
+    "act",
+    [
+        lambda model: model.cpu(),
+        lambda model: model.half(),
+        lambda model: model.layers[3].to("sim:0"),
+        lambda model: model.layers[0].linear.weight.t_(),
+        lambda model: model.load_state_dict(Stack().state_dict(), assign=True),
+        lambda model: ferry.offload(model, DEVICE),
+        lambda model: ferry.offload(model.layers[0], DEVICE),
+        lambda model: ferry.dispatch(nn.Sequential(model), {"": DEVICE}),
+        lambda model: ferry.restore(model.layers[0]),
+        copy.deepcopy,
+        pickle.dumps,
+    ],
+)
+def test_what_cannot_work_says_so_and_changes_nothing(act):
+    model, reference = offloaded(Stack(), 3)
+    with pytest.raises((RuntimeError, TypeError, ValueError), match=r"(?i)restore"):
+        act(model)
+    assert_agree(model.to(DEVICE).float(), reference)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"budget": BLOCK - 1}, ValueError, r"16,639 bytes, but the block 'layers.0' \(Layer\) alone needs 16,640"),
+        ({"budget": "6G"}, ValueError, "'6GiB'"),
+        ({"budget": -1}, ValueError, "budget"),
+        ({"budget": float("nan")}, ValueError, "budget"),
+        ({"budget": True}, TypeError, "budget"),
+        ({"blocks": [nn.Conv2d]}, ValueError, "Conv2d"),
+        ({"blocks": [Layer()]}, TypeError, "classes"),
+        ({"checkpoint": 3}, TypeError, "checkpoint"),
+        ({"device": "meta"}, ValueError, "meta"),
+        ({"device": "sim:99"}, RuntimeError, "sim:99"),
+    ],
+)
+def test_bad_arguments_leave_the_model_alone(options, error, message):
+    model = Stack()
+    reference = copy.deepcopy(model)
+    with pytest.raises(error, match=message):
+        ferry.offload(model, **{"device": DEVICE, **options})
+    assert all(weight.is_cpu and weight.requires_grad for weight in model.parameters())
+    assert_agree(model, reference)
+
+
+@pytest.mark.parametrize(
+    ("text", "nbytes"),
+    [("6GiB", 6 << 30), (" 1.5 GB", 1_500_000_000), ("800mib", 800 << 20), ("4096", 4096), (2e9, 2_000_000_000)],
+)
+def test_budgets_are_read_as_bytes(text, nbytes):
+    assert parse_budget(text) == nbytes

@@ -1,0 +1,198 @@
+"""Models that do unusual things with their weights still compute with the right ones."""
+
+import pytest
+import torch
+from offload_models import BLOCK, DEVICE, WIDTH, Layer, Stack, allocated, assert_agree, offloaded, sample
+from torch import nn
+
+import torchferry as ferry
+
+
+class ReadsItsChildren(Stack):
+    def forward(self, x):
+        for layer in self.layers:
+            weight, bias = layer.linear.weight, layer.linear.bias
+            halves = weight.to(x.device).reshape(WIDTH, -1).t().chunk(2)
+            x = torch.tanh(nn.functional.linear(x, weight, bias) + x @ torch.cat(halves) + weight.data[3])
+        return x
+
+
+class KeepsViews(Layer):
+    def forward(self, x):
+        self.kept = getattr(self, "kept", self.linear.weight.t())
+        return x @ self.kept
+
+
+class ReturnsViews(Stack):
+    class Table(Layer):
+        def forward(self, x):
+            return self.linear.weight[:2], {"deep": [self.linear.bias]}
+
+    def __init__(self):
+        super().__init__(layer=self.Table)
+
+    def forward(self, x):
+        views = [layer(x) for layer in self.layers]
+        return x + sum(rows * rest["deep"][0] for rows, rest in views)
+
+
+class CallsOthers(Layer):
+    def forward(self, x, depth=2):
+        if depth:
+            x = self.others[0](self(x, depth - 1), 0)
+        return super().forward(x)
+
+
+def reentrant():
+    model = Stack(layer=CallsOthers)
+    for index, layer in enumerate(model.layers):
+        layer.others = [model.layers[index - 3]]
+    return model
+
+
+class WritesItself(Layer):
+    def forward(self, x):
+        self.linear.weight.data.mul_(0.5)
+        return super().forward(x)
+
+
+class Recurrent(nn.RNN):
+    def __init__(self):
+        super().__init__(WIDTH, WIDTH)
+
+    def forward(self, x):
+        return super().forward(x)[0]
+
+
+class LooseParameters(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weights = nn.ParameterList(torch.randn(WIDTH, WIDTH).t() / 8 for _ in range(8))
+        self.empty = nn.Parameter(torch.empty(0))
+        self.in_a_plain_list = list(self.weights)
+
+    def forward(self, x):
+        for weight in self.in_a_plain_list:
+            x = x @ weight
+        return x
+
+
+def parametrized():
+    return nn.Sequential(*(nn.utils.parametrizations.weight_norm(nn.Linear(WIDTH, WIDTH)) for _ in range(8)))
+
+
+def attention():
+    layer = nn.TransformerEncoderLayer(WIDTH, 2, 16, dropout=0)
+    return nn.TransformerEncoder(layer, 4, enable_nested_tensor=False)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+@pytest.mark.parametrize(
+    ("build", "options"),
+    [
+        (ReadsItsChildren, {}),
+        (lambda: Stack(layer=KeepsViews), {}),
+        (ReturnsViews, {}),
+        (reentrant, {"slots": 1}),
+        (lambda: Stack(layer=Recurrent), {"slots": 4}),
+        (LooseParameters, {}),
+        (parametrized, {}),
+        (attention, {"slots": 5}),
+        (attention, {"slots": 5, "blocks": [nn.Linear, nn.MultiheadAttention]}),
+    ],
+)
+def test_the_result_is_the_cpus(build, options, mode):
+    model, reference = offloaded(build().eval(), **options)
+    with mode():
+        assert_agree(model, reference, runs=3)
+
+
+@pytest.mark.parametrize("build", [ReadsItsChildren, ReturnsViews, reentrant, lambda: Stack(layer=Recurrent)])
+def test_no_weight_stays_behind_on_the_device(build):
+    model, reference = offloaded(build(), 4)
+    before = allocated()
+    assert_agree(model, reference)
+    assert allocated() == before
+
+
+def test_an_output_that_is_a_view_is_a_clone_of_that_part():
+    model, reference = offloaded(ReturnsViews())
+    rows = model.layers[0](sample())[0]
+    model(sample())
+    assert rows.untyped_storage().nbytes() == rows.nbytes
+    assert torch.equal(rows.cpu(), reference.layers[0].linear.weight[:2])
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_block_may_change_its_own_weights(mode):
+    model, reference = offloaded(Stack(layer=WritesItself))
+    with mode():
+        for _ in range(3):
+            assert_agree(model, reference, runs=1)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.layers[0].linear.weight.mul_(2),
+        lambda model: model.layers[0].linear.weight.data[3:5].zero_(),
+        lambda model: nn.init.eye_(model.layers[1].linear.weight),
+        lambda model: setattr(model.layers[0].linear.bias, "data", model.layers[5].linear.bias.clone()),
+        lambda model: [tensor.neg_() for tensor in model.state_dict().values()],
+        lambda model: model.load_state_dict({name: -tensor for name, tensor in model.state_dict().items()}),
+    ],
+)
+def test_a_change_from_outside_counts(change, small_slabs):
+    model, reference = offloaded(Stack(), 3)
+    assert_agree(model, reference)
+    change(model), change(reference)
+    assert_agree(model, reference)
+    torch.testing.assert_close(ferry.restore(model).state_dict(), reference.state_dict(), rtol=0, atol=0)
+
+
+def test_autocast_serves_no_stale_cast():
+    model, reference = offloaded(Stack())
+    x = sample()
+    with torch.autocast("cpu", torch.bfloat16):
+        expected = reference(x)
+    with torch.autocast("sim", torch.bfloat16), torch.enable_grad():
+        for _ in range(2):
+            torch.testing.assert_close(model(x).cpu(), expected)
+
+
+def test_hooks_and_keyword_arguments_see_the_real_weights():
+    model, seen = Stack(), []
+    model.layers[2].register_forward_pre_hook(lambda layer, args: seen.append(layer.linear.weight.sum().item()))
+    model.layers[2].linear.register_forward_hook(lambda linear, args, output: output + linear.bias)
+    model, reference = offloaded(model)
+    assert_agree(model, reference, runs=1)
+    assert seen[0] == seen[1]
+    assert_agree(model.layers[4], reference.layers[4], scale=torch.full((WIDTH,), 2.0))
+
+
+def test_a_parameter_subclass_stays_resident_and_keeps_its_class():
+    class Tagged(nn.Parameter):
+        pass
+
+    model = Stack()
+    tagged = model.layers[0].linear.weight = Tagged(torch.randn(WIDTH, WIDTH))
+    with pytest.raises(ValueError, match=r"cannot be streamed, such as 'layers.0.linear.weight'"):
+        ferry.offload(model, DEVICE, budget=BLOCK)
+    model, reference = offloaded(model, 3)
+    assert_agree(model, reference)
+    assert ferry.restore(model).layers[0].linear.weight is tagged
+    assert type(tagged) is Tagged and tagged.is_cpu and tagged.requires_grad
+
+
+@pytest.mark.parametrize("slots", [2, 8])
+@pytest.mark.parametrize("thawed", [False, True])
+def test_a_backward_pass_is_an_error(slots, thawed):
+    model, reference = offloaded(Stack(), slots)
+    before = allocated()
+    model.requires_grad_(thawed)
+    with torch.enable_grad():
+        loss = model(sample().requires_grad_(not thawed)).sum()
+    assert allocated() - before < BLOCK
+    with pytest.raises(RuntimeError, match="backward pass cannot run through offloaded weights"):
+        loss.backward()
+    assert_agree(model, reference)
