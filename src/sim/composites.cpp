@@ -1,4 +1,5 @@
 // Operators that torch picks for an accelerator and for which the CPU's kernel is missing or will not do.
+#include <ATen/ops/histc.h>
 #include <ATen/ops/native_dropout_native.h>
 
 #include "sim/backend.h"
@@ -32,6 +33,13 @@ std::tuple<at::Tensor, at::Tensor> gru_cell(const at::Tensor& input_gates, const
   return {hidden.sub(candidate).mul(update).add(candidate), hidden.new_empty({0})};
 }
 
+// CUDA's kernel counts integers too, and mixtures of experts rely on that.
+at::Tensor histc_of_any_dtype(const at::Tensor& values, int64_t bins, const at::Scalar& min, const at::Scalar& max) {
+  const at::Tensor floats = values.is_floating_point() ? values : values.to(at::kDouble);
+  at::Tensor counts = floats.new_empty({0});
+  return at::histc_out(counts, floats, bins, min, max).to(values.scalar_type());
+}
+
 }  // namespace
 
 void register_composites(torch::Library& aten) {
@@ -42,6 +50,7 @@ void register_composites(torch::Library& aten) {
   }
   // It takes no generator, so on aliases it would draw from the host's. On sim tensors it draws from the device's.
   aten.impl("native_dropout", TORCH_FN(at::native::native_dropout_cpu));
+  aten.impl("histc", TORCH_FN(histc_of_any_dtype));
 }
 
 }  // namespace ferry::sim
