@@ -65,9 +65,7 @@ def main() -> int:
     x = torch.randn(1, WIDTH, device=DEVICE)
     pinned = torch.empty(BLOCK_BYTES, dtype=torch.uint8).pin_memory()
     copy = modelled_ms(lambda: [pinned.to(DEVICE, non_blocking=True) for _ in range(BLOCKS)])
-    print(
-        f"Modelled ms for {BLOCKS} blocks of {BLOCK_BYTES / 2**20:.1f} MiB, with room for two; {ferry.sim.configure()}\n"
-    )
+    print(f"Modelled ms for {BLOCKS} blocks of {BLOCK_BYTES / 2**20:.1f} MiB in two slots; {ferry.sim.configure()}\n")
     print("| Copy | Compute | `ferry.offload` | Over the larger | `accelerate.cpu_offload` | Saving |")
     print("|---|---|---|---|---|---|")
     missed = False

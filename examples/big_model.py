@@ -30,7 +30,7 @@ def main() -> None:
 
     def generate(model: PreTrainedModel) -> list[int]:
         settings = {"max_new_tokens": options.tokens, "do_sample": False, "pad_token_id": tokenizer.eos_token_id}
-        return model.generate(**inputs, **settings)[0].tolist()
+        return model.generate(**ferry.to(inputs, model.device), **settings)[0].tolist()
 
     def show(label: str, model: PreTrainedModel) -> None:
         tokens = generate(model)

@@ -88,11 +88,12 @@ Residency plan_residency(std::span<const size_t> unit_bytes, std::span<const std
   sizes.erase(std::unique(sizes.begin(), sizes.end()), sizes.end());
 
   // The smaller the slots, the more stays resident. So an outsized block, such as an embedding, is kept if it can be.
-  for (auto slot = sizes.rbegin(); slot != sizes.rend(); ++slot) {
+  std::ranges::reverse(sizes);
+  for (const size_t slot : sizes) {
     ResidencyPlanner planner = all_streamed;
-    planner.keep_blocks_above(*slot);
-    if (planner.kept_bytes() + 2 * *slot > budget) continue;
-    planner.fill(budget - 2 * *slot, *slot);
+    planner.keep_blocks_above(slot);
+    if (planner.kept_bytes() + 2 * slot > budget) continue;
+    planner.fill(budget - 2 * slot, slot);
     return {planner.resident(), std::min(budget - planner.kept_bytes(), planner.streamed_bytes())};
   }
 

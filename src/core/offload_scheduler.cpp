@@ -224,6 +224,11 @@ void WeightScheduler::write(size_t unit, size_t weight, const at::Tensor& values
   store_->write(unit, weight, values);
 }
 
+void WeightScheduler::drain() {
+  const Lock held = lock();
+  if (table_) loader_->drain();
+}
+
 void WeightScheduler::invalidate(size_t unit) {
   const Lock held = lock();
   if (const SlotTable::Slot slot = table_ ? table_->find(unit) : nullptr) SlotTable::invalidate(*slot);

@@ -36,6 +36,8 @@ class WeightScheduler {
   at::Tensor read(size_t unit, size_t weight);
   // Replaces a weight with a CPU tensor. The host waits for the loads in flight.
   void write(size_t unit, size_t weight, const at::Tensor& values);
+  // The host waits for the loads in flight.
+  void drain();
   // Has the next loan of the unit load it again.
   void invalidate(size_t unit);
   // After `close`, frees the host memory of earlier units.

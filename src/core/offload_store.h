@@ -8,7 +8,7 @@
 
 namespace ferry::core {
 
-inline constexpr size_t kLargestSlab = size_t{256} << 20;
+inline constexpr size_t kLargestSlab = size_t{256} << 20U;
 
 struct UnitSpec {
   std::vector<at::Tensor> weights;  // dense, not empty, and read only for their shapes, strides and dtypes

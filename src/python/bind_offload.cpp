@@ -117,6 +117,7 @@ void bind_offload(py::module_& module) {
       .def("open", &WeightScheduler::open, without_gil)
       .def("close", &WeightScheduler::close, without_gil)
       .def("end_pass", &WeightScheduler::end_pass, without_gil)
+      .def("drain", &WeightScheduler::drain, without_gil)
       .def("invalidate", &WeightScheduler::invalidate, without_gil)
       .def("discard_before", &WeightScheduler::discard_before, without_gil)
       .def("read", read_weight)

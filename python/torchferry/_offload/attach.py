@@ -105,8 +105,8 @@ def _carry_out(attachment: Attachment, inventory: Inventory, layout: Layout, pla
     if plan.units:
         shared.streamer = Streamer(layout.main_device, inventory, plan.units, attachment.running)
         attachment.on_undo(shared.streamer.return_weights)
+        shared.streamer.take_weights()  # first, since they may be what fills the device
         shared.streamer.scheduler.open(plan.slot_bytes)
-        shared.streamer.take_weights()
 
 
 def _take_over(attachment: Attachment, module: nn.Module, shared: Shared, route: Route) -> None:

@@ -52,24 +52,28 @@ class BlockFinder:
     def _is_block(self, module: nn.Module, is_root: bool, listed: bool) -> bool:
         if not is_callable(module):
             return False
-        if self._matches(module) or not any(map(self._bytes, module.children())):
+        if self._matches(module) or not self._is_composite(module):
             return True
         if is_root or any(map(self._matches, module.modules())):
             return False
         two_fit = 2 * self._bytes(module) <= self._budget
-        holds_stack = any(map(self._is_stack, module.modules()))
+        stacked = [layer for inner in module.modules() for layer in self._like_layers(inner)]
         if listed:
-            return two_fit or not holds_stack
-        if holds_stack:
+            # To split a block into single layers, with a copy for each, is a last resort.
+            fits = two_fit if any(map(self._is_composite, stacked)) else self._bytes(module) <= self._budget
+            return fits or not stacked
+        if stacked:
             return False
         # A module with weights of its own tends to read its children's too, as nn.MultiheadAttention does.
         has_own = any(True for _ in module.parameters(recurse=False))
         return two_fit or (has_own and not any(isinstance(inner, _LISTS) for inner in module.modules()))
 
-    def _is_stack(self, module: nn.Module) -> bool:
-        """Whether the module is a list of like layers. The two linear layers of a perceptron are not."""
-        if not isinstance(module, _LISTS):
-            return False
-        repeats = Counter(type(child) for child in module.children() if self._bytes(child))
-        most = max(repeats.values(), default=0)
-        return most >= 3 or (most == 2 and (len(module) == 2 or not is_callable(module)))
+    def _is_composite(self, module: nn.Module) -> bool:
+        return any(map(self._bytes, module.children()))
+
+    def _like_layers(self, module: nn.Module) -> list[nn.Module]:
+        """The elements of a list whose class repeats in it. The two linear layers of a perceptron do not count."""
+        layers = [child for child in module.children() if self._bytes(child)] if isinstance(module, _LISTS) else []
+        repeats = Counter(map(type, layers))
+        in_a_chain = is_callable(module)
+        return [layer for layer in layers if repeats[type(layer)] > 1 + (in_a_chain and not self._is_composite(layer))]

@@ -37,4 +37,5 @@ def free_memory(device: torch.device) -> int | None:
     backend = getattr(torch, device.type, None)
     if backend is None or not hasattr(backend, "mem_get_info"):
         return None
-    return int(backend.mem_get_info(device)[0] + backend.memory_reserved(device) - backend.memory_allocated(device))
+    free, total = backend.mem_get_info(device)
+    return max(0, int(min(free + backend.memory_reserved(device), total) - backend.memory_allocated(device)))

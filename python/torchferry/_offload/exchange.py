@@ -13,6 +13,7 @@ class Exchange:
     """Turns `parameter` into `stand_in` until `undo`. The original, with its gradient and hooks, is put aside."""
 
     def __init__(self, parameter: torch.Tensor, stand_in: torch.Tensor) -> None:
+        torch.clear_autocast_cache()  # its references to the parameter would prevent the swap
         swap(parameter, stand_in)
         self._parameter = parameter
         self._original = stand_in
@@ -30,4 +31,5 @@ class Exchange:
         if values is not None:
             with torch.inference_mode(self._original.is_inference()):
                 self._original.data = values.clone() if self._original.is_inference() else values
+        torch.clear_autocast_cache()
         swap(self._parameter, self._original)

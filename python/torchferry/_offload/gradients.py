@@ -24,7 +24,9 @@ class _RefuseGradient(torch.autograd.Function):
     def forward(ctx: Any, values: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
         return values.detach()
 
-    backward = staticmethod(_refuse)
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> NoReturn:
+        _refuse()
 
 
 def refuse_gradient(values: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:

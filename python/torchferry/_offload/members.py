@@ -1,6 +1,6 @@
 """Members that an offloaded model's modules get in the place of torch's own."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import chain
 from typing import Any, NoReturn
 
@@ -25,11 +25,11 @@ class ParameterTable(dict[str, Any]):
     def get(self, name: str, default: Any = None, /) -> Any:
         return self[name] if name in self else default  # noqa: SIM401
 
-    def values(self) -> Iterator[Any]:  # type: ignore[override]
-        return (self[name] for name in self)
+    def values(self) -> list[Any]:  # type: ignore[override]
+        return [self[name] for name in self]
 
-    def items(self) -> Iterator[tuple[str, Any]]:  # type: ignore[override]
-        return ((name, self[name]) for name in self)
+    def items(self) -> list[tuple[str, Any]]:  # type: ignore[override]
+        return [(name, self[name]) for name in self]
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise TypeError(

@@ -184,6 +184,7 @@ class Streamer:
                 values = read_tensor(self._inventory.checkpoint, weight.entry.key, weight.like, private=True)
                 tensor, watched = values.to(weight.like.dtype), None
             else:
+                self.scheduler.drain()  # the caller may write to the slab
                 watched = self.scheduler.read(weight.unit, weight.index)
                 tensor = watched.detach()
         self.exports[weight] = (weakref.ref(tensor), watched, tensor._version)

@@ -16,7 +16,7 @@ enum class WeightsFrom { PinnedSlabs, PageableSlabs, Reader };
 class OffloadScheduler : public testing::TestWithParam<WeightsFrom> {
  protected:
   static constexpr size_t kUnits = 6;
-  static constexpr size_t kSlotBytes = size_t{24} << 10;
+  static constexpr size_t kSlotBytes = size_t{24} * 1024;
 
   static at::Tensor values_of(size_t unit, size_t weight) {
     const auto first = static_cast<int64_t>(100000 * unit + 10000 * weight);

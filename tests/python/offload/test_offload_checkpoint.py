@@ -1,3 +1,4 @@
+import gc
 import json
 import threading
 import weakref
@@ -5,7 +6,7 @@ from collections.abc import Mapping
 
 import pytest
 import torch
-from offload_models import BLOCK, DEVICE, WIDTH, Stack, allocated, assert_agree, on_meta, sample
+from offload_models import BLOCK, DEVICE, WIDTH, Stack, assert_agree, on_meta, sample
 from torch import nn
 
 import torchferry as ferry
@@ -112,10 +113,12 @@ def test_a_lazy_mapping_is_read_ahead_and_never_held_whole(reference):
     assert checkpoint.most_alive <= 2 * BLOCK
 
 
-@pytest.mark.parametrize("end", ["restore", "drop"])
-def test_nothing_reads_the_checkpoint_once_the_model_is_done_with(reference, end):
+@pytest.mark.parametrize("end", ["restore", "drop", "write"])
+def test_whatever_changes_the_store_waits_for_the_reader(reference, end):
     checkpoint, reading, finished = Lazy(reference), threading.Event(), threading.Event()
-    models = [from_checkpoint(checkpoint)]
+    models = [on_meta(Stack)]
+    models[0].layers[5] = Stack(1).layers[0]
+    ferry.offload(models[0], DEVICE, budget=2 * BLOCK, checkpoint=checkpoint)
 
     def read_slowly(name):
         if name == "layers.1.linear.bias":
@@ -126,7 +129,13 @@ def test_nothing_reads_the_checkpoint_once_the_model_is_done_with(reference, end
     checkpoint.on_read = read_slowly
     models[0].layers[0](sample())
     assert reading.wait(10)
-    ferry.restore(models[0]) if end == "restore" else (models.clear(), allocated())
+    if end == "restore":
+        ferry.restore(models[0])
+    elif end == "write":
+        models[0].layers[5].linear.bias.copy_(torch.zeros(WIDTH))
+    else:
+        models.clear()
+        gc.collect()
     assert finished.is_set()
 
 

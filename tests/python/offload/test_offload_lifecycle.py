@@ -57,6 +57,23 @@ def test_a_model_made_in_inference_mode_is_offloaded_and_restored():
     assert_agree(ferry.restore(model), reference)
 
 
+def test_a_model_is_offloaded_between_a_forward_and_its_backward_under_autocast():
+    model = Stack()
+    with torch.enable_grad(), torch.autocast("cpu"):
+        loss = model(sample()).sum()
+        ferry.restore(ferry.offload(model, DEVICE, budget=3 * BLOCK))
+    loss.backward()
+    assert all(weight.grad is not None for weight in model.parameters())
+
+
+def test_a_buffer_that_a_forward_makes_comes_back_too():
+    model = Stack()
+    model.register_buffer("last", None)
+    model.register_forward_hook(lambda module, args, output: setattr(module, "last", output))
+    output = offloaded(model)[0](sample())
+    assert torch.equal(ferry.restore(model).last, output.cpu())
+
+
 def test_a_compiled_model_runs():
     model, reference = offloaded(Stack(3))
     assert_agree(torch.compile(model, backend="eager"), reference)

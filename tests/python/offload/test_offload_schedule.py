@@ -158,9 +158,19 @@ def test_threads_take_turns_with_a_single_slot():
     assert torch.sim.max_memory_allocated(DEVICE) - before < 2 * BLOCK
 
 
-def test_nested_lists_are_split_into_their_layers():
-    model, reference = offloaded(Stack(2, lambda: Stack(4)))
+@pytest.mark.parametrize(
+    "stage",
+    [
+        lambda: Stack(4),
+        lambda: nn.Sequential(Stack(2), Stack(2)),
+        lambda: nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(4))),
+    ],
+)
+def test_nested_lists_are_split_into_their_layers(stage):
+    model, reference = offloaded(Stack(2, stage))
     assert_agree(model, reference)
+    x = sample().to(DEVICE)
+    assert counted(lambda: model(x))["h2d"] == 8
 
 
 @pytest.mark.parametrize("blocks", [nn.Linear, "Linear", [nn.Linear, "Missing"]])

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from offload_models import DEVICE
+from offload_models import DEVICE, counted
 
 import torchferry as ferry
 
@@ -77,6 +77,13 @@ def test_offload(family, share, inputs_on):
     assert model.device == DEVICE
     torch.testing.assert_close(results(model, family, inputs_on), expected)
     torch.testing.assert_close(results(ferry.restore(model), family), expected)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_a_warm_forward_sends_no_weight_twice(family):
+    model, tokens = build(family), torch.tensor([[5, 6, 7]], device=DEVICE)
+    ferry.offload(model, DEVICE, budget=share_of(model, 0.6))(tokens)
+    assert 0 < counted(lambda: model(tokens))["bytes"] <= share_of(model, 1)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "t5", "whisper"])
