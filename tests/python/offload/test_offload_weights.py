@@ -77,6 +77,16 @@ class LooseParameters(nn.Module):
         return x
 
 
+class Experts(Stack):
+    def __init__(self):
+        super().__init__(4)
+        self.router = nn.Linear(WIDTH, 4)
+
+    def forward(self, x):
+        choices = self.router(x).argmax(-1).tolist()
+        return torch.stack([self.layers[choice](row) for choice, row in zip(choices, x, strict=True)])
+
+
 def parametrized():
     return nn.Sequential(*(nn.utils.parametrizations.weight_norm(nn.Linear(WIDTH, WIDTH)) for _ in range(8)))
 
@@ -96,6 +106,8 @@ def attention():
         (reentrant, {"slots": 1}),
         (lambda: Stack(layer=Recurrent), {"slots": 4}),
         (LooseParameters, {}),
+        (lambda: Stack(3, Experts), {}),
+        (lambda: Stack(3, Experts), {"slots": 9}),
         (parametrized, {}),
         (attention, {"slots": 5}),
         (attention, {"slots": 5, "blocks": [nn.Linear, nn.MultiheadAttention]}),
