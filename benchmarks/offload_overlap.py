@@ -42,10 +42,10 @@ def modelled_ms(work: Callable[[], object]) -> float:
     """One warm call, from an idle device until all of its streams are idle again."""
     for _ in range(2):
         work()
-    torch.sim.synchronize(DEVICE)
+    torch.accelerator.synchronize(DEVICE)
     start = ferry.sim.now()
     work()
-    torch.sim.synchronize(DEVICE)
+    torch.accelerator.synchronize(DEVICE)
     return ferry.sim.now() - start
 
 

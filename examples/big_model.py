@@ -30,17 +30,17 @@ def main() -> None:
 
     def generate(model: PreTrainedModel) -> list[int]:
         settings = {"max_new_tokens": options.tokens, "do_sample": False, "pad_token_id": tokenizer.eos_token_id}
-        return model.generate(**ferry.to(inputs, model.device), **settings)[0].tolist()
+        return list(model.generate(**ferry.to(inputs, model.device), **settings)[0].tolist())
 
     def show(label: str, model: PreTrainedModel) -> None:
         tokens = generate(model)
-        peaks = " + ".join(f"{torch.sim.max_memory_allocated(device) >> 20}" for device in (0, 1))
+        peaks = " + ".join(f"{torch.accelerator.max_memory_allocated(device) >> 20}" for device in (0, 1))
         print(f"{label}, {peaks} MiB on the devices: {tokenizer.decode(tokens)!r}")
         if tokens != expected:
             raise SystemExit("These are not the CPU's tokens.")
         ferry.restore(model)
         for device in (0, 1):
-            torch.sim.reset_peak_memory_stats(device)
+            torch.accelerator.reset_peak_memory_stats(device)
 
     model = AutoModelForCausalLM.from_pretrained(NAME)
     expected = generate(model)
