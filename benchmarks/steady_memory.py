@@ -16,7 +16,7 @@ DEVICE = "sim:0"
 MIB = 1 << 20
 # The pools may still gain a block when threads interleave in a new way. A leak of one batch in a hundred is larger.
 TOLERANCE_MIB = 32
-BATCH = {"image": torch.rand(300_000), "boxes": [torch.rand(n + 1, 4) for n in range(16)]}
+BATCH: dict[str, Any] = {"image": torch.rand(300_000), "boxes": [torch.rand(n + 1, 4) for n in range(16)]}
 
 
 def memory() -> tuple[float, float, float]:

@@ -39,7 +39,7 @@ class Model(nn.Module):
         labels: Labels,
     ) -> torch.Tensor:
         assert (type(views), type(sensors), type(extras), type(labels)) == (tuple, list, dict, Labels)
-        prediction = self.layers(torch.cat([*views, *sensors, extras["position"]], dim=1)).squeeze(1)
+        prediction: torch.Tensor = self.layers(torch.cat([*views, *sensors, extras["position"]], dim=1)).squeeze(1)
         return (labels.weight * (prediction - labels.target).square()).mean()
 
 
@@ -64,7 +64,8 @@ def join_group() -> torch.device:
 def devices_with_a_context(device: torch.device) -> list[int]:
     if device.type == "sim":
         return ferry.sim.contexts()
-    return [index for index in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(index)]
+    has_context = vars(torch._C)["_cuda_hasPrimaryContext"]  # only a CUDA build has it
+    return [index for index in range(torch.cuda.device_count()) if has_context(index)]
 
 
 def main() -> None:

@@ -6,3 +6,4 @@ set -euo pipefail
 python -m pytest -q --ferry-check tests/python --ignore tests/python/sim -m "not subprocess"
 python -m pytest -q --ferry-check tests/device --backend sim
 python -m torchferry check examples/digits.py --epochs 1
+python -m torchferry check examples/big_model.py --tokens 3

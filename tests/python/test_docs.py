@@ -15,7 +15,8 @@ def script_of(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
 
 
-PAGES = [page for page in sorted([ROOT / "README.md", *ROOT.glob("docs/*.md")]) if script_of(page)]
+RACY_PAGE = ROOT / "docs" / "checker.md"
+PAGES = [page for page in sorted({ROOT / "README.md", *ROOT.glob("docs/*.md")} - {RACY_PAGE}) if script_of(page)]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -24,6 +25,14 @@ def test_the_examples_run(page, tmp_path):
     script.write_text(script_of(page))
     finished = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True, check=False)
     assert finished.returncode == 0, finished.stderr
+
+
+def test_the_racy_example_gets_the_report_that_its_page_shows(tmp_path):
+    (tmp_path / "race.py").write_text(script_of(RACY_PAGE))
+    command, shown = re.search(r"^\$ python (.*?)\n\.\.\.\n(.*?)^```", RACY_PAGE.read_text(), re.M | re.S).groups()
+    finished = subprocess.run([sys.executable, *command.split()], cwd=tmp_path, capture_output=True, text=True)
+    assert finished.returncode == 1
+    assert shown in finished.stderr
 
 
 def test_links_lead_somewhere():

@@ -124,8 +124,9 @@ def test_ddp_makes_one_copy_and_does_not_wait(ddp, way):
     assert [(tensor.device, tensor[0].item()) for tensor in moved] == [(SIM, index) for index in range(6)]
 
 
-def test_the_ddp_example(run_python):
+@pytest.mark.subprocess
+def test_the_ddp_example_runs_clean_under_the_checker(run_python):
     example = Path(__file__).parents[3] / "examples" / "ddp.py"
     launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", "--master-port={port}"]
-    output = run_python(*launch, example)
+    output = run_python(*launch, "-m", "torchferry", "check", example)
     assert output.count("gradients equal a single process's") == 2
