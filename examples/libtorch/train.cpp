@@ -2,7 +2,7 @@
 #include <ferry/ferry.h>
 #include <torch/cuda.h>
 #include <torch/data/dataloader.h>
-#include <torch/data/datasets/base.h>
+#include <torch/data/datasets.h>
 #include <torch/data/transforms/stack.h>
 #include <torch/nn/modules/linear.h>
 #include <torch/optim/sgd.h>
@@ -16,7 +16,7 @@ constexpr int64_t kFeatures = 16;
 constexpr int64_t kClasses = 4;
 
 // Points around one centre for each class.
-class Blobs : public torch::data::Dataset<Blobs> {
+class Blobs : public torch::data::datasets::Dataset<Blobs> {
  public:
   torch::data::Example<> get(size_t index) override {
     const auto row = static_cast<int64_t>(index);
