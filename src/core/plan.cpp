@@ -29,21 +29,20 @@ class Planner {
   void add(const Leaf& leaf, uint32_t index) {
     const at::Tensor& tensor = *leaf.tensor;
     if (leaf.settled || !tensor.defined()) return plan_.kept.push_back(index);
-    const c10::Device source = tensor.device();
+    if (tensor.device() != source_) turn_to(tensor.device());
     Item item{&tensor, 0, 0, index, moved_dtype(leaf), tensor.scalar_type()};
-    if (source == target_) {
+    if (source_ == target_) {
       if (item.dtype == item.wire && !options_.snapshot) return plan_.kept.push_back(index);
       return plan_.plain.push_back(item);
     }
-    const Terrain::Access access = access_from(source);
-    const bool ordered_upload = source.is_cpu() && options_.pinned == PinnedRead::InStreamOrder;
-    if (access == Terrain::Access::Plain) return plan_.plain.push_back(item);
-    if (access == Terrain::Access::Capturing)
+    const bool ordered_upload = source_.is_cpu() && options_.pinned == PinnedRead::InStreamOrder;
+    if (access_ == Terrain::Access::Plain) return plan_.plain.push_back(item);
+    if (access_ == Terrain::Access::Capturing)
       return (target_.is_cpu() ? plan_.plain : plan_.non_blocking).push_back(item);
     if (!is_plain_data(tensor)) return (ordered_upload ? plan_.non_blocking : plan_.plain).push_back(item);
-    if (tensor.numel() == 0) return crossing_from(source).empty.push_back(item);
+    if (tensor.numel() == 0) return current_crossing().empty.push_back(item);
 
-    if (source.is_cpu()) {
+    if (source_.is_cpu()) {
       add_upload(item);
     } else if (target_.is_cpu()) {
       add_download(item);
@@ -60,7 +59,7 @@ class Planner {
     if (options_.pinned == PinnedRead::InStreamOrder && terrain_.is_pinned(tensor)) {
       return plan_.non_blocking.push_back(item);
     }
-    Crossing& crossing = crossing_from(tensor.device());
+    Crossing& crossing = current_crossing();
     if (options_.pinned == PinnedRead::AfterQueuedWork && !crossing.has_pinned) {
       crossing.has_pinned = terrain_.is_pinned(tensor);
     }
@@ -73,7 +72,7 @@ class Planner {
   }
 
   void add_download(Item& item) {
-    Crossing& crossing = crossing_from(item.source->device());
+    Crossing& crossing = current_crossing();
     if (bytes_as(item, item.wire) < large_bytes_) return coalesce(crossing, sent_as(item, item.wire));
     crossing.large.push_back(sent_as(item, narrower(item)));
   }
@@ -82,7 +81,7 @@ class Planner {
     if (item.dtype != item.wire || !item.source->is_non_overlapping_and_dense()) {
       return plan_.non_blocking.push_back(item);
     }
-    Crossing& crossing = crossing_from(item.source->device());
+    Crossing& crossing = current_crossing();
     if (sent_as(item, item.wire).bytes < large_bytes_) return coalesce(crossing, item);
     crossing.large.push_back(item);
   }
@@ -99,34 +98,34 @@ class Planner {
     return item;
   }
 
-  void coalesce(Crossing& crossing, Item& item) const {
+  void coalesce(Crossing& crossing, const Item& item) const {
     if (crossing.groups.empty() || align_up(crossing.groups.back().bytes) + item.bytes > terrain_.block_bytes) {
       const size_t likely = terrain_.block_bytes / align_up(item.bytes);
       crossing.groups.emplace_back().items.reserve(std::min(leaves_ - item.leaf, likely));
     }
     Group& group = crossing.groups.back();
-    item.offset = align_up(group.bytes);
-    group.bytes = item.offset + item.bytes;
-    group.items.push_back(item);
+    const size_t offset = align_up(group.bytes);
+    group.bytes = offset + item.bytes;
+    // Field by field: to copy a struct whole, just after its fields were written, stalls the processor.
+    group.items.emplace_back(item.source, item.bytes, offset, item.leaf, item.dtype, item.wire);
   }
 
-  Crossing& crossing_from(c10::Device source) {
+  Crossing& current_crossing() {
     for (Crossing& crossing : plan_.crossings) {
-      if (crossing.source == source) return crossing;
+      if (crossing.source == source_) return crossing;
     }
-    return plan_.crossings.emplace_back(source);
+    return plan_.crossings.emplace_back(source_);
   }
 
-  Terrain::Access access_from(c10::Device source) {
-    if (source != last_source_) {
-      using enum Terrain::Access;
-      const auto access = [this](c10::Device device) { return device.is_cpu() ? Fast : terrain_.access(device); };
-      const bool mixed = !source.is_cpu() && !target_.is_cpu() && source.type() != target_.type();
-      const Terrain::Access there = mixed ? Plain : access(target_);
-      last_access_ = there == Fast ? access(source) : there;
-      last_source_ = source;
-    }
-    return last_access_;
+  // Leaves come in runs from one device, and the terrain is asked once for each run that has to move.
+  void turn_to(c10::Device source) {
+    source_ = source;
+    if (source == target_) return;
+    using enum Terrain::Access;
+    const auto access = [this](c10::Device device) { return device.is_cpu() ? Fast : terrain_.access(device); };
+    const bool mixed = !source.is_cpu() && !target_.is_cpu() && source.type() != target_.type();
+    const Terrain::Access there = mixed ? Plain : access(target_);
+    access_ = there == Fast ? access(source) : there;
   }
 
   Plan& plan_;
@@ -135,8 +134,8 @@ class Planner {
   const Terrain& terrain_;
   const size_t leaves_;
   const size_t large_bytes_;
-  std::optional<c10::Device> last_source_;
-  Terrain::Access last_access_ = Terrain::Access::Plain;
+  c10::Device source_ = target_;  // of the leaf in hand
+  Terrain::Access access_ = Terrain::Access::Plain;
 };
 
 }  // namespace

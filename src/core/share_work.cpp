@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 
 #include "core/process.h"
 
@@ -12,6 +13,17 @@ namespace ferry::core {
 namespace {
 
 constexpr int kMostHelpers = 3;  // four threads fill memory about as fast as a link drains it
+
+// To sleep and be woken takes about this long, and would happen twice for each block of a large tensor.
+constexpr std::chrono::microseconds kLongestSpin{50};
+
+std::atomic<uint64_t> calls_for_help{0};
+
+void spin_until(c10::function_ref<bool()> is_over) {
+  const auto deadline = std::chrono::steady_clock::now() + kLongestSpin;
+  while (!is_over() && std::chrono::steady_clock::now() < deadline) {
+  }
+}
 
 struct Crew {
   Birthplace birthplace;
@@ -38,6 +50,13 @@ struct SharedWork {
     }
   }
 
+  // The next block usually follows at once.
+  void help_and_linger() {
+    const uint64_t calls = calls_for_help;
+    take_part();
+    spin_until([calls] { return calls_for_help != calls; });
+  }
+
   const size_t count;
   const c10::function_ref<void(size_t)> work;
   std::atomic<size_t> next{0};
@@ -50,10 +69,12 @@ void share_work(size_t count, c10::function_ref<void(size_t)> work) {
   const auto shared = std::make_shared<SharedWork>(count, work);
   const int wanted = std::min({kMostHelpers, at::get_num_threads() - 1, static_cast<int>(count / 4)});
   try {
-    for (int helper = 0; helper < wanted; ++helper) helpers().run([shared] { shared->take_part(); });
+    for (int helper = 0; helper < wanted; ++helper) helpers().run([shared] { shared->help_and_linger(); });
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): without threads, the caller does it all
   }
+  ++calls_for_help;
   shared->take_part();
+  spin_until([&] { return shared->unfinished == 0; });
   for (uint32_t left = shared->unfinished; left > 0; left = shared->unfinished) shared->unfinished.wait(left);
 }
 

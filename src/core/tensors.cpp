@@ -9,16 +9,55 @@
 
 #include "core/aliases.h"
 #include "core/counters.h"
-#include "core/recycled.h"
+#include "core/spares.h"
 
 namespace ferry::core {
 namespace {
 
+class ResultStorage final : public c10::StorageImpl, public Recycled<ResultStorage> {
+ public:
+  ResultStorage(size_t bytes, c10::DataPtr memory, c10::Allocator* allocator)
+      : StorageImpl(use_byte_size_t(), static_cast<int64_t>(bytes), std::move(memory), allocator,
+                    /*resizable=*/allocator != nullptr) {}
+};
+
+// An ordinary tensor. It starts as a view does, without a version counter, so that it can take a spare one.
+class ResultTensor final : public c10::TensorImpl, public Recycled<ResultTensor> {
+ public:
+  ResultTensor(c10::Storage&& storage, c10::DispatchKeySet keys, caffe2::TypeMeta dtype, size_t offset)
+      : TensorImpl(VIEW, std::move(storage), keys, dtype) {
+    storage_offset_ = static_cast<int64_t>(offset >> std::countr_zero(dtype.itemsize()));
+    const c10::BackendComponent backend = keys.highestBackendKey();
+    key_set_ = keys | c10::getAutocastRelatedKeySetFromBackend(backend);
+    if (c10::InferenceMode::is_enabled()) return;
+    key_set_ = key_set_ | c10::getAutogradRelatedKeySetFromBackend(backend);
+    version_counter_ = Spares<c10::VariableVersion>::take();
+    if (!version_counter_.enabled()) version_counter_ = c10::VariableVersion(0);
+    if (version_counter_.current_version() != 0) version_counter_.set_version(0);
+  }
+
+  // Views, detached tensors and autograd's saved ones share the counter, and may outlive this tensor.
+  ~ResultTensor() override {
+    if (version_counter_.enabled() && version_counter_.unique()) Spares<c10::VariableVersion>::keep(version_counter_);
+  }
+
+  void take_shape_of(c10::TensorImpl& source) {
+    if (source.dim() < kFewestChannelsLastDims && source.is_contiguous()) {
+      sizes_and_strides_ = source.sizes_and_strides();  // a new tensor's flags say contiguous already
+      numel_ = source.numel();
+    } else if (source.is_non_overlapping_and_dense()) {
+      set_sizes_and_strides(source.sizes(), source.strides());
+    } else {
+      set_sizes_and_strides(source.sizes(), at::infer_dense_strides(source.sizes(), source.strides()));
+    }
+  }
+
+ private:
+  static constexpr int64_t kFewestChannelsLastDims = 4;
+};
+
 c10::Storage make_storage(size_t bytes, c10::DataPtr memory, c10::Allocator* allocator) {
-  using Impl = c10::intrusive_ptr<c10::StorageImpl>;
-  return Impl(c10::make_intrusive<Recycled<c10::StorageImpl>>(c10::StorageImpl::use_byte_size_t(),
-                                                              static_cast<int64_t>(bytes), std::move(memory), allocator,
-                                                              /*resizable=*/allocator != nullptr));
+  return c10::intrusive_ptr<c10::StorageImpl>(c10::make_intrusive<ResultStorage>(bytes, std::move(memory), allocator));
 }
 
 }  // namespace
@@ -47,14 +86,8 @@ c10::Storage borrow_host(const void* memory, size_t bytes) {
 
 at::Tensor shaped_like(const at::Tensor& source, at::ScalarType dtype, c10::Storage storage, c10::DispatchKeySet keys,
                        size_t offset) {
-  const auto type = c10::scalarTypeToTypeMeta(dtype);
-  auto impl = c10::make_intrusive<Recycled<c10::TensorImpl>>(std::move(storage), keys, type);
-  const auto first = static_cast<int64_t>(offset >> std::countr_zero(type.itemsize()));
-  if (source.is_non_overlapping_and_dense()) {
-    impl->set_sizes_and_strides(source.sizes(), source.strides(), first);
-  } else {
-    impl->set_sizes_and_strides(source.sizes(), at::infer_dense_strides(source.sizes(), source.strides()), first);
-  }
+  auto impl = c10::make_intrusive<ResultTensor>(std::move(storage), keys, c10::scalarTypeToTypeMeta(dtype), offset);
+  impl->take_shape_of(*source.unsafeGetTensorImpl());
   return at::Tensor(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim(impl.release()));
 }
 

@@ -19,7 +19,7 @@ void fill(const Group& group, std::byte* staging, const Manifest& manifest) {
     const at::Tensor& source = *item.source;
     manifest.culprit = item.leaf;
     if (item.wire == source.scalar_type() && source.is_non_overlapping_and_dense()) {
-      verbatim.push_back({staging + item.offset, source.const_data_ptr(), item.bytes});
+      verbatim.emplace_back(staging + item.offset, source.const_data_ptr(), item.bytes);
     } else {
       pack_on_host(staging + item.offset, item.wire, source, 0, source.numel());
     }

@@ -4,7 +4,7 @@ namespace ferry::python {
 namespace {
 
 void add_edge(Tree& tree, py::handle key, py::handle value) {
-  tree.edges.push_back({py::reinterpret_borrow<py::object>(key), py::reinterpret_borrow<py::object>(value)});
+  tree.edges.emplace_back(py::reinterpret_borrow<py::object>(key), py::reinterpret_borrow<py::object>(value));
 }
 
 // `sequence` is a list or a tuple. No Python code runs here, so it cannot change meanwhile.

@@ -34,13 +34,13 @@ class Walker {
     if (is_tensor) dtype = core::moved_dtype({&THPVariable_Unpack(object), dtype});
     if (kind == Kind::OwnTo) dtype = at::ScalarType::Undefined;
     const bool is_slot = is_tensor && kind != Kind::TensorSubclass;
-    const Target target = is_slot ? Target{Target::Is::Tensor, static_cast<uint32_t>(tree_.tensors.size())}
-                                  : Target{Target::Is::Node, static_cast<uint32_t>(tree_.nodes.size())};
+    const Target::Is is = is_slot ? Target::Is::Tensor : Target::Is::Node;
+    const auto index = static_cast<uint32_t>(is_slot ? tree_.tensors.size() : tree_.nodes.size());
     if (!sole && policy_.share_repeats) {
-      const auto [seen, is_new] = seen_.emplace(identity(object, dtype), target);
+      const auto [seen, is_new] = seen_.emplace(identity(object, dtype), Target{is, index});
       if (!is_new) return revisit(edge, seen->second, depth);
     }
-    tree_.edges[edge].target = target;
+    tree_.edges[edge].target = {is, index};
     if (is_slot) {
       add_tensor(edge, info, dtype, kind == Kind::ForeignTensor);
     } else {
@@ -107,8 +107,8 @@ class Walker {
   }
 
   void add_tensor(uint32_t edge, const ClassInfo& info, at::ScalarType dtype, bool foreign) {
-    tree_.leaves.push_back({&THPVariable_Unpack(tree_.edges[edge].value.ptr()), dtype});
-    tree_.tensors.push_back({edge, &info, foreign});
+    tree_.leaves.emplace_back(&THPVariable_Unpack(tree_.edges[edge].value.ptr()), dtype);
+    tree_.tensors.emplace_back(edge, &info, foreign);
   }
 
   void add_node(uint32_t edge, const ClassInfo& info, Kind kind, at::ScalarType dtype, int depth) {

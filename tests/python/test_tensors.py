@@ -118,6 +118,30 @@ def test_results_follow_the_callers_modes():
     assert calls["pageable"] == 0 and [(type(t), t.requires_grad) for t in moved] == [(torch.Tensor, False)] * 2
 
 
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize("device", [DEVICE, "cpu"])
+def test_results_dispatch_and_report_their_layout_as_torchs_own(device, inference):
+    def traits(tensor):
+        formats = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
+        layouts = [tensor.is_contiguous(memory_format=layout) for layout in formats]
+        return torch._C._dispatch_keys(tensor).raw_repr(), layouts, tensor.stride(), tensor.numel()
+
+    sources = [torch.ones(shape, device="sim:2") for shape in [(), (0,), (3, 1), (2, 1, 3, 3), (2, 1, 2, 2, 2)]]
+    sources += [torch.ones(2, 3, 4, 5, device="sim:2").to(memory_format=torch.channels_last), sources[2].T]
+    with torch.inference_mode(inference):
+        assert [traits(got) for got in ferry.to(sources, device)] == [traits(source.to(device)) for source in sources]
+
+
+def test_a_version_counter_is_reused_only_when_nothing_shares_it():
+    sources = [numbers() for _ in range(8)]
+    survivors = [result.add_(1).detach() for result in ferry.to(sources, DEVICE)][::2]
+    results = ferry.to(sources, DEVICE)
+    assert [result._version for result in results] == [0] * 8
+    for result in results:
+        result.add_(1).add_(1)
+    assert [survivor._version for survivor in survivors] == [1] * 4
+
+
 def test_gradients_flow_in_both_directions_and_in_forward_mode():
     leaf = numbers().requires_grad_()
     there = ferry.to({"x": leaf, "y": numbers()}, DEVICE, dtype=torch.double)
