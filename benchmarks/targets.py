@@ -99,14 +99,22 @@ def in_place(machine: Machine) -> Iterator[Figure]:
 
 
 def scaling(machine: Machine) -> Iterator[Figure]:
-    counts = (1000, 100_000)
-    batches = {count: features(count, length=16) for count in counts}
-    for suffix, packed in (("", False), (", packed", True)):
-        runs = {str(count): partial(ferry.to, batches[count], machine.device, packed=packed) for count in counts}
-        seconds = medians(runs, machine)
-        few, many = (seconds[str(count)] / count for count in counts)
-        detail = f"{many * 1e9:.0f} ns against {few * 1e9:.0f} ns a leaf at 1,000"
-        yield Figure(f"a leaf among 100,000{suffix}", many / few, 1.5, detail, is_ceiling=True)
+    """One size after the other: in turns, the large batch would scatter the heap and slow the small one down."""
+    movers = {
+        "": partial(ferry.to, device=machine.device),
+        ", packed": partial(ferry.to, device=machine.device, packed=True),
+        ", by hand": peers.movers(machine.device, machine.device)["by hand"],
+    }
+
+    def seconds_a_leaf(count: int) -> dict[str, float]:
+        batch = features(count, length=16)
+        seconds = medians({name: partial(move, batch) for name, move in movers.items()}, machine)
+        return {name: total / count for name, total in seconds.items()}
+
+    few, many = seconds_a_leaf(1000), seconds_a_leaf(100_000)
+    for name in movers:
+        detail = f"{many[name] * 1e9:.0f} ns against {few[name] * 1e9:.0f} ns a leaf at 1,000"
+        yield Figure(f"a leaf among 100,000{name}", many[name] / few[name], 1.5, detail, is_ceiling=True)
 
 
 GROUPS = {"uploads": uploads, "download": download, "in-place": in_place, "scaling": scaling}

@@ -6,8 +6,6 @@
 namespace ferry::core {
 namespace {
 
-constexpr size_t kMostSpares = 4096;  // about 1 MB
-
 std::vector<at::Tensor>& spare_aliases(c10::DispatchKeySet keys) {
   thread_local std::array<std::vector<at::Tensor>, 2> spares;  // they hold no storage
   return spares.at(keys == kHostKeys ? 0 : 1);
@@ -20,12 +18,13 @@ Aliases::Aliases(c10::DispatchKeySet keys, size_t expected) : spares_(spare_alia
   tensors_.reserve(expected);
 }
 
-Aliases::~Aliases() {
+void Aliases::clear() {
   for (at::Tensor& alias : tensors_) {
     if (alias.use_count() > 1 || spares_.size() >= kMostSpares) continue;  // a back end may keep one for later
     alias.unsafeGetTensorImpl()->release_resources();
     spares_.push_back(std::move(alias));
   }
+  tensors_.clear();
 }
 
 at::Tensor& Aliases::add(const Place& place, size_t bytes, caffe2::TypeMeta dtype) {

@@ -13,16 +13,27 @@ namespace {
 class WordCopies {
  public:
   WordCopies(const Lane& lane, size_t count, size_t alignment_bits)
-      : word_(c10::scalarTypeToTypeMeta(widest_word(alignment_bits))), to_(lane.keys, count), from_(lane.keys, count) {}
+      : word_(c10::scalarTypeToTypeMeta(widest_word(alignment_bits))),
+        to_(lane.keys, std::min(count, kLongestList)),
+        from_(lane.keys, std::min(count, kLongestList)) {}
 
+  // May queue the earlier copies.
   void add(const Place& to, const Place& from, size_t bytes) {
+    if (to_.list().size() == kLongestList) queue();
     to_.add(to, bytes, word_);
     from_.add(from, bytes, word_);
   }
 
-  void queue() const { at::_ops::_foreach_copy_::call(to_.list(), from_.list(), /*non_blocking=*/false); }
+  void queue() {
+    at::_ops::_foreach_copy_::call(to_.list(), from_.list(), /*non_blocking=*/false);
+    to_.clear();
+    from_.clear();
+  }
 
  private:
+  // A longer list would outgrow the spare aliases and the CPU's cache, and a kernel takes only a few hundred anyway.
+  static constexpr size_t kLongestList = Aliases::kMostSpares / 2;
+
   static at::ScalarType widest_word(size_t bits) {
     if (bits % 8 == 0) return at::kLong;
     if (bits % 4 == 0) return at::kInt;

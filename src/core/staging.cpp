@@ -151,19 +151,23 @@ class StagingPool {
     return open;
   }
 
+  // The newest one, which is the likeliest to be in the CPU's cache still.
   Position find_complete(const Lane& lane, size_t bytes, bool only_behind_compute) {
-    c10::SmallVector<c10::Stream, 4> running;  // blocks lie in the order of their copies, so one poll a stream will do
-    return std::ranges::find_if(idle_, [&](const Block& block) {
-      if (!suits(*block, lane, bytes) || (only_behind_compute && !block->behind_compute())) return false;
-      if (block->used == 0) return true;
-      if (std::ranges::find(running, block->stream) != running.end()) return false;
-      if (block->last_copy.is_reached()) {
-        block->used = 0;
-        return true;
+    c10::SmallVector<c10::Stream, 4> running;  // blocks lie in the order of their copies, so later ones need no poll
+    auto newest = idle_.end();
+    for (auto position = idle_.begin(); position != idle_.end(); ++position) {
+      StagingBlock& block = **position;
+      if (!suits(block, lane, bytes) || (only_behind_compute && !block.behind_compute())) continue;
+      if (block.used > 0 && std::ranges::find(running, block.stream) == running.end()) {
+        if (block.last_copy.is_reached()) {
+          block.used = 0;
+        } else {
+          running.push_back(block.stream);
+        }
       }
-      running.push_back(block->stream);
-      return false;
-    });
+      if (block.used == 0) newest = position;
+    }
+    return newest;
   }
 
   // Prefers the kind of block that is asked for, and takes the other kind only if no lease can still come back.

@@ -99,6 +99,15 @@ def test_rare_dtypes_cross_bit_for_bit(dtype):
         assert got.dtype == dtype and torch.equal(got.view(torch.uint8), source.view(torch.uint8))
 
 
+def test_thousands_of_tensors_share_a_copy_in_both_directions():
+    sources = [numbers(1 + index % 3, index) for index in range(5000)]
+    with counted() as calls:
+        there = ferry.to(sources, DEVICE)
+        back = ferry.to(there, "cpu")
+    assert (calls["h2d"], calls["d2h"]) == (1, 1)
+    assert torch.equal(torch.cat(there).cpu(), torch.cat(sources)) and torch.equal(torch.cat(back), torch.cat(sources))
+
+
 def test_a_narrowing_cast_halves_the_bytes_on_the_link():
     image = numbers(2 * LARGE)
     with counted() as calls:
