@@ -52,7 +52,7 @@ test-install: test-build
 	$(PY) -m pytest -q tests/install
 
 lint: test-build
-	$(PIP) clang-format clang-tidy mypy ruff matplotlib
+	$(PIP) "clang-format==23.*" "clang-tidy==23.*" "mypy==2.5.*" "ruff==0.17.*" matplotlib
 	$(ENV) tools/lint.sh "$(BUILD)"
 
 sanitize: $(WORK)/venv/ready

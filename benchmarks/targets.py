@@ -100,7 +100,7 @@ def in_place(machine: Machine) -> Iterator[Figure]:
 
 def scaling(machine: Machine) -> Iterator[Figure]:
     """One size after the other: in turns, the large batch would scatter the heap and slow the small one down."""
-    movers = {
+    movers: dict[str, peers.Move] = {
         "": partial(ferry.to, device=machine.device),
         ", packed": partial(ferry.to, device=machine.device, packed=True),
         ", by hand": peers.movers(machine.device, machine.device)["by hand"],

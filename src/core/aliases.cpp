@@ -32,7 +32,7 @@ at::Tensor& Aliases::add(const Place& place, size_t bytes, caffe2::TypeMeta dtyp
   at::Tensor& alias = tensors_.emplace_back(std::move(spares_.back()));
   spares_.pop_back();
   c10::TensorImpl& impl = *alias.unsafeGetTensorImpl();
-  const int shift = std::countr_zero(dtype.itemsize());
+  const auto shift = static_cast<unsigned>(std::countr_zero(dtype.itemsize()));
   impl.set_storage_and_dtype(place.storage, dtype);
   impl.set_sizes_contiguous({static_cast<int64_t>(bytes >> shift)});
   impl.set_storage_offset(static_cast<int64_t>(place.offset >> shift));

@@ -29,7 +29,9 @@ class ReadAhead final : public Task, public std::enable_shared_from_this<ReadAhe
   };
 
   // Thrown by a source on the caller's thread for an error that must not wait for its turn, such as Ctrl-C.
-  struct Interrupt {
+  struct Interrupt : std::exception {
+    explicit Interrupt(std::exception_ptr cause) : cause(std::move(cause)) {}
+
     std::exception_ptr cause;
   };
 

@@ -15,7 +15,7 @@ namespace ferry::core {
 namespace {
 
 constexpr size_t kLargestBlock = size_t{8} << 20;  // so that the latency of a copy is a small part of it
-constexpr int64_t kSmallestLimit = int64_t{32} << 10;
+constexpr int64_t kSmallestLimit = 32 << 10;
 constexpr size_t kFewestBlocks = 4;                 // in each direction
 constexpr size_t kRewindBytes = size_t{256} << 10;  // small leases start over this often, to stay in the CPU's cache
 

@@ -26,7 +26,7 @@ class ResultTensor final : public c10::TensorImpl, public Recycled<ResultTensor>
  public:
   ResultTensor(c10::Storage&& storage, c10::DispatchKeySet keys, caffe2::TypeMeta dtype, size_t offset)
       : TensorImpl(VIEW, std::move(storage), keys, dtype) {
-    storage_offset_ = static_cast<int64_t>(offset >> std::countr_zero(dtype.itemsize()));
+    storage_offset_ = static_cast<int64_t>(offset >> static_cast<unsigned>(std::countr_zero(dtype.itemsize())));
     const c10::BackendComponent backend = keys.highestBackendKey();
     key_set_ = keys | c10::getAutocastRelatedKeySetFromBackend(backend);
     if (c10::InferenceMode::is_enabled()) return;

@@ -37,7 +37,7 @@ class PythonSource final : public ReadAhead::Source {
     if (next != nullptr) return std::make_unique<PythonBatch>(state_->request, checked(next));
     if (PyErr_Occurred() == nullptr) return nullptr;
     if (PyErr_ExceptionMatches(PyExc_Exception) != 0) throw py::error_already_set();
-    throw ReadAhead::Interrupt{std::make_exception_ptr(py::error_already_set())};
+    throw ReadAhead::Interrupt(std::make_exception_ptr(py::error_already_set()));
   }
 
  private:

@@ -31,5 +31,5 @@ class StagingLimit {
   explicit StagingLimit(int64_t bytes) { ferry::set_staging_limit(bytes); }
   StagingLimit(const StagingLimit&) = delete;
   StagingLimit& operator=(const StagingLimit&) = delete;
-  ~StagingLimit() { ferry::set_staging_limit(int64_t{128} << 20); }
+  ~StagingLimit() { ferry::set_staging_limit(128 << 20); }
 };
