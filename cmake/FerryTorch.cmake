@@ -18,6 +18,8 @@ function(ferry_import_torch root)
   set(places "${root}/lib" "${root}/../../..")
   foreach(name c10 torch_cpu torch)
     find_library(ferry_library_${name} ${name} PATHS ${places} NO_DEFAULT_PATH NO_CACHE REQUIRED)
+    # The package may hold only links, and a library finds those that it needs beside its real file.
+    file(REAL_PATH "${ferry_library_${name}}" ferry_library_${name})
   endforeach()
   add_library(ferry::torch INTERFACE IMPORTED)
   target_include_directories(ferry::torch INTERFACE "${headers}" "${headers}/torch/csrc/api/include")
