@@ -24,6 +24,8 @@ function(ferry_import_torch root)
   add_library(ferry::torch INTERFACE IMPORTED)
   target_include_directories(ferry::torch INTERFACE "${headers}" "${headers}/torch/csrc/api/include")
   target_link_libraries(ferry::torch INTERFACE "${ferry_library_torch_cpu}" "${ferry_library_c10}")
+  # conda's LibTorch may need a newer libstdc++ than the compiler's, and finds it beside itself at run time.
+  target_link_options(ferry::torch INTERFACE "LINKER:--allow-shlib-undefined")
   target_compile_features(ferry::torch INTERFACE cxx_std_20)
   # Accelerator back ends register themselves when libtorch is loaded, so a program needs it without using a symbol.
   add_library(ferry::torch_backends INTERFACE IMPORTED)
