@@ -11,6 +11,22 @@
 
 namespace ferry {
 
+namespace detail {
+
+template <class T>
+inline constexpr bool kIsView = std::ranges::view<T>;
+template <class T>
+inline constexpr bool kIsView<c10::ArrayRef<T>> = true;
+
+template <class T>
+inline constexpr bool kHoldsReferences = false;
+template <class... Items>
+inline constexpr bool kHoldsReferences<std::tuple<Items...>> = (std::is_reference_v<Items> || ...);
+template <class First, class Second>
+inline constexpr bool kHoldsReferences<std::pair<First, Second>> = kHoldsReferences<std::tuple<First, Second>>;
+
+}  // namespace detail
+
 // Is shown the parts of a batch. It enters tensors, c10::IValues, optionals, pairs, tuples, standard containers,
 // anything with members `data` and `target` like torch::data::Example, and any type for which there is a function
 //   void ferry_parts(MyBatch& batch, ferry::Parts& parts) { parts("image", batch.image); parts(batch.boxes); }
@@ -19,6 +35,9 @@ class Parts {
  public:
   template <class T>
   void operator()(T& part) {
+    static_assert(!std::is_same_v<T, const at::Tensor> && !std::is_same_v<T, const c10::IValue>,
+                  "A const tensor cannot be replaced by its moved one. Drop the const.");
+    static_assert(!detail::kHoldsReferences<T>, "A copy of references is no new batch. Use std::make_tuple.");
     if constexpr (requires { ferry_parts(part, *this); }) {
       ferry_parts(part, *this);
     } else if constexpr (std::is_same_v<T, at::Tensor> || std::is_same_v<T, c10::IValue>) {
@@ -93,7 +112,7 @@ class Parts {
   void add_elements(Range& range) {
     using Element = std::ranges::range_value_t<Range>;
     if constexpr (std::is_class_v<Element> && !std::is_same_v<Element, Range>) {
-      static_assert(!std::ranges::view<Range> && !std::is_same_v<Range, at::TensorList>,
+      static_assert(!detail::kIsView<Range>,
                     "A view does not own its items, so its copy is no new batch. Use a std::vector.");
       int64_t index = 0;
       for (auto& element : range) add_element(index++, element);

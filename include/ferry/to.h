@@ -10,11 +10,13 @@ namespace ferry {
 
 namespace detail {
 
-// A span or a TensorList is moved into a vector, and a c10::List or c10::Dict is moved as an IValue.
+// A span or an ArrayRef is moved into a vector, a std::tie into a tuple, and a c10::List or c10::Dict as an IValue.
 template <class Batch>
 auto owned(const Batch& batch) {
-  if constexpr (std::ranges::view<Batch> || std::is_same_v<Batch, at::TensorList>) {
+  if constexpr (kIsView<Batch>) {
     return std::vector<std::ranges::range_value_t<Batch>>(batch.begin(), batch.end());
+  } else if constexpr (kHoldsReferences<Batch>) {
+    return std::apply([](const auto&... items) { return std::make_tuple(items...); }, batch);
   } else if constexpr (requires { batch.elementType(); } || requires { batch.keyType(); }) {
     return c10::IValue(batch);
   } else {

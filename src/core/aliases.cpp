@@ -6,14 +6,24 @@
 namespace ferry::core {
 namespace {
 
-std::vector<at::Tensor>& spare_aliases(c10::DispatchKeySet keys) {
-  thread_local std::array<std::vector<at::Tensor>, 2> spares;  // they hold no storage
-  return spares.at(keys == kHostKeys ? 0 : 1);
+thread_local bool has_dropped_aliases = false;
+
+struct SpareAliases {
+  ~SpareAliases() { has_dropped_aliases = true; }
+
+  std::array<std::vector<at::Tensor>, 2> lists;  // they hold no storage
+};
+
+// An exit handler or a destructor may move tensors after the thread's variables have died, and gets `otherwise`.
+std::vector<at::Tensor>& spare_aliases(c10::DispatchKeySet keys, std::vector<at::Tensor>& otherwise) {
+  if (has_dropped_aliases) return otherwise;
+  thread_local SpareAliases spares;
+  return spares.lists.at(keys == kHostKeys ? 0 : 1);
 }
 
 }  // namespace
 
-Aliases::Aliases(c10::DispatchKeySet keys, size_t expected) : spares_(spare_aliases(keys)) {
+Aliases::Aliases(c10::DispatchKeySet keys, size_t expected) : spares_(spare_aliases(keys, own_spares_)) {
   if (!spares_.empty() && spares_.back().key_set() != keys) spares_.clear();
   tensors_.reserve(expected);
 }

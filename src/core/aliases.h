@@ -22,6 +22,7 @@ class Aliases {
   void clear();
 
  private:
+  std::vector<at::Tensor> own_spares_;
   std::vector<at::Tensor>& spares_;
   c10::SmallVector<at::Tensor, 4> tensors_;
 };

@@ -1,5 +1,7 @@
 #include <ATen/core/jit_type.h>
 
+#include <thread>
+
 #include "helpers.h"
 #include "sim/testing.h"
 
@@ -24,6 +26,33 @@ TEST(To, MovesATensorAndKeepsOneThatIsInPlace) {
   EXPECT_TRUE(ferry::to(moved, sim_device()).is_same(moved));
   EXPECT_TRUE(at::equal(ferry::to(moved, c10::kCPU), numbers(3, 10)));
   EXPECT_FALSE(ferry::to(at::Tensor(), sim_device()).defined());
+}
+
+TEST(To, LeavesWhatItsArgumentRefersToAlone) {
+  at::Tensor first = numbers(0, 3);
+  const at::Tensor second = numbers(3, 3);
+  const auto [one, two] = ferry::to(std::tie(first, second), sim_device());
+  ferry::to_async(std::tie(first), sim_device());
+  const std::vector<c10::IValue> values{second};
+  const std::vector<c10::IValue> moved = ferry::to(c10::ArrayRef<c10::IValue>(values), sim_device());
+  EXPECT_TRUE(first.is_cpu() && at::equal(first, numbers(0, 3)));
+  for (const at::Tensor& result : {one, two, moved[0].toTensor()}) EXPECT_EQ(result.device(), sim_device());
+}
+
+TEST(To, WorksInADestructorThatRunsAfterTheThreadsOwnVariables) {
+  struct LastWords {
+    ~LastWords() { *result = ferry::to(batch, c10::kCPU); }
+
+    std::vector<at::Tensor> batch;
+    std::vector<at::Tensor>* result = nullptr;
+  };
+  std::vector<at::Tensor> result;
+  std::thread([&result, device = sim_device()] {
+    thread_local LastWords last;
+    last.result = &result;
+    last.batch = ferry::to(mixed_batch(4), device);
+  }).join();
+  EXPECT_TRUE(holds(result, 4));
 }
 
 TEST(To, CoalescesASpanInEachDirection) {
