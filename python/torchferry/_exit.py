@@ -1,12 +1,16 @@
 """Brings background work to rest while the interpreter can still run it, and keeps forked children safe."""
 
 import atexit
+import contextlib
 import functools
 import gc
+import multiprocessing
 import os
 import threading
 
 from torchferry import _C
+
+_FLUSHER = "ferry-flush"
 
 
 @functools.cache
@@ -15,10 +19,34 @@ def settle_at_exit(user: str) -> None:
     atexit.register(_C.begin_exit)
     # This hook also runs in a forked multiprocessing child, which skips atexit. It refuses once shutdown has begun.
     try:
-        threading._register_atexit(_C.flush_sinks)  # type: ignore[attr-defined]
+        threading._register_atexit(_flush_sinks)  # type: ignore[attr-defined]
     except RuntimeError:
         if threading.current_thread() is threading.main_thread():
             _C.begin_exit()  # this is an exit handler, so ours would never run
+        else:
+            _flush_after_last_thread()
+
+
+def _flush_sinks() -> None:
+    _C.flush_sinks()
+    _flush_after_last_thread()
+
+
+def _flush_after_last_thread() -> None:
+    """Threads may outlive a multiprocessing child's target, and go on putting."""
+
+    def flush() -> None:
+        while others := [thread for thread in threading.enumerate() if _may_put(thread)]:
+            others[0].join()
+        _C.flush_sinks()
+
+    if multiprocessing.parent_process() is not None and any(map(_may_put, threading.enumerate())):
+        with contextlib.suppress(RuntimeError):  # the interpreter is finalizing, and then it does run atexit
+            threading.Thread(target=flush, name=_FLUSHER, daemon=False).start()
+
+
+def _may_put(thread: threading.Thread) -> bool:
+    return thread.is_alive() and not thread.daemon and thread is not threading.main_thread() and thread.name != _FLUSHER
 
 
 def _spare_inherited_garbage() -> None:

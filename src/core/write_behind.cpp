@@ -29,13 +29,15 @@ bool WriteBehind::put_until(Clock::time_point deadline, const std::function<std:
   std::unique_ptr<Job> job;
   try {
     job = start();
-  } catch (...) {
     lock.lock();
+    TORCH_CHECK(!closed_, "This sink is closed.");  // meanwhile, by a call that has not waited for this job
+  } catch (...) {
+    if (!lock) lock.lock();
     --pending_;
     changed_.notify_all();
+    lock.unlock();
     throw;
   }
-  lock.lock();
   jobs_.emplace_back(std::move(job), ThreadContext());
   ++accepted_;
   changed_.notify_all();

@@ -132,6 +132,25 @@ def test_a_multiprocessing_child_writes_what_was_accepted():
     assert_prints(finished, ["child"])
 
 
+@pytest.mark.parametrize("first_use", ["ferry.Sink(print).close()", ""])
+def test_a_multiprocessing_child_writes_what_a_thread_puts_after_its_target(first_use):
+    finished = run_script(f"""
+        import multiprocessing
+
+        def late():
+            global sink
+            threading.main_thread().join()
+            sink = ferry.Sink(lambda name: (time.sleep(0.2), print(name, flush=True)))
+            sink.put("late")
+
+        {first_use}
+        process = multiprocessing.get_context("fork").Process(target=lambda: threading.Thread(target=late).start())
+        process.start()
+        process.join()
+    """)
+    assert_prints(finished, ["late"])
+
+
 def test_a_sink_that_is_first_used_in_an_exit_handler_writes():
     finished = run_script("""
         import atexit

@@ -122,3 +122,16 @@ def test_flush_is_not_starved_by_another_producer():
     stop.set()
     feeder.join()
     sink.close()
+
+
+def test_a_put_that_a_close_overtakes_is_refused():
+    class Closes:
+        def to(self, device):
+            sink.close()
+
+    written = []
+    sink = ferry.Sink(written.append)
+    with pytest.raises(RuntimeError, match="closed"):
+        sink.put(Closes())
+    sink.flush()
+    assert written == []
