@@ -107,6 +107,7 @@ def _carry_out(attachment: Attachment, inventory: Inventory, layout: Layout, pla
         attachment.on_undo(shared.streamer.return_weights)
         shared.streamer.take_weights()  # first, since they may be what fills the device
         shared.streamer.scheduler.open(plan.slot_bytes)
+        attachment.on_undo(partial(members.fill_later_parameters, model))
 
 
 def _take_over(attachment: Attachment, module: nn.Module, shared: Shared, route: Route) -> None:

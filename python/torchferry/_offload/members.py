@@ -7,7 +7,8 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from torchferry._offload.placeholder import OffloadedWeight
+from torchferry._offload.exchange import swap
+from torchferry._offload.placeholder import LentWeight, OffloadedWeight
 from torchferry._offload.streamer import StreamedWeight, lent
 
 
@@ -21,6 +22,12 @@ class ParameterTable(dict[str, Any]):
     def __getitem__(self, name: str) -> Any:
         parameter = super().__getitem__(name)
         return lent.tensors.get(id(parameter), parameter)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if isinstance(value, LentWeight):  # a forward that ties weights means the parameter, which outlasts the loan
+            tables = (dict.values(module._parameters) for module in self.attachment.model.modules())
+            value = next((own for own in chain.from_iterable(tables) if lent.tensors.get(id(own)) is value), value)
+        super().__setitem__(name, value)
 
     def get(self, name: str, default: Any = None, /) -> Any:
         return self[name] if name in self else default  # noqa: SIM401
@@ -64,6 +71,14 @@ def save_real_weights(save: Callable[..., None], destination: dict[str, Any], pr
         if weight is not None:
             tensor = tensor._ferry_source.select(weight.streamer.export(weight))
         destination[name] = tensor
+
+
+def fill_later_parameters(model: nn.Module) -> None:
+    """Give values of its own to each parameter that was made from a view of a streamed one, as `weight_norm` does."""
+    for parameter in model.parameters():
+        if isinstance(parameter, OffloadedWeight) and id(parameter) in parameter._ferry_source.weight.views:
+            swap(parameter, nn.Parameter(parameter.on_host().clone(), parameter.requires_grad))
+            del vars(parameter)["_ferry_source"]
 
 
 def check_load(module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any) -> None:

@@ -1,28 +1,17 @@
 """What a streamed parameter is outside its block, and inside it."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from torchferry._offload.exchange import without_memory
+from torchferry._offload.weight import LooseWeight, Weight
+
 aten = torch.ops.aten
-
-
-class Weight(Protocol):
-    name: str
-    like: torch.Tensor  # on meta
-
-    def read(self) -> torch.Tensor:
-        """The values on the host, not to be changed."""
-
-    def write(self, values: torch.Tensor) -> None: ...
-    def require_writable(self) -> None: ...
-
-    def on_device(self, others: Sequence[Any]) -> contextlib.AbstractContextManager[Callable[[Any], torch.Tensor]]:
-        """Lends this weight and those of `others` that share its device. Gives a function from weight to tensor."""
 
 
 class Source(NamedTuple):
@@ -48,7 +37,11 @@ class _Watched(nn.Parameter):
             raise RuntimeError(
                 "The shape, dtype and device of an offloaded weight are fixed. Call torchferry.restore(model) first."
             )
-        self.detach().copy_(values)
+        self._rebind(values)
+
+    def _rebind(self, values: torch.Tensor) -> None:
+        """As in torch, earlier views keep the old values."""
+        raise NotImplementedError
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
         return nn.Parameter(self.detach().clone(), self.requires_grad)
@@ -56,6 +49,12 @@ class _Watched(nn.Parameter):
 
 class LentWeight(_Watched):
     """A weight in a slot: ordinary device memory, for the length of a block's call."""
+
+    def _rebind(self, values: torch.Tensor) -> None:
+        vars(torch._C.TensorBase)["data"].__set__(
+            self, values.clone() if isinstance(values, OffloadedWeight) else values
+        )
+        torch.autograd.graph.increment_version(self)  # its loan writes it back
 
 
 class OffloadedWeight(_Watched):
@@ -66,9 +65,34 @@ class OffloadedWeight(_Watched):
     @staticmethod
     def like(meta: torch.Tensor, device: torch.device) -> "OffloadedWeight":
         with torch.inference_mode(False):  # or it could not be a view of a parameter
-            return torch.Tensor._make_wrapper_subclass(
+            placeholder = torch.Tensor._make_wrapper_subclass(
                 OffloadedWeight, meta.shape, meta.stride(), meta.storage_offset(), dtype=meta.dtype, device=device
             )
+        return without_memory(
+            placeholder, "An offloaded weight has no memory outside its module's call. Clone it first."
+        )
+
+    def view_of(self, source: Source) -> None:
+        self._ferry_source = source
+        source.weight.views[id(self)] = self
+
+    def _rebind(self, values: torch.Tensor) -> None:
+        weight = self._ferry_source.weight
+        if isinstance(values, OffloadedWeight) and values._ferry_source == self._ferry_source:
+            return  # the end of `weight.data += ...`
+        values = values.detach().to("cpu", copy=True)
+        if weight.views.pop(id(self), None) is not None:
+            self.view_of(
+                Source(LooseWeight(weight.name, torch.empty_like(self, device="cpu").copy_(values), self.device))
+            )
+            return
+        weight.require_writable()
+        if views := list(weight.views.values()):
+            former = LooseWeight(weight.name, weight.read().clone(), self.device)
+            weight.views.clear()
+            for view in views:
+                view.view_of(Source(former, view._ferry_source.views))
+        weight.replace(values)
 
     def on_host(self) -> torch.Tensor:
         return self._ferry_source.select(self._ferry_source.weight.read())
@@ -117,7 +141,7 @@ def _view(func: Any, base: OffloadedWeight, args: Any, kwargs: Any) -> Any:
 
     def make(meta: torch.Tensor, *view: Callable[[torch.Tensor], torch.Tensor]) -> OffloadedWeight:
         result = OffloadedWeight.like(meta, base.device)
-        result._ferry_source = Source(weight, views + view)
+        result.view_of(Source(weight, views + view))
         return result
 
     def part(index: int) -> Callable[[torch.Tensor], torch.Tensor]:
@@ -144,8 +168,9 @@ def _run_on_device(func: Any, args: Any, kwargs: Any) -> Any:
     written = list(_written(func, args, kwargs))
     for operand in written:
         operand._ferry_source.weight.require_writable()
-    with weights[0].on_device(weights) as lent:
-        real = {id(operand): operand._ferry_source.select(lent(operand._ferry_source.weight)) for operand in operands}
+    with contextlib.ExitStack() as loans:
+        lent = {weight: loans.enter_context(weight.on_device(weights)) for weight in dict.fromkeys(weights)}
+        real = {id(operand): operand._ferry_source.select(lent[operand._ferry_source.weight]()) for operand in operands}
 
         def substitute(operand: OffloadedWeight) -> torch.Tensor:
             return real[id(operand)]
@@ -160,5 +185,5 @@ def _run_on_device(func: Any, args: Any, kwargs: Any) -> Any:
         finally:
             real.clear()  # Note [Escaped weights]
             for operand in written:  # torch counts no writes below this level
-                torch.autograd.graph.increment_version(lent(operand._ferry_source.weight))
+                torch.autograd.graph.increment_version(lent[operand._ferry_source.weight]())
     return result

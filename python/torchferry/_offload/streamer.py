@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from torchferry._offload.inventory import Entry, Inventory
 from torchferry._offload.layout import Tier
 from torchferry._offload.placeholder import LentWeight, OffloadedWeight, Source
 from torchferry._offload.resident import parameters_of
+from torchferry._offload.weight import Lent, Weight
 
 
 class _Lent(threading.local):
@@ -39,6 +40,7 @@ class StreamedWeight:
         self.like = torch.empty_like(entry.tensor, device="meta", requires_grad=False)
         self.parameters = parameters_of(entry)
         self.exchanges: list[Exchange] = []
+        self.views: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     @property
     def on_disk(self) -> bool:
@@ -63,15 +65,20 @@ class StreamedWeight:
         self.streamer.exports.pop(self, None)
         self.streamer.scheduler.write(self.unit, self.index, values)
 
+    def replace(self, values: torch.Tensor) -> None:
+        if self in self.streamer.exports and (exported := self.streamer.exports[self][0]()) is not None:
+            with torch.inference_mode(False):
+                exported.data = exported.clone()
+        self.write(values)
+
     @contextlib.contextmanager
-    def on_device(self, others: Sequence["StreamedWeight"]) -> Iterator[Callable[["StreamedWeight"], torch.Tensor]]:
-        with contextlib.ExitStack() as loans:
-            for streamer in dict.fromkeys(weight.streamer for weight in (self, *others)):
-                units = sorted({weight.unit for weight in (self, *others) if weight.streamer is streamer})
-                if not streamer.running.active:
-                    streamer.collect_writes()
-                loans.enter_context(streamer.lend(units))
-            yield lambda weight: lent.tensors[id(weight.parameters[0])]
+    def on_device(self, others: Sequence[Weight]) -> Iterator[Lent]:
+        streamer = self.streamer
+        units = {other.unit for other in others if isinstance(other, StreamedWeight) and other.streamer is streamer}
+        if not streamer.running.active:
+            streamer.collect_writes()
+        with streamer.lend(sorted(units | {self.unit})):
+            yield lambda: lent.tensors[id(self.parameters[0])]
 
 
 class Running(threading.local):

@@ -4,6 +4,7 @@ import pytest
 import torch
 from offload_models import BLOCK, DEVICE, WIDTH, Layer, Stack, allocated, assert_agree, offloaded, sample
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 import torchferry as ferry
 
@@ -160,6 +161,72 @@ def test_a_change_from_outside_counts(change, small_slabs):
     change(model), change(reference)
     assert_agree(model, reference)
     torch.testing.assert_close(ferry.restore(model).state_dict(), reference.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("save", [lambda model: [p.data for p in model.parameters()], lambda model: model.state_dict()])
+def test_what_was_saved_keeps_its_values_when_data_is_set(save):
+    model, reference = offloaded(Stack())
+    saved = save(model)
+    for parameter in model.parameters():
+        parameter.data = torch.zeros_like(parameter)
+    x = sample()
+    assert torch.equal(model(x).cpu(), x)
+    for parameter, values in zip(model.parameters(), tree_leaves(saved), strict=True):
+        parameter.data = values if values.device == DEVICE else values.to(DEVICE)
+    assert_agree(model, reference)
+
+
+def test_data_can_be_exchanged_added_to_and_outlived():
+    def change(model):
+        first, second = (layer.linear.weight for layer in model.layers[:2])
+        old = first.data
+        first.data, second.data = second.data, first.data
+        first.data += 1
+        row = second.data[0]
+        row.data = torch.ones_like(row)
+        return old.T @ first + row
+
+    model, reference = offloaded(Stack())
+    torch.testing.assert_close(change(model).cpu(), change(reference))
+    assert_agree(model, reference)
+
+
+def test_a_block_may_set_its_data_aside_and_tie_its_weights_again():
+    class Rounds(Layer):
+        def __init__(self):
+            super().__init__()
+            self.twin = nn.Linear(WIDTH, WIDTH, bias=False)
+            self.twin.weight = self.linear.weight
+
+        def forward(self, x):
+            self.twin.weight = self.linear.weight
+            exact = self.linear.weight.data
+            self.linear.weight.data = exact.round(decimals=1)
+            x = super().forward(x)
+            self.linear.weight.data = exact
+            return self.twin(x)
+
+    model, reference = offloaded(Stack(layer=Rounds))
+    assert_agree(model, reference)
+    assert all(layer.twin.weight is layer.linear.weight for layer in ferry.restore(model).layers)
+    torch.testing.assert_close(model.state_dict(), reference.state_dict(), rtol=0, atol=0)
+
+
+def test_a_parameter_made_from_a_view_survives_restore():
+    model, reference = offloaded(Stack())
+    for linear in (model.layers[2].linear, reference.layers[2].linear):
+        linear.weight = nn.Parameter(linear.weight.data.T)
+    assert_agree(ferry.restore(model), reference)
+
+
+def test_memory_that_does_not_exist_is_an_error_and_no_crash():
+    model, _ = offloaded(Stack())
+    with pytest.raises(RuntimeError, match="no memory outside"):
+        model.layers[0].linear.weight.data_ptr()
+    tensor = torch.zeros(2, WIDTH)
+    tensor.data = ferry.dispatch(Stack(), {"": DEVICE})(sample())
+    with pytest.raises(RuntimeError, match="no memory before"):
+        tensor.sum()
 
 
 def test_autocast_serves_no_stale_cast():

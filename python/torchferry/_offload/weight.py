@@ -1,0 +1,61 @@
+"""What a placeholder needs of the values behind it."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
+from weakref import WeakValueDictionary
+
+import torch
+
+from torchferry._move import to
+
+Lent = Callable[[], torch.Tensor]  # no tensor, because one that is still held at the end of a loan has to be copied
+
+
+class Weight(Protocol):
+    name: str
+    like: torch.Tensor  # on meta
+    views: WeakValueDictionary[int, Any]  # its placeholders other than parameters, by id
+
+    def read(self) -> torch.Tensor:
+        """The values on the host, not to be changed."""
+
+    def write(self, values: torch.Tensor) -> None: ...
+
+    def replace(self, values: torch.Tensor) -> None:
+        """As `write`, but a state dict keeps the old values."""
+
+    def require_writable(self) -> None: ...
+
+    def on_device(self, others: Sequence["Weight"]) -> contextlib.AbstractContextManager[Lent]:
+        """Lends this weight, and makes room at the same time for `others`, which are needed with it."""
+
+
+class LooseWeight:
+    """Values on the host that belong to no model, such as those that a parameter had before its `data` was set."""
+
+    def __init__(self, name: str, values: torch.Tensor, device: torch.device) -> None:
+        self.name = name
+        self.like = torch.empty_like(values, device="meta")
+        self.views: WeakValueDictionary[int, Any] = WeakValueDictionary()
+        self._values = values
+        self._device = device
+
+    def read(self) -> torch.Tensor:
+        return self._values
+
+    def write(self, values: torch.Tensor) -> None:
+        self._values = torch.empty_like(self._values).copy_(values)
+
+    replace = write
+
+    def require_writable(self) -> None:
+        pass
+
+    @contextlib.contextmanager
+    def on_device(self, others: Sequence[Weight]) -> Iterator[Lent]:
+        with torch.inference_mode(False):
+            tensor = to(self._values.clone(), self._device)
+        yield lambda: tensor
+        if tensor._version:
+            self.write(tensor)
