@@ -1,6 +1,7 @@
 """A moved tensor is what `Tensor.to` gives."""
 
 import io
+import json
 
 import pytest
 import torch
@@ -229,15 +230,14 @@ def test_phases_appear_in_the_profiler():
     assert phases <= {event.name for event in profile.events()}
 
 
-def test_a_storage_that_starts_off_a_word_is_gathered_in_narrower_words():
-    words = []
+def test_a_storage_that_starts_off_a_word_is_gathered_in_narrower_words(tmp_path):
     resident = numbers(9).to(DEVICE)
     shifted = torch.empty(0, device=DEVICE).set_(resident.untyped_storage()[4:])
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
         moved = ferry.to([shifted, resident[:8]], "cpu")
-    for event in profile.profiler.kineto_results.events():
-        if event.name() == "aten::_foreach_copy_":
-            words = event.structured_input_shapes()[0]
+    profile.export_chrome_trace(str(tmp_path / "trace.json"))
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    words = next(event["args"]["Input Dims"][0] for event in events if event["name"] == "aten::_foreach_copy_")
     assert words == [[8], [8]] and torch.equal(moved[0], numbers(8, 2))
 
 

@@ -40,14 +40,18 @@ def find_torch() -> tuple[Path, int]:
     return folder, int(version[1])
 
 
+def places(torch_folder: Path, relative: str) -> list[Path]:
+    """conda keeps libraries and headers in the environment, which holds torch in lib/python3.N/site-packages."""
+    return [path for root in (torch_folder, torch_folder / "../../../..") if (path := root / relative).exists()]
+
+
 def driver_functions(*nm_arguments: str | Path) -> set[str]:
     return set(re.findall(r" (cu(?!File)[A-Z]\w+)$", tool("nm", *nm_arguments), re.MULTILINE))
 
 
 def build(torch_folder: Path) -> Path:
     """The library for this torch. It has to define every driver function that torch links, or torch will not load."""
-    folders = (torch_folder / "lib", Path(sys.prefix, "lib"))
-    libraries = [path for folder in folders for name in CUDA_LIBRARIES if (path := folder / name).exists()]
+    libraries = [path for name in CUDA_LIBRARIES for path in places(torch_folder, f"lib/{name}")]
     linked = driver_functions("--dynamic", "--undefined-only", *libraries)
     compiler = shlex.split(os.environ.get("CXX", "c++"))
     inputs = sorted([*SOURCES.glob("*.cpp"), *SOURCES.glob("*.h"), Path(__file__).resolve()])
@@ -72,8 +76,7 @@ def build(torch_folder: Path) -> Path:
 
 def foreach_table(torch_folder: Path, cuda_major: int) -> dict[str, str]:
     """The dimensions of the argument of `_foreach_copy_`'s kernel. Where a header has two, CUDA 13 gets the first."""
-    places = (Path(root, "include/ATen/native/cuda/MultiTensorApply.cuh") for root in (torch_folder, sys.prefix))
-    header = next((path.read_text() for path in places if path.exists()), "")
+    header = next(map(Path.read_text, places(torch_folder, "include/ATen/native/cuda/MultiTensorApply.cuh")), "")
     settings = {}
     for dimension in ("tensors", "blocks"):
         at_depth_two = re.findall(rf"depth_to_max_{dimension}\[5\] =\s*\{{\d+, (\d+),", header)
