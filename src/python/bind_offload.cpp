@@ -100,6 +100,13 @@ void write_weight(WeightScheduler& scheduler, size_t unit, size_t weight, py::ha
   scheduler.write(unit, weight, tensor);
 }
 
+// Makes a read of a wrapper subclass's null pointer an error. No hook sees `tensor.data = wrapper` pass that pointer
+// on.
+void forbid_memory(py::handle wrapper, std::string reason) {
+  c10::StorageImpl& storage = *tensor_in(wrapper).storage().unsafeGetStorageImpl();
+  storage.release_data_and_set_meta_custom_data_ptr_error_msg_(std::move(reason));
+}
+
 // The walk of `torchferry.to`, with `function` in the place of each move.
 py::object map_leaves(py::handle object, py::object function, py::handle skip_keys) {
   Request request(py::str("cpu"), {}, skip_keys, /*packed=*/false);
@@ -132,6 +139,7 @@ void bind_offload(py::module_& module) {
                const core::Residency plan = core::plan_residency(unit_bytes, blocks, budget);
                return std::pair(plan.resident, plan.slot_bytes);
              });
+  module.def("forbid_memory", forbid_memory);
   module.def("map_leaves", map_leaves);
   module.attr("WEIGHT_ALIGNMENT") = core::kAlignment;
   module.attr("LARGEST_SLAB") = core::kLargestSlab;

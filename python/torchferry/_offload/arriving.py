@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torchferry import _C
 from torchferry._move import to
-from torchferry._offload.exchange import swap, without_memory
+from torchferry._offload.exchange import swap
 from torchferry._offload.inventory import is_plain
 from torchferry._transfer import Transfer, to_async
 
@@ -79,7 +79,8 @@ def send_back(outputs: Any, device: torch.device, skip_keys: tuple[Hashable, ...
         arriving = torch.Tensor._make_wrapper_subclass(ArrivingTensor, leaf.shape, dtype=leaf.dtype, device=device)
         vars(arriving)["_ferry_arrival"] = (download, len(sources))
         sources.append(leaf)
-        return without_memory(arriving, "A dispatched model's output has no memory before its first use. Call .cpu().")
+        _C.forbid_memory(arriving, "A dispatched model's output has no memory before its first use. Call .cpu().")
+        return arriving
 
     outputs = _C.map_leaves(outputs, defer, skip_keys)
     download.transfer = to_async(sources, device)

@@ -1,23 +1,12 @@
 """Changes what a tensor object is, so that every reference to it follows: ties, lists and the user's own."""
 
-from typing import TypeVar
-
 import torch
-
-T = TypeVar("T", bound=torch.Tensor)
 
 
 def swap(first: torch.Tensor, second: torch.Tensor) -> None:
     """As `torch.utils.swap_tensors`, but attributes stay, and so may weak references and an old autograd graph."""
     torch._C._swap_tensor_impl(first, second)
     first.__class__, second.__class__ = second.__class__, first.__class__
-
-
-def without_memory(wrapper: T, reason: str) -> T:
-    """Make a read of the wrapper's null pointer an error. No hook sees `tensor.data = wrapper` pass that pointer on."""
-    with torch._C.DisableTorchFunctionSubclass():
-        torch._C._set_storage_data_ptr_access_error_msg(wrapper.untyped_storage()._cdata, reason)
-    return wrapper
 
 
 class Exchange:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from torchferry._offload.exchange import without_memory
+from torchferry import _C
 from torchferry._offload.weight import LooseWeight, Weight
 
 aten = torch.ops.aten
@@ -68,9 +68,8 @@ class OffloadedWeight(_Watched):
             placeholder = torch.Tensor._make_wrapper_subclass(
                 OffloadedWeight, meta.shape, meta.stride(), meta.storage_offset(), dtype=meta.dtype, device=device
             )
-        return without_memory(
-            placeholder, "An offloaded weight has no memory outside its module's call. Clone it first."
-        )
+        _C.forbid_memory(placeholder, "An offloaded weight has no memory outside its module's call. Clone it first.")
+        return placeholder
 
     def view_of(self, source: Source) -> None:
         self._ferry_source = source
