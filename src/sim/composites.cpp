@@ -40,6 +40,15 @@ at::Tensor histc_of_any_dtype(const at::Tensor& values, int64_t bins, const at::
   return at::histc_out(counts, floats, bins, min, max).to(values.scalar_type());
 }
 
+// `Module::to` keeps its parameters by setting their data, which torch allows only between the back ends that it knows.
+bool may_take_data(const at::Tensor& self, const at::Tensor& from) {
+  const auto is_dense_here = [](const at::Tensor& tensor) {
+    return tensor.key_set().has(c10::DispatchKey::Dense) && (tensor.is_cpu() || tensor.is_privateuseone());
+  };
+  return (is_dense_here(self) && is_dense_here(from)) ||
+         self.unsafeGetTensorImpl()->has_compatible_shallow_copy_type(from.key_set());
+}
+
 }  // namespace
 
 void register_composites(torch::Library& aten) {
@@ -47,6 +56,7 @@ void register_composites(torch::Library& aten) {
   for (torch::Library* library : {&aten, &new_library("aten", c10::DispatchKey::AutogradPrivateUse1)}) {
     library->impl("_thnn_fused_lstm_cell", TORCH_FN(lstm_cell));
     library->impl("_thnn_fused_gru_cell", TORCH_FN(gru_cell));
+    library->impl("_has_compatible_shallow_copy_type", TORCH_FN(may_take_data));
   }
   // It takes no generator, so on aliases it would draw from the host's. On sim tensors it draws from the device's.
   aten.impl("native_dropout", TORCH_FN(at::native::native_dropout_cpu));

@@ -153,3 +153,13 @@ def test_a_loader_with_workers_and_pinning():
     batches = [(batch.is_pinned(), batch.to("sim", non_blocking=True)) for batch in loader]
     assert all(is_pinned for is_pinned, _ in batches)
     assert torch.equal(torch.cat([batch for _, batch in batches]).cpu(), data)
+
+
+def test_a_module_keeps_its_parameters_and_ties_when_it_moves():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    weight = model[1].weight = model[0].weight
+    optimizer, before = torch.optim.SGD(model.parameters(), lr=1), weight.detach().clone()
+    model.to("sim:1")(torch.ones(4, device="sim:1")).sum().backward()
+    optimizer.step()
+    assert model.cpu()[0].weight is weight and model[1].weight is weight
+    torch.testing.assert_close(weight, before - weight.grad)
