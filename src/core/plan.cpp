@@ -117,10 +117,11 @@ class Planner {
     return plan_.crossings.emplace_back(source_);
   }
 
-  // Leaves come in runs from one device, and the terrain is asked once for each run that has to move.
+  // A question to the terrain may be a driver call, so its answer is kept past leaves that are in place.
   void turn_to(c10::Device source) {
     source_ = source;
-    if (source == target_) return;
+    if (source == target_ || source == asked_about_) return;
+    asked_about_ = source;
     using enum Terrain::Access;
     const auto access = [this](c10::Device device) { return device.is_cpu() ? Fast : terrain_.access(device); };
     const bool mixed = !source.is_cpu() && !target_.is_cpu() && source.type() != target_.type();
@@ -135,6 +136,7 @@ class Planner {
   const size_t leaves_;
   const size_t large_bytes_;
   c10::Device source_ = target_;  // of the leaf in hand
+  c10::Device asked_about_ = target_;
   Terrain::Access access_ = Terrain::Access::Plain;
 };
 

@@ -57,6 +57,22 @@ TEST(Plan, LeavesWhatItDoesNotUnderstandToTensorTo) {
   EXPECT_TRUE(plan.crossings.empty());
 }
 
+TEST(Plan, DoesNotAskTheTerrainAgainAfterALeafThatIsInPlace) {
+  const at::Tensor moving = at::empty({4});
+  const at::Tensor in_place = at::empty({4}, at::kMeta);
+  const std::vector<Leaf> leaves{{&moving}, {&in_place}, {&moving}, {&in_place}, {&moving}};
+  int questions = 0;
+  const auto access = [&questions](c10::Device) {
+    ++questions;
+    return Terrain::Access::Fast;
+  };
+  const auto is_pinned = [](const at::Tensor&) { return false; };
+  const Plan plan = make_plan(leaves, at::kMeta, {}, {access, is_pinned, kTestBlockBytes});
+  EXPECT_EQ(questions, 1);
+  EXPECT_EQ(plan.kept.size(), 2U);
+  EXPECT_EQ(plan.crossings[0].groups[0].items.size(), 3U);
+}
+
 TEST(HostCopy, PacksEveryRangeOfAStridedTensor) {
   const at::Tensor source = at::arange(120, at::kFloat).view({4, 5, 6}).slice(2, 1, 6, 2).permute({2, 0, 1});
   const at::Tensor expected = source.to(at::kDouble).as_strided({source.numel()}, {1});
