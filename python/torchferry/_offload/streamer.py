@@ -73,12 +73,16 @@ class StreamedWeight:
 
     @contextlib.contextmanager
     def on_device(self, others: Sequence[Weight]) -> Iterator[Lent]:
+        key = id(self.parameters[0])
+        with contextlib.nullcontext() if key in lent.tensors else self._lend_with(others):
+            yield lambda: lent.tensors[key]
+
+    def _lend_with(self, others: Sequence[Weight]) -> contextlib.AbstractContextManager[object]:
         streamer = self.streamer
         units = {other.unit for other in others if isinstance(other, StreamedWeight) and other.streamer is streamer}
         if not streamer.running.active:
             streamer.collect_writes()
-        with streamer.lend(sorted(units | {self.unit})):
-            yield lambda: lent.tensors[id(self.parameters[0])]
+        return streamer.lend(sorted(units | {self.unit}))
 
 
 class Running(threading.local):
