@@ -34,7 +34,7 @@ endif()
 
 # Adds the library ferry::`name`, made of the sources in src/`name`.
 function(ferry_library name)
-  file(GLOB sources CONFIGURE_DEPENDS src/${name}/*.cpp)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/${name}/*.cpp)
   add_library(ferry_${name} STATIC ${sources})
   add_library(ferry::${name} ALIAS ferry_${name})
   set_target_properties(ferry_${name} PROPERTIES EXPORT_NAME ${name})

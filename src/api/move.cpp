@@ -1,8 +1,8 @@
 #include <ferry/detail/move.h>
 
 #include "api/outline.h"
-#include "core/counters.h"
-#include "core/flight.h"
+#include "core/runtime/counters.h"
+#include "core/transfer/flight.h"
 
 namespace ferry::detail {
 namespace {

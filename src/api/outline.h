@@ -6,7 +6,7 @@
 #include <deque>
 #include <map>
 
-#include "core/plan.h"
+#include "core/transfer/plan.h"
 
 namespace ferry::api {
 

@@ -1,6 +1,6 @@
 #include <ferry/detail/move.h>
 
-#include "core/read_ahead.h"
+#include "core/pipeline/read_ahead.h"
 
 namespace ferry::detail {
 namespace {

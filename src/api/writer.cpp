@@ -1,6 +1,6 @@
 #include <ferry/detail/move.h>
 
-#include "core/write_behind.h"
+#include "core/pipeline/write_behind.h"
 
 namespace ferry::detail {
 namespace {

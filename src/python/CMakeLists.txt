@@ -11,8 +11,9 @@ else()
 endif()
 set(FERRY_PACKAGE_DIR "${default_package}" CACHE PATH "Where the extension modules are written")
 
-function(ferry_module name folder library)
-  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+# Adds the extension module `name`, made of the sources that the remaining arguments match.
+function(ferry_module name library)
+  file(GLOB sources CONFIGURE_DEPENDS ${ARGN})
   Python_add_library(${name} MODULE WITH_SOABI ${sources})
   target_include_directories(${name} SYSTEM PRIVATE "${pybind11_include}")
   target_link_libraries(${name} PRIVATE ${library} "${torch_python}")
@@ -22,8 +23,8 @@ function(ferry_module name folder library)
   endif()
 endfunction()
 
-ferry_module(_C "${CMAKE_CURRENT_SOURCE_DIR}" ferry::core)
-ferry_module(_sim "${CMAKE_CURRENT_SOURCE_DIR}/sim" ferry::sim)
+ferry_module(_C ferry::core *.cpp walk/*.cpp)
+ferry_module(_sim ferry::sim sim/*.cpp)
 
 file(CONFIGURE OUTPUT "${FERRY_PACKAGE_DIR}/_build.py" CONTENT "TORCH_VERSION = \"${torch_version}\"\n")
 if(SKBUILD)

@@ -1,8 +1,8 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/autograd/python_variable.h>
 
-#include "core/offload_plan.h"
-#include "core/offload_scheduler.h"
+#include "core/offload/residency.h"
+#include "core/offload/scheduler.h"
 #include "python/bindings.h"
 #include "python/move.h"
 

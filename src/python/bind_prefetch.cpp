@@ -1,4 +1,4 @@
-#include "core/read_ahead.h"
+#include "core/pipeline/read_ahead.h"
 #include "python/bindings.h"
 #include "python/parked.h"
 

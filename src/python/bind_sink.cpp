@@ -1,4 +1,4 @@
-#include "core/write_behind.h"
+#include "core/pipeline/write_behind.h"
 #include "python/bindings.h"
 #include "python/parked.h"
 

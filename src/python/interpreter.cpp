@@ -5,8 +5,8 @@
 
 #include <future>
 
-#include "core/lane.h"
-#include "core/process.h"
+#include "core/device/lane.h"
+#include "core/runtime/process.h"
 
 namespace ferry::python {
 namespace {

@@ -1,8 +1,8 @@
 #include <ferry/stats.h>
 
-#include "core/lane.h"
+#include "core/device/lane.h"
 #include "python/bindings.h"
-#include "python/classes.h"
+#include "python/walk/classes.h"
 
 namespace ferry::python {
 namespace {

@@ -5,7 +5,7 @@
 
 #include <algorithm>
 
-#include "core/counters.h"
+#include "core/runtime/counters.h"
 
 namespace ferry::python {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "core/flight.h"
-#include "python/tree.h"
+#include "core/transfer/flight.h"
+#include "python/walk/tree.h"
 
 namespace ferry::python {
 

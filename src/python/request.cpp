@@ -4,7 +4,7 @@
 #include <torch/csrc/Dtype.h>
 #include <torch/csrc/utils/device_lazy_init.h>
 
-#include "core/lane.h"
+#include "core/device/lane.h"
 
 namespace ferry::python {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/plan.h"
+#include "core/transfer/plan.h"
 #include "python/interpreter.h"
 
 namespace ferry::python {

@@ -1,11 +1,11 @@
-#include "core/plan.h"
+#include "core/transfer/plan.h"
 
 #include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/equal.h>
 #include <gtest/gtest.h>
 
-#include "core/host_copy.h"
+#include "core/memory/host_copy.h"
 
 namespace ferry::core {
 namespace {

@@ -1,0 +1,151 @@
+#include "core/device/lane.h"
+
+#include <ATen/Context.h>
+#include <ATen/core/CachingHostAllocator.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/empty.h>
+#include <c10/core/DeviceGuard.h>
+
+#include <array>
+#include <atomic>
+
+#include "core/runtime/worker.h"
+
+namespace ferry::core {
+namespace {
+
+// Torch deals streams from one pool for each priority, and users draw from those of 0 and -1.
+constexpr int kStreamPriority = -2;
+constexpr size_t kMostDevices = 128;
+
+struct LaneSlot {
+  std::atomic<Lane*> lane{nullptr};
+  std::atomic<bool> unsupported{false};
+};
+
+std::array<std::array<LaneSlot, kMostDevices>, c10::COMPILE_TIME_MAX_DEVICE_TYPES> lane_slots;
+std::atomic<Lane*> first_lane{nullptr};
+bool (*capture_probe)() = nullptr;
+thread_local const Lane* guarded_lane = nullptr;
+
+bool may_have_lanes(c10::DeviceType type) {
+  return type == c10::kCUDA || type == c10::kHIP || type == c10::kXPU || type == c10::kPrivateUse1;
+}
+
+int device_count(c10::DeviceType type) {
+  if (!c10::impl::hasDeviceGuardImpl(type)) return 0;
+  return static_cast<uint8_t>(c10::impl::getDeviceGuardImpl(type)->deviceCount());
+}
+
+template <class Stream>
+bool stream_is_capturing(const Stream& stream) {
+  if constexpr (requires { stream.is_capturing(); }) {
+    return stream.is_capturing();
+  } else {
+    return capture_probe != nullptr && stream.device_type() == c10::kCUDA && capture_probe();
+  }
+}
+
+}  // namespace
+
+Lane::Lane(c10::Device device, c10::Allocator* allocator, c10::DispatchKeySet keys)
+    : device(device),
+      allocator(allocator),
+      keys(keys),
+      upload_stream(c10::impl::getDeviceGuardImpl(device.type())->getNewStream(device, kStreamPriority)),
+      download_stream(c10::impl::getDeviceGuardImpl(device.type())->getNewStream(device, kStreamPriority)),
+      weight_stream(c10::impl::getDeviceGuardImpl(device.type())->getNewStream(device, kStreamPriority)),
+      worker(std::make_shared<Worker>(device)),
+      backend_(c10::impl::getDeviceGuardImpl(device.type())) {}
+
+Lane* Lane::open(c10::Device device) {
+  const c10::DeviceGuard guard(device);
+  const c10::impl::ForceDispatchKeyGuard no_modes(c10::default_included_set, c10::default_excluded_set);
+  const at::Tensor probe = at::empty({0}, at::TensorOptions(device).dtype(at::kByte));
+  const c10::TensorImpl& impl = *probe.unsafeGetTensorImpl();
+  if (at::getHostAllocator(device.type()) == nullptr || !probe.has_storage()) return nullptr;
+  // The engine builds tensors itself, which is wrong for a back end that extends their classes.
+  const c10::StorageImpl& storage = *probe.storage().unsafeGetStorageImpl();
+  if (typeid(impl) != typeid(c10::TensorImpl) || typeid(storage) != typeid(c10::StorageImpl)) return nullptr;
+  if (storage.allocator() == nullptr) return nullptr;
+  try {
+    return new Lane(device, probe.storage().allocator(), c10::DispatchKeySet(probe.options().computeDispatchKey()));
+  } catch (const c10::Error&) {
+    if (device.is_privateuseone()) return nullptr;  // it has no streams
+    throw;
+  }
+}
+
+Lane* Lane::find(c10::Device device) {
+  if (!may_have_lanes(device.type())) return nullptr;
+  require_unforked();
+  LaneSlot& slot = lane_slots.at(static_cast<size_t>(device.type())).at(static_cast<uint8_t>(device.index()));
+  Lane* known = slot.lane.load(std::memory_order_acquire);
+  if (known != nullptr || slot.unsupported) return known;
+
+  std::unique_ptr<Lane> lane(open(device));
+  if (!lane) {
+    slot.unsupported = true;
+    return nullptr;
+  }
+  if (!slot.lane.compare_exchange_strong(known, lane.get())) return known;
+  first_lane.compare_exchange_strong(known, lane.get());
+  return lane.release();
+}
+
+bool Lane::any_exists() { return first_lane != nullptr; }
+
+void Lane::require_unforked() {
+  if (const Lane* lane = first_lane.load(std::memory_order_acquire)) lane->birthplace_.require_here("The accelerator");
+}
+
+bool Lane::is_pinned(const void* host_memory) const {
+  const LaneGuard guard(*this);  // the question alone creates a context on the current device
+  return at::globalContext().isPinnedPtr(host_memory, device.type());
+}
+
+bool Lane::is_capturing() const {
+  const c10::Stream stream = current_stream();
+  if (stream.id() == 0) return false;  // a default stream cannot capture
+  const LaneGuard guard(*this);
+  return stream_is_capturing(stream);
+}
+
+void Lane::record_stream(const c10::DataPtr& memory, c10::Stream stream) const {
+  if (memory.get() != nullptr) backend_->recordDataPtrOnStream(memory, stream);
+}
+
+LaneGuard::LaneGuard(const Lane& lane)
+    : lane_(lane),
+      outer_(guarded_lane),
+      original_(outer_ == &lane ? lane.device : lane.backend_->exchangeDevice(lane.device)) {
+  guarded_lane = &lane;
+}
+
+LaneGuard::~LaneGuard() {
+  guarded_lane = outer_;
+  if (original_ != lane_.device) lane_.backend_->uncheckedSetDevice(original_);
+}
+
+bool is_present(c10::Device device) {
+  return !may_have_lanes(device.type()) || std::max<int>(device.index(), 0) < device_count(device.type());
+}
+
+void require_device(c10::Device device) {
+  if (may_have_lanes(device.type())) Lane::require_unforked();
+  if (is_present(device)) return;
+  const std::string type = c10::DeviceTypeName(device.type(), /*lower_case=*/true);
+  const int count = device_count(device.type());
+  TORCH_CHECK(count > 0, "Cannot move to ", device, ": this process has no ", type, " device.");
+  TORCH_CHECK(false, "Cannot move to ", device, ": the last ", type, " device is ", type, ":", count - 1, ".");
+}
+
+c10::Device resolve(c10::Device device) {
+  if (device.is_cpu() || device.is_meta()) return {device.type()};
+  if (device.has_index() || !may_have_lanes(device.type())) return device;
+  return c10::impl::getDeviceGuardImpl(device.type())->getDevice();
+}
+
+void set_capture_probe(bool (*probe)()) { capture_probe = probe; }
+
+}  // namespace ferry::core

@@ -1,0 +1,83 @@
+#pragma once
+
+#include <c10/core/Allocator.h>
+#include <c10/core/DispatchKeySet.h>
+#include <c10/core/Event.h>
+#include <c10/core/Stream.h>
+
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "core/runtime/process.h"
+
+namespace ferry::core {
+
+class Worker;
+
+// What the engine keeps for one accelerator. A lane is made on first use and never destroyed, so that exit makes no
+// driver call. There is one stream a purpose for the whole process, because each stream has a memory pool of its own.
+class Lane {
+ public:
+  // Null for a device without streams, events and pinned memory. `device` has its index.
+  static Lane* find(c10::Device device);
+
+  // Throws in a child that was forked after any lane was made.
+  static void require_unforked();
+
+  static bool any_exists();
+
+  c10::Stream current_stream() const { return backend_->getStream(device); }
+  bool is_pinned(const void* host_memory) const;
+  bool is_capturing() const;
+
+  // Keeps `memory` from being reused before the work that `stream` has queued when it is freed.
+  void record_stream(const c10::DataPtr& memory, c10::Stream stream) const;
+
+  const c10::Device device;
+  c10::Allocator* const allocator;
+  const c10::DispatchKeySet keys;
+  const c10::Stream upload_stream;    // never waits for compute
+  const c10::Stream download_stream;  // never waits for compute
+  const c10::Stream weight_stream;    // waits for compute, and would hold up the others
+  const std::shared_ptr<Worker> worker;
+
+ private:
+  friend class LaneGuard;
+  friend class Marker;
+  Lane(c10::Device device, c10::Allocator* allocator, c10::DispatchKeySet keys);
+  static Lane* open(c10::Device device);
+
+  const c10::impl::DeviceGuardImplInterface* backend_;
+  Birthplace birthplace_;
+  std::mutex mutex_;
+  std::vector<std::unique_ptr<c10::Event>> spare_events_;
+};
+
+// Makes the lane's device current. Nested in a guard for the same lane it costs nothing, so between the two nothing
+// else may have changed the device.
+class LaneGuard {
+ public:
+  explicit LaneGuard(const Lane& lane);
+  LaneGuard(const LaneGuard&) = delete;
+  LaneGuard& operator=(const LaneGuard&) = delete;
+  ~LaneGuard();
+
+ private:
+  const Lane& lane_;
+  const Lane* outer_;
+  c10::Device original_;
+};
+
+bool is_present(c10::Device device);
+
+// Throws unless this process can use `device`.
+void require_device(c10::Device device);
+
+// Gives an accelerator without an index the calling thread's current one.
+c10::Device resolve(c10::Device device);
+
+// Where c10 cannot tell whether the current CUDA stream is capturing a graph, this is asked instead.
+void set_capture_probe(bool (*probe)());
+
+}  // namespace ferry::core

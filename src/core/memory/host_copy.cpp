@@ -1,0 +1,106 @@
+#include "core/memory/host_copy.h"
+
+#include <ATen/ExpandUtils.h>
+#include <c10/core/InferenceMode.h>
+
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+
+#include "core/memory/tensors.h"
+#include "core/runtime/parallel_for.h"
+
+namespace ferry::core {
+namespace {
+
+constexpr size_t kSharedBytes = size_t{2} << 20;  // below this, waking a thread costs more than it saves
+constexpr size_t kShareBytes = size_t{256} << 10;
+
+void copy_each(std::span<const HostCopy> copies) {
+  for (const HostCopy& copy : copies) {
+    if (copy.bytes > 0) std::memcpy(copy.to, copy.from, copy.bytes);
+  }
+}
+
+at::Tensor host_elements(const void* memory, at::ScalarType dtype, int64_t count) {
+  const size_t bytes = count * c10::elementSize(dtype);
+  return flat_alias({borrow_host(memory, bytes), kHostKeys}, bytes, dtype);
+}
+
+// Copies the elements of `source` from `first` on, in row-major order, until the flat tensor `to` is full.
+void copy_row_major(at::Tensor to, const at::Tensor& source, int64_t first) {
+  const int64_t row_length = source.numel() / source.size(0);
+  while (to.numel() > 0) {
+    const int64_t row = first / row_length;
+    const int64_t into_row = first % row_length;
+    const int64_t rows = into_row == 0 ? to.numel() / row_length : 0;
+    const int64_t count = rows > 0 ? rows * row_length : std::min(to.numel(), row_length - into_row);
+    if (rows > 0) {
+      const at::Tensor part = source.narrow(0, row, rows);
+      to.narrow(0, 0, count).view(part.sizes()).copy_(part);
+    } else {
+      copy_row_major(to.narrow(0, 0, count), source.select(0, row), into_row);
+    }
+    first += count;
+    to = to.narrow(0, count, to.numel() - count);
+  }
+}
+
+at::Tensor in_memory_order(const at::Tensor& source) {
+  const std::vector<int64_t> strides = at::infer_dense_strides(source.sizes(), source.strides());
+  std::vector<int64_t> order(strides.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, [&](int64_t a, int64_t b) { return strides[a] > strides[b]; });
+  return source.permute(order);
+}
+
+}  // namespace
+
+void copy_on_host(std::span<const HostCopy> copies) {
+  size_t total = 0;
+  for (const HostCopy& copy : copies) total += copy.bytes;
+  if (total < kSharedBytes) return copy_each(copies);
+
+  // Large copies are cut up, and runs of small ones make one share.
+  std::vector<HostCopy> pieces;
+  std::vector<size_t> starts{0};
+  size_t in_share = 0;
+  for (const HostCopy& copy : copies) {
+    for (size_t done = 0; done < copy.bytes; done += kShareBytes) {
+      if (in_share >= kShareBytes) {
+        starts.push_back(pieces.size());
+        in_share = 0;
+      }
+      pieces.push_back({static_cast<std::byte*>(copy.to) + done, static_cast<const std::byte*>(copy.from) + done,
+                        std::min(kShareBytes, copy.bytes - done)});
+      in_share += pieces.back().bytes;
+    }
+  }
+  starts.push_back(pieces.size());
+  share_work(starts.size() - 1, [&](size_t share) {
+    copy_each(std::span(pieces).subspan(starts[share], starts[share + 1] - starts[share]));
+  });
+}
+
+void convert_on_host(void* to, at::ScalarType to_dtype, const void* from, at::ScalarType from_dtype, int64_t count) {
+  if (to_dtype == from_dtype) {
+    const HostCopy copy{to, from, count * c10::elementSize(to_dtype)};
+    copy_on_host({&copy, 1});
+    return;
+  }
+  const c10::InferenceMode raw;
+  host_elements(to, to_dtype, count).copy_(host_elements(from, from_dtype, count));
+}
+
+void pack_on_host(void* to, at::ScalarType dtype, const at::Tensor& source, int64_t first, int64_t count) {
+  if (source.is_non_overlapping_and_dense()) {
+    const auto* from = static_cast<const std::byte*>(source.const_data_ptr()) + first * source.itemsize();
+    convert_on_host(to, dtype, from, source.scalar_type(), count);
+    return;
+  }
+  const c10::InferenceMode raw;
+  const c10::impl::ExcludeDispatchKeyGuard untracked_views(c10::DispatchKey::ADInplaceOrView);
+  copy_row_major(host_elements(to, dtype, count), in_memory_order(source), first);
+}
+
+}  // namespace ferry::core

@@ -1,0 +1,57 @@
+// The pinned memory that copies pass through: equal blocks, reused, in one bounded pool for each direction.
+//
+// Note [Staging behind compute]
+// A block that is copied on a compute stream stays in flight until that stream gets there. If all blocks were, the next
+// upload would wait for compute. So at most a quarter of the upload blocks are ever behind compute, and a side-stream
+// upload waits only for the others.
+#pragma once
+
+#include <optional>
+
+#include "core/memory/tensors.h"
+
+namespace ferry::core {
+
+enum class Direction { Up, Down };
+
+struct StagingBlock;
+class StagingPool;
+
+// The most that one lease should ask for.
+size_t staging_block_bytes();
+
+// Each direction's part of the limit.
+size_t staging_share_bytes();
+
+// The sole use of a range of pinned memory, for copies on one stream, which must be current when they are queued.
+// The range is not handed out again before those copies are complete, however early the lease ends.
+class Lease {
+ public:
+  // Waits for earlier copies if the pool is used up. The caller holds no other lease, or two callers could deadlock.
+  static Lease take(Direction direction, Lane& lane, c10::Stream stream, size_t bytes);
+  // Never waits.
+  static std::optional<Lease> try_take(Direction direction, Lane& lane, c10::Stream stream, size_t bytes);
+
+  Lease(Lease&& other) noexcept;
+  Lease& operator=(Lease&&) = delete;
+  ~Lease();
+
+  std::byte* data() const;
+  void send(const Place& to, size_t bytes);
+  void receive(const Place& from, size_t bytes, size_t offset = 0);
+  // The host waits for the copies of this lease, and so for all earlier ones on its stream.
+  void wait() const;
+  // Tells the pool that the caller has seen the copies complete.
+  void mark_complete();
+
+ private:
+  friend class StagingPool;
+  Lease(StagingPool& pool, std::unique_ptr<StagingBlock> block, size_t bytes);
+  Place place() const;
+
+  StagingPool* pool_;
+  std::unique_ptr<StagingBlock> block_;
+  size_t offset_;
+};
+
+}  // namespace ferry::core

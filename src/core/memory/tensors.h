@@ -1,0 +1,48 @@
+// Tensors built directly on storage, which costs a fraction of going through the dispatcher.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "core/device/event.h"
+
+namespace ferry::core {
+
+inline constexpr size_t kAlignment = 256;
+inline constexpr c10::DispatchKeySet kHostKeys(c10::DispatchKey::CPU);
+
+constexpr size_t align_up(size_t bytes, size_t alignment = kAlignment) {
+  return (bytes + alignment - 1) / alignment * alignment;
+}
+
+// A place in a storage. It borrows the storage.
+struct Place {
+  const c10::Storage& storage;
+  c10::DispatchKeySet keys;
+  size_t offset = 0;  // in bytes
+
+  Place operator+(size_t bytes) const { return {storage, keys, offset + bytes}; }
+};
+
+// Where the first element of a tensor on `lane`'s device lies.
+Place place_of(const at::Tensor& tensor, const Lane& lane);
+
+// Memory from the pool of the current stream. The caller holds a guard for the lane's device.
+c10::Storage allocate_device(const Lane& lane, size_t bytes);
+// Ordinary host memory. If `aligned`, it starts at a multiple of kAlignment.
+c10::Storage allocate_host(size_t bytes, bool aligned);
+// Host memory that the caller keeps alive.
+c10::Storage borrow_host(const void* memory, size_t bytes);
+
+// A tensor with the shape and the strides that `Tensor.to` would give `source`.
+at::Tensor shaped_like(const at::Tensor& source, at::ScalarType dtype, c10::Storage storage, c10::DispatchKeySet keys,
+                       size_t offset = 0);
+
+// A one-dimensional alias for the engine's own copies. Make it and use it under c10::InferenceMode, which spares it a
+// version counter and the autograd kernels.
+at::Tensor flat_alias(const Place& place, size_t bytes, at::ScalarType dtype = at::kByte);
+
+// Queues a copy between two devices, or a device and pinned memory, on the current stream. The host does not wait, and
+// the source stays unchanged until the stream has passed the copy.
+void queue_copy(const Place& to, const Place& from, size_t bytes);
+
+}  // namespace ferry::core

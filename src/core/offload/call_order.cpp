@@ -1,0 +1,60 @@
+#include "core/offload/call_order.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace ferry::core {
+namespace {
+
+constexpr size_t kLongestContext = 32;
+constexpr size_t kRememberedCalls = 8192;
+
+}  // namespace
+
+CallOrder::CallOrder(size_t units) : units_(units), history_(units), pass_start_(units) {
+  std::iota(history_.begin(), history_.end(), 0);
+}
+
+void CallOrder::observe(size_t unit) {
+  const bool expected = history_[cursor_] == unit;
+  surprised_ |= !expected || cursor_ < units_;
+  history_.push_back(unit);
+  cursor_ = (expected ? cursor_ : best_precedent()) + 1;
+  if (history_.size() >= units_ + 2 * kRememberedCalls) forget_oldest();
+}
+
+void CallOrder::end_pass() {
+  if (surprised_ && pass_start_ < history_.size()) cursor_ = pass_start_;
+  skip_pass();
+}
+
+void CallOrder::skip_pass() {
+  pass_start_ = history_.size();
+  surprised_ = false;
+}
+
+// The earlier call of the last unit whose run-up is most like the present one; the latest of equals.
+size_t CallOrder::best_precedent() const {
+  const size_t last = history_.size() - 1;
+  size_t best = history_[last];
+  size_t best_length = 0;
+  for (size_t position = last; position-- > 0 && best_length < kLongestContext;) {
+    const size_t reach = std::min(kLongestContext, position + 1);
+    size_t length = 0;
+    while (length < reach && history_[position - length] == history_[last - length]) ++length;
+    if (length <= best_length) continue;
+    best = position;
+    best_length = length;
+  }
+  return best;
+}
+
+void CallOrder::forget_oldest() {
+  const auto oldest = history_.begin() + static_cast<std::ptrdiff_t>(units_);
+  history_.erase(oldest, oldest + kRememberedCalls);
+  const size_t first_kept = units_ + kRememberedCalls;
+  pass_start_ = std::max(pass_start_, first_kept) - kRememberedCalls;
+  cursor_ = cursor_ >= first_kept ? cursor_ - kRememberedCalls : best_precedent() + 1;
+}
+
+}  // namespace ferry::core

@@ -1,0 +1,81 @@
+#include "core/runtime/parallel_for.h"
+
+#include <ATen/Parallel.h>
+#include <c10/core/thread_pool.h>
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+
+#include "core/runtime/process.h"
+
+namespace ferry::core {
+namespace {
+
+constexpr int kMostHelpers = 3;  // four threads fill memory about as fast as a link drains it
+
+// To sleep and be woken takes about this long, and would happen twice for each block of a large tensor.
+constexpr std::chrono::microseconds kLongestSpin{50};
+
+std::atomic<uint64_t> calls_for_help{0};
+
+void spin_until(c10::function_ref<bool()> is_over) {
+  const auto deadline = std::chrono::steady_clock::now() + kLongestSpin;
+  while (!is_over() && std::chrono::steady_clock::now() < deadline) {
+  }
+}
+
+struct Crew {
+  Birthplace birthplace;
+  c10::ThreadPool threads{kMostHelpers};
+};
+
+// Never destroyed, and a forked child starts its own: Note [Fork].
+c10::ThreadPool& helpers() {
+  static std::atomic<Crew*> current{nullptr};
+  Crew* crew = current.load();
+  if (crew != nullptr && crew->birthplace.is_here()) return crew->threads;
+  auto fresh = std::make_unique<Crew>();
+  return (current.compare_exchange_strong(crew, fresh.get()) ? fresh.release() : crew)->threads;
+}
+
+// A helper may start long after the caller has returned. It then claims nothing, and so never calls `work`.
+struct SharedWork {
+  SharedWork(size_t count, c10::function_ref<void(size_t)> work) : count(count), work(work), unfinished(count) {}
+
+  void take_part() {
+    for (size_t index = next++; index < count; index = next++) {
+      work(index);
+      if (--unfinished == 0) unfinished.notify_one();
+    }
+  }
+
+  // The next block usually follows at once.
+  void help_and_linger() {
+    const uint64_t calls = calls_for_help;
+    take_part();
+    spin_until([calls] { return calls_for_help != calls; });
+  }
+
+  const size_t count;
+  const c10::function_ref<void(size_t)> work;
+  std::atomic<size_t> next{0};
+  std::atomic<uint32_t> unfinished;
+};
+
+}  // namespace
+
+void share_work(size_t count, c10::function_ref<void(size_t)> work) {
+  const auto shared = std::make_shared<SharedWork>(count, work);
+  const int wanted = std::min({kMostHelpers, at::get_num_threads() - 1, static_cast<int>(count / 4)});
+  try {
+    for (int helper = 0; helper < wanted; ++helper) helpers().run([shared] { shared->help_and_linger(); });
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): without threads, the caller does it all
+  }
+  ++calls_for_help;
+  shared->take_part();
+  spin_until([&] { return shared->unfinished == 0; });
+  for (uint32_t left = shared->unfinished; left > 0; left = shared->unfinished) shared->unfinished.wait(left);
+}
+
+}  // namespace ferry::core

@@ -1,0 +1,154 @@
+#include "core/transfer/flight.h"
+
+#include <algorithm>
+
+#include "core/runtime/counters.h"
+#include "core/runtime/profiler_scope.h"
+#include "core/transfer/peer.h"
+
+namespace ferry::core {
+namespace {
+
+Terrain::Access access_to(c10::Device device) {
+  const Lane* lane = thread_allows_fast_path() ? Lane::find(device) : nullptr;
+  if (lane == nullptr) return Terrain::Access::Plain;
+  return lane->is_capturing() ? Terrain::Access::Capturing : Terrain::Access::Fast;
+}
+
+Plan plan_for(std::span<const Leaf> leaves, c10::Device target, const Options& options) {
+  const Phase phase("ferry::plan");
+  const auto access = [](c10::Device device) { return access_to(device); };
+  const auto is_pinned = [target](const at::Tensor& tensor) {
+    return Lane::find(target)->is_pinned(tensor.storage().data());
+  };
+  return make_plan(leaves, target, options, {access, is_pinned, staging_block_bytes()});
+}
+
+void record_parts(const Lane& lane, const at::Tensor& tensor, c10::Stream stream) {
+  if (!tensor.defined() || tensor.device() != lane.device || tensor.key_set().has_any(c10::python_ks)) return;
+  const auto record = [&](const auto&... parts) { (record_parts(lane, parts, stream), ...); };
+  switch (tensor.layout()) {
+    case at::kSparse:
+      return record(tensor._indices(), tensor._values());
+    case at::kSparseCsr:
+    case at::kSparseBsr:
+      return record(tensor.crow_indices(), tensor.col_indices(), tensor.values());
+    case at::kSparseCsc:
+    case at::kSparseBsc:
+      return record(tensor.ccol_indices(), tensor.row_indices(), tensor.values());
+    default:
+      if (tensor.has_storage()) lane.record_stream(tensor.storage().data_ptr(), stream);
+  }
+}
+
+}  // namespace
+
+bool plain_copy_may_not_block(c10::Device source, c10::Device target, const Options& options) {
+  if (!source.is_cpu() || target.is_cpu()) return false;
+  const Terrain::Access access = access_to(target);
+  return access == Terrain::Access::Capturing ||
+         (access == Terrain::Access::Fast && options.pinned == PinnedRead::InStreamOrder);
+}
+
+void count_plain_copy(c10::Device source, const at::Tensor& result, bool non_blocking) {
+  const c10::Device target = result.device();
+  if (source == target || target.is_meta()) return;
+  const bool measurable =
+      result.layout() == at::kStrided && !result.unsafeGetTensorImpl()->has_symbolic_sizes_strides();
+  count_copy(measurable ? result.numel() * result.itemsize() : 0);
+  if (!non_blocking && (source.is_cpu() || target.is_cpu())) count_host_wait();
+}
+
+Flight::Flight(std::span<const Leaf> leaves, c10::Device target, const Options& options, size_t& culprit)
+    : target_(target), options_(options), plan_(plan_for(leaves, target, options)), results_(leaves.size()) {
+  const Manifest manifest{results_, culprit};
+  for (const Crossing& crossing : plan_.crossings) start_crossing(crossing, manifest);
+  for (const Item& item : plan_.non_blocking) copy_plainly(item, /*non_blocking=*/true, manifest);
+  for (const Item& item : plan_.plain) copy_plainly(item, /*non_blocking=*/false, manifest);
+  culprit = kNoLeaf;
+  if (options.deferred && !leaves.empty()) mark_residents(leaves);
+}
+
+void Flight::start_crossing(const Crossing& crossing, const Manifest& manifest) {
+  if (target_.is_cpu()) {
+    Lane& source = *Lane::find(crossing.source);
+    if (options_.deferred && !is_exiting()) {
+      if (auto started = AsyncDownload::start(source, crossing, options_.packed, manifest)) {
+        return downloads_.push_back(std::move(started));
+      }
+    }
+    return download(source, crossing, options_.packed, manifest);
+  }
+  lane_ = Lane::find(target_);
+  if (crossing.source.is_cpu()) {
+    upload_.emplace(*lane_, crossing, options_, manifest);
+  } else {
+    copy_between(*Lane::find(crossing.source), *lane_, crossing, options_.packed, manifest);
+  }
+}
+
+void Flight::copy_plainly(const Item& item, bool non_blocking, const Manifest& manifest) const {
+  at::Tensor& result = manifest.result_of(item);
+  result = item.source->to(target_, item.dtype, non_blocking, /*copy=*/options_.snapshot);
+  count_plain_copy(item.source->device(), result, non_blocking);
+  if (result.is_same(*item.source)) result.reset();
+}
+
+void Flight::mark_residents(std::span<const Leaf> leaves) {
+  lane_ = Lane::find(target_);
+  if (lane_ != nullptr && lane_->is_capturing()) lane_ = nullptr;
+  if (lane_ == nullptr) return;
+  const auto add = [this](const auto& items) {
+    for (const Item& item : items) residents_.push_back(results_[item.leaf]);
+  };
+  for (const uint32_t leaf : plan_.kept) residents_.push_back(*leaves[leaf].tensor);
+  add(plan_.plain);
+  add(plan_.non_blocking);
+  for (const Crossing& crossing : plan_.crossings) {
+    if (crossing.source.is_cpu()) continue;
+    for (const Group& group : crossing.groups) add(group.items);
+    add(crossing.large);
+  }
+  if (residents_.empty()) return;
+  home_ = lane_->current_stream();
+  ready_.set(*lane_, *home_);
+}
+
+bool Flight::is_done() {
+  if (!wait_until({})) return false;
+  return (!upload_ || upload_->has_arrived()) && (landed_ || ready_.is_reached());
+}
+
+bool Flight::wait_until(Clock::time_point deadline) {
+  birthplace_.require_here("This transfer");
+  return std::ranges::all_of(downloads_, [deadline](const auto& download) { return download->wait_until(deadline); });
+}
+
+std::vector<at::Tensor> Flight::land(size_t& culprit) {
+  const Phase phase("ferry::land");
+  wait_until(Clock::time_point::max());
+  for (const auto& download : downloads_) download->check(culprit);
+  share(residents_);
+  residents_.clear();
+  if (upload_) upload_->land({results_, culprit});
+  culprit = kNoLeaf;
+  if (upload_ && options_.complete) wait_for_queued_work(*lane_);
+  if (options_.deferred && lane_ != nullptr) {
+    home_ = lane_->current_stream();
+    ready_.set(*lane_, *home_);
+  }
+  landed_ = true;
+  return std::move(results_);
+}
+
+void Flight::share(std::span<const at::Tensor> results) {
+  if (!home_) return;
+  birthplace_.require_here("This transfer");
+  const c10::Stream stream = lane_->current_stream();
+  if (stream == *home_) return;
+  ready_.hold(stream);
+  const LaneGuard guard(*lane_);
+  for (const at::Tensor& result : results) record_parts(*lane_, result, stream);
+}
+
+}  // namespace ferry::core

@@ -1,0 +1,174 @@
+#include "core/transfer/plan.h"
+
+#include <c10/core/GradMode.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+
+#include <algorithm>
+
+#include "core/memory/tensors.h"
+
+namespace ferry::core {
+namespace {
+
+// From here on, a driver call of its own costs a leaf less than the detour through a shared buffer.
+constexpr size_t kLargeBytes = size_t{1} << 20;
+
+bool narrows(at::ScalarType from, at::ScalarType to) { return c10::elementSize(to) < c10::elementSize(from); }
+
+class Planner {
+ public:
+  Planner(Plan& plan, c10::Device target, const Options& options, const Terrain& terrain, size_t leaves)
+      : plan_(plan),
+        target_(target),
+        options_(options),
+        terrain_(terrain),
+        leaves_(leaves),
+        large_bytes_(std::min(kLargeBytes, terrain.block_bytes)) {}
+
+  void add(const Leaf& leaf, uint32_t index) {
+    const at::Tensor& tensor = *leaf.tensor;
+    if (leaf.settled || !tensor.defined()) return plan_.kept.push_back(index);
+    if (tensor.device() != source_) turn_to(tensor.device());
+    Item item{&tensor, 0, 0, index, moved_dtype(leaf), tensor.scalar_type()};
+    if (source_ == target_) {
+      if (item.dtype == item.wire && !options_.snapshot) return plan_.kept.push_back(index);
+      return plan_.plain.push_back(item);
+    }
+    const bool ordered_upload = source_.is_cpu() && options_.pinned == PinnedRead::InStreamOrder;
+    if (access_ == Terrain::Access::Plain) return plan_.plain.push_back(item);
+    if (access_ == Terrain::Access::Capturing)
+      return (target_.is_cpu() ? plan_.plain : plan_.non_blocking).push_back(item);
+    if (!is_plain_data(tensor)) return (ordered_upload ? plan_.non_blocking : plan_.plain).push_back(item);
+    if (tensor.numel() == 0) return current_crossing().empty.push_back(item);
+
+    if (source_.is_cpu()) {
+      add_upload(item);
+    } else if (target_.is_cpu()) {
+      add_download(item);
+    } else {
+      add_peer(item);
+    }
+  }
+
+ private:
+  // Small leaves are cast on the host, where that takes no kernel. Large ones cross in the narrower dtype, unless they
+  // are pinned and the host need not touch them at all.
+  void add_upload(Item& item) {
+    const at::Tensor& tensor = *item.source;
+    if (options_.pinned == PinnedRead::InStreamOrder && terrain_.is_pinned(tensor)) {
+      return plan_.non_blocking.push_back(item);
+    }
+    Crossing& crossing = current_crossing();
+    if (options_.pinned == PinnedRead::AfterQueuedWork && !crossing.has_pinned) {
+      crossing.has_pinned = terrain_.is_pinned(tensor);
+    }
+    if (bytes_as(item, item.dtype) < large_bytes_) return coalesce(crossing, sent_as(item, item.dtype));
+    const bool may_be_in_place = options_.pinned != PinnedRead::Staged && options_.pinned != PinnedRead::InStreamOrder;
+    if (may_be_in_place && tensor.is_non_overlapping_and_dense() && terrain_.is_pinned(tensor)) {
+      return crossing.in_place.push_back(sent_as(item, item.wire));
+    }
+    crossing.large.push_back(sent_as(item, narrower(item)));
+  }
+
+  void add_download(Item& item) {
+    Crossing& crossing = current_crossing();
+    if (bytes_as(item, item.wire) < large_bytes_) return coalesce(crossing, sent_as(item, item.wire));
+    crossing.large.push_back(sent_as(item, narrower(item)));
+  }
+
+  void add_peer(Item& item) {
+    if (item.dtype != item.wire || !item.source->is_non_overlapping_and_dense()) {
+      return plan_.non_blocking.push_back(item);
+    }
+    Crossing& crossing = current_crossing();
+    if (sent_as(item, item.wire).bytes < large_bytes_) return coalesce(crossing, item);
+    crossing.large.push_back(item);
+  }
+
+  static at::ScalarType narrower(const Item& item) { return narrows(item.wire, item.dtype) ? item.dtype : item.wire; }
+
+  static size_t bytes_as(const Item& item, at::ScalarType dtype) {
+    return item.source->numel() * c10::scalarTypeToTypeMeta(dtype).itemsize();
+  }
+
+  static Item& sent_as(Item& item, at::ScalarType wire) {
+    item.wire = wire;
+    item.bytes = bytes_as(item, wire);
+    return item;
+  }
+
+  void coalesce(Crossing& crossing, const Item& item) const {
+    if (crossing.groups.empty() || align_up(crossing.groups.back().bytes) + item.bytes > terrain_.block_bytes) {
+      const size_t likely = terrain_.block_bytes / align_up(item.bytes);
+      crossing.groups.emplace_back().items.reserve(std::min(leaves_ - item.leaf, likely));
+    }
+    Group& group = crossing.groups.back();
+    const size_t offset = align_up(group.bytes);
+    group.bytes = offset + item.bytes;
+    // Field by field: to copy a struct whole, just after its fields were written, stalls the processor.
+    group.items.emplace_back(item.source, item.bytes, offset, item.leaf, item.dtype, item.wire);
+  }
+
+  Crossing& current_crossing() {
+    for (Crossing& crossing : plan_.crossings) {
+      if (crossing.source == source_) return crossing;
+    }
+    return plan_.crossings.emplace_back(source_);
+  }
+
+  // A question to the terrain may be a driver call, so its answer is kept past leaves that are in place.
+  void turn_to(c10::Device source) {
+    source_ = source;
+    if (source == target_ || source == asked_about_) return;
+    asked_about_ = source;
+    using enum Terrain::Access;
+    const auto access = [this](c10::Device device) { return device.is_cpu() ? Fast : terrain_.access(device); };
+    const bool mixed = !source.is_cpu() && !target_.is_cpu() && source.type() != target_.type();
+    const Terrain::Access there = mixed ? Plain : access(target_);
+    access_ = there == Fast ? access(source) : there;
+  }
+
+  Plan& plan_;
+  const c10::Device target_;
+  const Options& options_;
+  const Terrain& terrain_;
+  const size_t leaves_;
+  const size_t large_bytes_;
+  c10::Device source_ = target_;  // of the leaf in hand
+  c10::Device asked_about_ = target_;
+  Terrain::Access access_ = Terrain::Access::Plain;
+};
+
+}  // namespace
+
+Plan make_plan(std::span<const Leaf> leaves, c10::Device target, const Options& options, const Terrain& terrain) {
+  Plan plan;
+  Planner planner(plan, target, options, terrain, leaves.size());
+  for (uint32_t index = 0; index < leaves.size(); ++index) planner.add(leaves[index], index);
+  return plan;
+}
+
+bool thread_allows_fast_path() {
+  const c10::DispatchKeySet extra = c10::impl::tls_local_dispatch_key_set().included_ - c10::default_included_set;
+  return extra.empty() && !c10::impl::TorchDispatchModeTLS::any_modes_set();
+}
+
+bool is_plain_data(const at::Tensor& tensor) {
+  // Every functionality but these, such as sparse, conjugate, Python or batched, changes what the bytes mean.
+  constexpr c10::DispatchKeySet kHarmless = c10::DispatchKeySet(c10::DispatchKey::Dense) |
+                                            c10::autograd_dispatch_keyset_with_ADInplaceOrView |
+                                            c10::autocast_dispatch_keyset;
+  const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  const c10::DispatchKeySet keys = impl.key_set();
+  if ((keys - kHarmless).raw_repr() > c10::full_backend_mask || !keys.has(c10::DispatchKey::Dense)) return false;
+  if (impl.autograd_meta() != nullptr) {
+    if ((c10::GradMode::is_enabled() && tensor.requires_grad()) || tensor._fw_grad(0).defined()) return false;
+  }
+  if (!impl.has_storage() || impl.has_symbolic_sizes_strides()) return false;
+  // A storage that was resized to nothing under its tensor, as sharded training does, must not be read.
+  const size_t needed = impl.is_non_overlapping_and_dense() ? impl.numel() : 1;
+  return impl.numel() == 0 || (impl.storage_offset() + needed) * impl.itemsize() <= impl.storage().nbytes();
+}
+
+}  // namespace ferry::core

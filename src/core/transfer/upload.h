@@ -1,0 +1,41 @@
+#pragma once
+
+#include "core/memory/staging.h"
+#include "core/transfer/results.h"
+
+namespace ferry::core {
+
+// Host tensors on their way to a device.
+//
+// Note [Whose pool]
+// A block that was freed on the caller's stream may still be read by its queued compute:
+//   caller's stream: [kernel reads A, queued]  free A
+//   upload stream:                             allocate A again, copy into it, at once
+// So whatever the upload stream writes comes from its own pool. The same race then runs the other way once the caller
+// frees a result, and `land` prevents that by recording the caller's stream on each such block.
+class Upload {
+ public:
+  // Queues the copies. The sources may be overwritten on return. The host waits for staging space and for large pinned
+  // sources, never for compute. The results must not be used before `land`,
+  // and `crossing` lasts until then.
+  Upload(Lane& lane, const Crossing& crossing, const Options& options, const Manifest& manifest);
+
+  bool has_arrived() const { return arrived_.is_reached(); }
+
+  // Orders the caller's stream after the copies, and finishes the results on it. The host does not wait.
+  void land(const Manifest& manifest);
+
+ private:
+  bool try_callers_stream(const Manifest& manifest);
+  void use_upload_stream(const Manifest& manifest);
+  void send_group(const Group& group, Lease lease, const Manifest& manifest);
+  Place make_result(const Item& item, const Manifest& manifest) const;
+
+  Lane& lane_;
+  const Crossing& crossing_;
+  bool packed_;
+  c10::SmallVector<c10::Storage, 1> buffers_;  // one for each group; null if it is scattered already
+  Marker arrived_;                             // not set if the copy is on the caller's stream
+};
+
+}  // namespace ferry::core

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "python/walk/tree.h"
+
+namespace ferry::python {
+
+// Appends the items and then the attributes of `node`'s object to the tree's edges, and notes their range in `node`.
+void capture(Tree& tree, Node& node);
+
+}  // namespace ferry::python

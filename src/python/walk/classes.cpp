@@ -1,0 +1,205 @@
+#include "python/walk/classes.h"
+
+#include <structmember.h>
+#include <torch/csrc/autograd/python_variable.h>
+
+#include <array>
+
+namespace ferry::python {
+namespace {
+
+// Never destroyed: threads may still walk while the interpreter shuts down.
+struct Known {
+  py::object collections = py::module_::import("collections");
+  py::object deque = collections.attr("deque");
+  py::object default_dict = collections.attr("defaultdict");
+  py::object user_dict = collections.attr("UserDict");
+  py::object mapping = py::module_::import("collections.abc").attr("Mapping");
+  py::object enumeration = py::module_::import("enum").attr("Enum");
+  py::object tensor = py::module_::import("torch").attr("Tensor");
+  py::object to = checked(PyUnicode_InternFromString("to"));
+  py::object torch_dispatch = checked(PyUnicode_InternFromString("__torch_dispatch__"));
+  py::object dataclass_fields = checked(PyUnicode_InternFromString("__dataclass_fields__"));
+  py::object fields = checked(PyUnicode_InternFromString("_fields"));
+  py::dict registry;
+
+  ClassInfo list = exact(Kind::List, &PyList_Type);
+  ClassInfo tuple = exact(Kind::Tuple, &PyTuple_Type);
+  ClassInfo dict = exact(Kind::Dict, &PyDict_Type);
+  ClassInfo plain_tensor = exact(Kind::Tensor, as_type(tensor));
+
+  static PyTypeObject* as_type(py::handle type) { return reinterpret_cast<PyTypeObject*>(type.ptr()); }
+  static ClassInfo exact(Kind kind, PyTypeObject* type) {
+    return {
+        .kind = kind, .type = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(type)), .native = type};
+  }
+};
+
+Known* known = nullptr;
+
+bool derives(PyTypeObject* type, py::handle base) { return PyType_IsSubtype(type, Known::as_type(base)) != 0; }
+
+// What the class or a base defines under `name`, borrowed; its metaclass has no say.
+PyObject* defined(PyTypeObject* type, py::handle name) { return _PyType_Lookup(type, name.ptr()); }
+
+bool is_method(PyObject* attribute) {
+  if (attribute == nullptr) return false;
+  if (PyCallable_Check(attribute) != 0) return true;
+  // Such as functools.partialmethod. Fields and properties have a setter slot, and are not methods.
+  return Py_TYPE(attribute)->tp_descr_get != nullptr && Py_TYPE(attribute)->tp_descr_set == nullptr;
+}
+
+bool is_written_in_python(PyTypeObject* type) {
+  return type->tp_dealloc == Known::as_type(known->user_dict)->tp_dealloc;
+}
+
+PyTypeObject* native_base(PyTypeObject* type) {
+  while (is_written_in_python(type)) type = type->tp_base;
+  const std::array understood{&PyBaseObject_Type,
+                              &PyList_Type,
+                              &PyTuple_Type,
+                              &PyDict_Type,
+                              &PyODict_Type,
+                              Known::as_type(known->default_dict),
+                              Known::as_type(known->deque)};
+  return std::ranges::find(understood, type) != understood.end() ? type : nullptr;
+}
+
+py::tuple bases_of(PyTypeObject* type) { return py::reinterpret_borrow<py::tuple>(type->tp_mro); }
+
+std::vector<py::object> slots_of(PyTypeObject* type) {
+  std::vector<py::object> slots;
+  for (const py::handle base : bases_of(type)) {
+    PyTypeObject* owner = Known::as_type(base);
+    if (base.is(known->default_dict)) slots.emplace_back(base.attr("default_factory"));
+    if (!is_written_in_python(owner) || owner->tp_members == nullptr) continue;
+    for (const PyMemberDef* member = owner->tp_members; member->name != nullptr; ++member) {
+      PyObject* descriptor = member->type == T_OBJECT_EX ? PyDict_GetItemString(owner->tp_dict, member->name) : nullptr;
+      if (descriptor != nullptr && Py_IS_TYPE(descriptor, &PyMemberDescr_Type)) {
+        slots.push_back(py::reinterpret_borrow<py::object>(descriptor));
+      }
+    }
+  }
+  return slots;
+}
+
+// Whether `to` is that of transformers' BatchEncoding or BatchFeature, which works in place and one tensor at a time.
+bool is_tokenizer_to(PyTypeObject* type, PyObject* to) {
+  return std::ranges::any_of(bases_of(type), [to](py::handle base) {
+    const std::string_view name = Known::as_type(base)->tp_name;
+    return (name == "BatchEncoding" || name == "BatchFeature") && defined(Known::as_type(base), known->to) == to &&
+           std::string(py::str(base.attr("__module__"))).starts_with("transformers.");
+  });
+}
+
+Kind tensor_kind(PyTypeObject* type, bool overrides_to) {
+  if (THPVariable_CheckTypeExact(type)) return Kind::Tensor;
+  const bool dispatches =
+      defined(type, known->torch_dispatch) != defined(Known::as_type(known->tensor), known->torch_dispatch);
+  // Subclasses of Parameter, such as the uninitialized one, have rules of their own for what `to` returns.
+  return overrides_to || dispatches || derives(type, ParameterClass) ? Kind::ForeignTensor : Kind::TensorSubclass;
+}
+
+Kind object_kind(PyTypeObject* type, const Policy& policy) {
+  PyObject* to = defined(type, known->to);
+  if (policy.own_to != Policy::OwnTo::Ignored && is_method(to) && !(policy.native && is_tokenizer_to(type, to))) {
+    return Kind::OwnTo;
+  }
+  if (derives(type, known->enumeration)) return Kind::Leaf;
+  if (PyType_FastSubclass(type, Py_TPFLAGS_LIST_SUBCLASS)) return Kind::List;
+  if (PyType_FastSubclass(type, Py_TPFLAGS_TUPLE_SUBCLASS)) return Kind::Tuple;
+  if (PyType_IsSubtype(type, &PyODict_Type) != 0) return Kind::OrderedDict;
+  if (PyType_FastSubclass(type, Py_TPFLAGS_DICT_SUBCLASS)) return Kind::Dict;
+  if (policy.deques && derives(type, known->deque)) return Kind::Deque;
+  if (policy.all_mappings) {
+    if (derives(type, known->user_dict)) return Kind::UserDict;
+    const int is_mapping = PyObject_IsSubclass(reinterpret_cast<PyObject*>(type), known->mapping.ptr());
+    checked(is_mapping);
+    if (is_mapping != 0) return Kind::Mapping;
+  }
+  return policy.native && defined(type, known->dataclass_fields) != nullptr ? Kind::Dataclass : Kind::Leaf;
+}
+
+}  // namespace
+
+void init_classes() { known = new Known; }
+
+void register_class(py::handle type, py::object flatten, py::object unflatten) {
+  TORCH_CHECK_TYPE(PyType_Check(type.ptr()), "register takes a class, but got ", std::string(py::repr(type)), ".");
+  TORCH_CHECK_TYPE(PyCallable_Check(flatten.ptr()) && PyCallable_Check(unflatten.ptr()),
+                   "flatten and unflatten must be callable.");
+  PyTypeObject* given = Known::as_type(type);
+  TORCH_CHECK_VALUE(!is_scalar(given) && builtin_class(given) == nullptr, "The handling of ", given->tp_name,
+                    " is built in and cannot be replaced. Register a subclass instead.");
+  known->registry[type] = py::make_tuple(std::move(flatten), std::move(unflatten));
+}
+
+const ClassInfo* builtin_class(PyTypeObject* type) {
+  for (const ClassInfo* info : {&known->plain_tensor, &known->dict, &known->list, &known->tuple}) {
+    if (type == info->native) return info;
+  }
+  return nullptr;
+}
+
+ClassInfo classify(PyTypeObject* type, const Policy& policy) {
+  ClassInfo info{.type = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(type))};
+  py::object functions = py::none();
+  if (policy.native && !known->registry.empty()) functions = known->registry.attr("get")(info.type);
+  if (!functions.is_none()) {
+    info.kind = Kind::Registered;
+    info.flatten = functions[py::int_(0)];
+    info.unflatten = functions[py::int_(1)];
+    return info;
+  }
+
+  if (derives(type, known->tensor)) {
+    info.overrides_to = defined(type, known->to) != defined(Known::as_type(known->tensor), known->to);
+    info.kind = tensor_kind(type, info.overrides_to);
+  } else {
+    info.kind = object_kind(type, policy);
+  }
+  if (info.kind < Kind::List && info.kind != Kind::TensorSubclass) return info;
+
+  info.native = native_base(type);
+  info.slots = slots_of(type);
+  info.has_attributes = true;
+  if (PyObject* fields = defined(type, known->fields); info.kind == Kind::Tuple && fields && PyTuple_Check(fields)) {
+    info.fields = py::reinterpret_borrow<py::object>(fields);
+  }
+  return info;
+}
+
+PyObject* instance_dict(py::handle object) {
+  PyObject** dict = _PyObject_GetDictPtr(object.ptr());
+  return dict == nullptr ? nullptr : *dict;
+}
+
+void for_each_attribute(py::handle object, const ClassInfo& info, c10::function_ref<void(PyObject*, PyObject*)> visit) {
+  for (const py::object& slot : info.slots) {
+    PyObject* value = Py_TYPE(slot.ptr())->tp_descr_get(slot.ptr(), object.ptr(), info.type.ptr());
+    if (value == nullptr) {
+      PyErr_Clear();  // the slot is empty
+    } else {
+      visit(slot.ptr(), checked(value).ptr());
+    }
+  }
+  PyObject* dict = instance_dict(object);
+  if (dict == nullptr || dict == object.ptr()) return;
+  PyObject* key = nullptr;
+  PyObject* value = nullptr;
+  for (Py_ssize_t position = 0; PyDict_Next(dict, &position, &key, &value) != 0;) visit(key, value);
+}
+
+void set_attribute(py::handle object, py::handle key, py::handle value) {
+  if (Py_IS_TYPE(key.ptr(), &PyMemberDescr_Type)) {
+    checked(Py_TYPE(key.ptr())->tp_descr_set(key.ptr(), object.ptr(), value.ptr()));
+  } else {
+    checked(PyDict_SetItem(checked(PyObject_GenericGetDict(object.ptr(), nullptr)).ptr(), key.ptr(), value.ptr()));
+  }
+}
+
+py::handle attribute_name(py::handle key) {
+  return Py_IS_TYPE(key.ptr(), &PyMemberDescr_Type) ? PyDescr_NAME(key.ptr()) : key;
+}
+
+}  // namespace ferry::python

@@ -1,0 +1,256 @@
+#include <c10/util/flat_hash_map.h>
+#include <torch/csrc/autograd/python_variable.h>
+
+#include <unordered_map>
+
+#include "core/runtime/profiler_scope.h"
+#include "python/walk/children.h"
+#include "python/walk/tree.h"
+
+namespace ferry::python {
+namespace {
+
+// The items of a container whose attributes are being visited. An attribute that holds an item, as those of a
+// ModelOutput or the storage of a custom mapping do, must become the very object that the item becomes.
+struct Siblings {
+  std::unordered_multimap<PyObject*, uint32_t> edges;
+  ska::flat_hash_set<uint32_t> reached;
+  Siblings* outer;
+};
+
+class Walker {
+ public:
+  Walker(const Request& request, Tree& tree) : request_(request), policy_(request.policy), tree_(tree) {}
+
+  // `sole` says that no other edge can lead to the same object.
+  void visit(uint32_t edge, at::ScalarType dtype, bool sole, int depth) {
+    PyObject* object = tree_.edges[edge].value.ptr();
+    current = edge;
+    const ClassInfo& info = class_of(Py_TYPE(object));
+    const Kind kind = kind_of(object, info);
+    if (kind == Kind::Leaf) return;
+
+    const bool is_tensor = kind == Kind::Tensor || kind == Kind::TensorSubclass || kind == Kind::ForeignTensor;
+    if (is_tensor) dtype = core::moved_dtype({&THPVariable_Unpack(object), dtype});
+    if (kind == Kind::OwnTo) dtype = at::ScalarType::Undefined;
+    const bool is_slot = is_tensor && kind != Kind::TensorSubclass;
+    const Target::Is is = is_slot ? Target::Is::Tensor : Target::Is::Node;
+    const auto index = static_cast<uint32_t>(is_slot ? tree_.tensors.size() : tree_.nodes.size());
+    if (!sole && policy_.share_repeats) {
+      const auto [seen, is_new] = seen_.emplace(identity(object, dtype), Target{is, index});
+      if (!is_new) return revisit(edge, seen->second, depth);
+    }
+    tree_.edges[edge].target = {is, index};
+    if (is_slot) {
+      add_tensor(edge, info, dtype, kind == Kind::ForeignTensor);
+    } else {
+      add_node(edge, info, kind, dtype, depth);
+    }
+  }
+
+  uint32_t current = Tree::kNoEdge;
+
+ private:
+  // An object that is cast in one place and not in another moves twice. Addresses leave the top byte free.
+  static uint64_t identity(PyObject* object, at::ScalarType dtype) {
+    return reinterpret_cast<uintptr_t>(object) ^ (static_cast<uint64_t>(dtype) << 56U);
+  }
+
+  const ClassInfo& class_of(PyTypeObject* type) {
+    if (const ClassInfo* builtin = builtin_class(type)) return *builtin;
+    if (const auto found = classes_.find(type); found != classes_.end()) return *found->second;
+    tree_.classes.push_back(std::make_unique<ClassInfo>(classify(type, policy_)));
+    return *(classes_[type] = tree_.classes.back().get());
+  }
+
+  Kind kind_of(PyObject* object, const ClassInfo& info) {
+    if (info.kind == Kind::Tensor || info.kind == Kind::TensorSubclass) {
+      if (!request_.use_engine || (request_.call_to && has_patched_to(object))) return Kind::ForeignTensor;
+      if (info.kind == Kind::Tensor) return info.kind;
+      const bool is_data = core::is_plain_data(THPVariable_Unpack(object)) && adapted_kind(object, info) == info.kind;
+      return is_data ? info.kind : Kind::ForeignTensor;
+    }
+    const bool may_have_to = info.kind == Kind::Leaf || info.has_attributes;
+    if (policy_.own_to == Policy::OwnTo::OfInstance && may_have_to) {
+      if (PyCallable_Check(py::getattr(object, "to", py::none()).ptr()) != 0) return Kind::OwnTo;
+    }
+    return may_have_to ? adapted_kind(object, info) : info.kind;
+  }
+
+  // For Kind::Adapted, this leaves the adapter's answer for the node that comes next.
+  Kind adapted_kind(py::handle object, const ClassInfo& info) {
+    if (!policy_.adapter) return info.kind;
+    py::object answer = policy_.adapter(object);
+    if (answer.is_none()) return info.kind;
+    if (answer.ptr() == Py_True) return Kind::OwnTo;
+    adapted_ = std::move(answer);
+    return Kind::Adapted;
+  }
+
+  static bool has_patched_to(PyObject* tensor) {
+    PyObject* dict = instance_dict(tensor);
+    return dict != nullptr && PyDict_GetItemString(dict, "to") != nullptr;
+  }
+
+  void check_depth(int depth) const {
+    TORCH_CHECK_VALUE(depth <= policy_.max_depth, "The batch is nested more than ", policy_.max_depth, " levels deep",
+                      policy_.share_repeats ? "" : ", or contains a cycle");
+  }
+
+  void revisit(uint32_t edge, Target target, int depth) {
+    if (target.is == Target::Is::Node) {
+      const int height = tree_.nodes[target.index].height;
+      TORCH_CHECK_VALUE(height > 0, "The batch contains a cycle: an object holds itself");
+      check_depth(depth + height - 1);
+    }
+    tree_.edges[edge].target = target;
+  }
+
+  void add_tensor(uint32_t edge, const ClassInfo& info, at::ScalarType dtype, bool foreign) {
+    tree_.leaves.emplace_back(&THPVariable_Unpack(tree_.edges[edge].value.ptr()), dtype);
+    tree_.tensors.emplace_back(edge, &info, foreign);
+  }
+
+  void add_node(uint32_t edge, const ClassInfo& info, Kind kind, at::ScalarType dtype, int depth) {
+    const auto index = static_cast<uint32_t>(tree_.nodes.size());
+    tree_.nodes.push_back({&info, kind, edge});
+    if (kind == Kind::Adapted) tree_.nodes.back().context = std::move(adapted_);
+    const bool is_container = kind != Kind::OwnTo && kind != Kind::TensorSubclass;
+    if (is_container) check_depth(depth + 1);
+    capture(tree_, tree_.nodes.back());
+
+    const uint32_t first = tree_.nodes[index].first_item;
+    if (kind == Kind::TensorSubclass) {
+      tree_.edges[first].target = {Target::Is::Tensor, static_cast<uint32_t>(tree_.tensors.size())};
+      add_tensor(first, info, dtype, /*foreign=*/false);
+    } else if (is_container) {
+      const uint32_t end = tree_.nodes[index].first_attribute;
+      const bool is_builtin = &info == builtin_class(info.python_type());
+      const bool keyed = kind != Kind::Tuple || policy_.native;
+      for (uint32_t item = first; item < end; ++item) follow(item, dtype, keyed, is_builtin, depth + 1);
+      if (end < tree_.nodes[index].end || kind == Kind::Mapping) visit_attributes(index, dtype, depth + 1);
+    }
+    close(tree_.nodes[index], is_container);
+    tree_.bottom_up.push_back(index);
+  }
+
+  // `height` counts the levels of containers in the node, plus one.
+  void close(Node& node, bool is_container) const {
+    int below = 1;
+    node.has_cargo = !is_container || holds_cargo(node.first_item, node.end);
+    for (uint32_t edge = node.first_item; edge < node.end; ++edge) {
+      const Target target = tree_.edges[edge].target;
+      if (target.is == Target::Is::Node) below = std::max(below, tree_.nodes[target.index].height);
+    }
+    node.height = !is_container ? 1 : node.kind == Kind::UserDict ? std::max(below, 2) : below + 1;
+  }
+
+  bool holds_cargo(uint32_t first, uint32_t end) const {
+    return std::any_of(tree_.edges.begin() + first, tree_.edges.begin() + end,
+                       [this](const Edge& edge) { return tree_.holds_cargo(edge); });
+  }
+
+  // Visits the value of an item or attribute, as its key allows.
+  void follow(uint32_t index, at::ScalarType dtype, bool keyed, bool in_builtin, int depth) {
+    const Edge& edge = tree_.edges[index];
+    PyObject* value = edge.value.ptr();
+    if (is_scalar(Py_TYPE(value))) return;
+    if (keyed && edge.key && (request_.skip_keys || request_.dtype_by_key)) {
+      current = index;
+      const py::handle key = attribute_name(edge.key);
+      if (request_.skip_keys && request_.skip_keys.contains(key)) return;
+      if (request_.dtype_by_key && request_.dtype_by_key.contains(key)) {
+        dtype = scalar_type_of(request_.dtype_by_key[key]);
+      }
+    }
+    if (siblings_ != nullptr && take_from_sibling(index)) return;
+    // The container holds one reference and the edge another. With casts by key, a container may be entered twice.
+    visit(index, dtype, in_builtin && Py_REFCNT(value) == 2 && !request_.dtype_by_key, depth);
+  }
+
+  void visit_attributes(uint32_t index, at::ScalarType dtype, int depth) {
+    const Node node = tree_.nodes[index];
+    const bool is_configuration =
+        is_mapping(node.kind) && node.kind != Kind::UserDict && !holds_cargo(node.first_item, node.first_attribute);
+    Siblings siblings{{}, {}, siblings_};
+    for (uint32_t item = node.first_item; item < node.first_attribute; ++item) {
+      siblings.edges.emplace(tree_.edges[item].value.ptr(), item);
+    }
+    if (!siblings.edges.empty()) siblings_ = &siblings;
+    for (uint32_t edge = node.first_attribute; edge < node.end; ++edge) {
+      const Edge& attribute = tree_.edges[edge];
+      if (is_configuration && may_be_parent(attribute.value) && !siblings.edges.contains(attribute.value.ptr()))
+        continue;
+      // The names under which a mapping stores its items are not keys, and a UserDict is one level with its dict.
+      const bool is_data = node.kind == Kind::UserDict && attribute_name(attribute.key).equal(py::str("data"));
+      const bool keyed =
+          policy_.native && !is_data && (node.kind != Kind::Mapping || THPVariable_Check(attribute.value.ptr()));
+      follow(edge, dtype, keyed, false, is_data ? depth - 1 : depth);
+    }
+    siblings_ = siblings.outer;
+
+    if (node.kind != Kind::Mapping) return;
+    bool hides_items = false;
+    for (uint32_t item = node.first_item; item < node.first_attribute; ++item) {
+      hides_items |= holds_cargo(item, item + 1) && siblings.reached.count(item) == 0;
+    }
+    tree_.nodes[index].hides_items = hides_items;
+  }
+
+  // A mapping without cargo is often a node of a configuration, with a reference to the node above that is no cycle of
+  // the batch's.
+  bool may_be_parent(py::handle value) {
+    return !PyDict_CheckExact(value.ptr()) && is_mapping(class_of(Py_TYPE(value.ptr())).kind);
+  }
+
+  // If the edge's value is a sibling item, gives the edge that item's target. Of several such items, the one under the
+  // same key wins, and otherwise the first that has not been met yet.
+  bool take_from_sibling(uint32_t index) {
+    for (Siblings* siblings = siblings_; siblings != nullptr; siblings = siblings->outer) {
+      const auto [begin, end] = siblings->edges.equal_range(tree_.edges[index].value.ptr());
+      if (begin == end) continue;
+      const uint32_t item = std::next(begin) == end ? begin->second : best_sibling(index, *siblings, begin, end);
+      tree_.edges[index].target = tree_.edges[item].target;
+      siblings->reached.insert(item);
+      return true;
+    }
+    return false;
+  }
+
+  template <class Iterator>
+  uint32_t best_sibling(uint32_t index, const Siblings& siblings, Iterator begin, Iterator end) const {
+    const py::object& key = tree_.edges[index].key;
+    const auto rank = [&](const auto& entry) {
+      const py::object& its_key = tree_.edges[entry.second].key;
+      const bool same_key = key && its_key && attribute_name(key).equal(its_key);
+      const bool met = siblings.reached.count(entry.second) > 0;
+      return std::tuple(!same_key, met, entry.second);
+    };
+    return std::min_element(begin, end, [&](const auto& a, const auto& b) { return rank(a) < rank(b); })->second;
+  }
+
+  const Request& request_;
+  const Policy& policy_;
+  Tree& tree_;
+  ska::flat_hash_map<uint64_t, Target> seen_;
+  ska::flat_hash_map<PyTypeObject*, const ClassInfo*> classes_;
+  Siblings* siblings_ = nullptr;
+  py::object adapted_;
+};
+
+}  // namespace
+
+void flatten(py::handle root, const Request& request, Tree& tree) {
+  const core::Phase phase("ferry::flatten");
+  tree.edges.push_back({{}, py::reinterpret_borrow<py::object>(root)});
+  if (is_scalar(Py_TYPE(root.ptr()))) return;
+  Walker walker(request, tree);
+  try {
+    // A cycle through the root is found on its second round, which spares most calls a hash table.
+    walker.visit(0, request.dtype, /*sole=*/true, 0);
+  } catch (const std::exception&) {
+    blame(tree, walker.current);
+  }
+}
+
+}  // namespace ferry::python

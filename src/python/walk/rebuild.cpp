@@ -1,0 +1,203 @@
+#include <torch/csrc/autograd/python_variable.h>
+
+#include <algorithm>
+
+#include "core/runtime/profiler_scope.h"
+#include "python/walk/tree.h"
+
+namespace ferry::python {
+namespace {
+
+// Whether `got` has the keys of `wanted`, and its tensors on the same devices, as far as built-in containers show.
+bool has_moved_like(py::handle got, py::handle wanted) {
+  if (got.is(wanted)) return true;
+  if (THPVariable_Check(wanted.ptr()))
+    return THPVariable_Check(got.ptr()) && got.attr("device").equal(wanted.attr("device"));
+  if (PyDict_CheckExact(wanted.ptr())) {
+    return py::list(py::object(got.attr("keys")())).equal(py::list(wanted.attr("keys")())) &&
+           has_moved_like(py::list(got.attr("values")()), py::list(wanted.attr("values")()));
+  }
+  if (!PyList_CheckExact(wanted.ptr()) && !PyTuple_CheckExact(wanted.ptr())) return true;
+  const size_t count = py::len(wanted);
+  for (size_t index = 0; index < count; ++index) {
+    if (!has_moved_like(py::object(got[py::int_(index)]), py::object(wanted[py::int_(index)]))) return false;
+  }
+  return true;
+}
+
+class Builder {
+ public:
+  explicit Builder(const Tree& tree) : tree_(tree) {}
+
+  const py::object& value_of(const Edge& edge) const {
+    const py::object* result = nullptr;
+    if (edge.target.is == Target::Is::Tensor) result = &tree_.tensors[edge.target.index].result;
+    if (edge.target.is == Target::Is::Node) result = &tree_.nodes[edge.target.index].result;
+    return result != nullptr && *result ? *result : edge.value;
+  }
+
+  bool has_changed(std::span<const Edge> edges) const {
+    return std::ranges::any_of(edges, [this](const Edge& edge) { return !value_of(edge).is(edge.value); });
+  }
+
+  std::span<const Edge> items(const Node& node) const { return between(node.first_item, node.first_attribute); }
+  std::span<const Edge> attributes(const Node& node) const { return between(node.first_attribute, node.end); }
+
+  py::object build(const Node& node) const {
+    const ClassInfo& info = *node.info;
+    if (node.kind == Kind::Registered) return info.unflatten(sequence(node, &PyList_Type), node.context);
+    if (node.kind == Kind::Adapted) return node.context(sequence(node, &PyList_Type));
+    if (node.kind == Kind::TensorSubclass) return with_attributes(node, value_of(items(node)[0]));
+    if (node.kind == Kind::Mapping && (node.hides_items || info.native == nullptr)) return hidden_mapping(node);
+    return with_attributes(node, info.native != nullptr ? bare(node) : constructed(node));
+  }
+
+ private:
+  std::span<const Edge> between(uint32_t first, uint32_t end) const {
+    return {tree_.edges.data() + first, end - first};
+  }
+
+  static py::object blank(const ClassInfo& info) {
+    return checked(info.native->tp_new(info.python_type(), py::tuple().ptr(), nullptr));
+  }
+
+  // A list, or an instance of a tuple class, of the node's items.
+  py::object sequence(const Node& node, PyTypeObject* type) const {
+    const auto count = static_cast<Py_ssize_t>(items(node).size());
+    py::object made = checked(type == &PyList_Type ? PyList_New(count) : PyTuple_New(count));
+    PyObject** elements = PySequence_Fast_ITEMS(made.ptr());
+    for (const Edge& edge : items(node)) *elements++ = value_of(edge).inc_ref().ptr();
+    if (Py_IS_TYPE(made.ptr(), type)) return made;
+    return checked(PyTuple_Type.tp_new(type, py::make_tuple(made).ptr(), nullptr));
+  }
+
+  py::object filled(py::object dict, const Node& node, int (*set_item)(PyObject*, PyObject*, PyObject*)) const {
+    for (const Edge& edge : items(node)) checked(set_item(dict.ptr(), edge.key.ptr(), value_of(edge).ptr()));
+    return dict;
+  }
+
+  py::object plain_dict(const Node& node) const {
+    return filled(checked(_PyDict_NewPresized(static_cast<Py_ssize_t>(items(node).size()))), node, PyDict_SetItem);
+  }
+
+  // An instance with the node's items, made without running any code of its class.
+  py::object bare(const Node& node) const {
+    const ClassInfo& info = *node.info;
+    const bool is_builtin = info.native == info.python_type();
+    switch (node.kind) {
+      case Kind::Tuple:
+        return sequence(node, info.python_type());
+      case Kind::List: {
+        if (is_builtin) return sequence(node, &PyList_Type);
+        py::object list = blank(info);
+        checked(PyList_SetSlice(list.ptr(), 0, 0, sequence(node, &PyList_Type).ptr()));
+        return list;
+      }
+      case Kind::Deque: {
+        py::object deque = blank(info);
+        checked(info.native->tp_init(deque.ptr(), py::make_tuple(sequence(node, &PyList_Type), node.context).ptr(),
+                                     nullptr));
+        return deque;
+      }
+      case Kind::Dict:
+        return info.python_type() == &PyDict_Type ? plain_dict(node) : filled(blank(info), node, PyDict_SetItem);
+      case Kind::OrderedDict:
+        return filled(blank(info), node, PyODict_SetItem);
+      default:
+        return blank(info);
+    }
+  }
+
+  // For a class with state that only its C code knows, such as torch.return_types.max.
+  py::object constructed(const Node& node) const {
+    if (node.kind == Kind::Dataclass || node.kind == Kind::UserDict) return node.context;
+    return node.info->type(is_mapping(node.kind) ? plain_dict(node) : sequence(node, &PyList_Type));
+  }
+
+  // A mapping whose attributes do not hold its items either derives the items from them, or keeps them out of sight.
+  // Only then is it constructed, which would apply what its getter does a second time.
+  py::object hidden_mapping(const Node& node) const {
+    const py::object entries = plain_dict(node);
+    const auto attempt = [&entries](const auto& make) {
+      try {
+        if (py::object mapping = make(); has_moved_like(py::dict(mapping), entries)) return mapping;
+      } catch (const py::error_already_set& error) {
+        if (!error.matches(PyExc_Exception)) throw;
+      }
+      return py::object();
+    };
+    if (node.info->native != nullptr && has_changed(attributes(node)) && holds_cargo(attributes(node))) {
+      if (py::object mapping = attempt([&] { return with_attributes(node, blank(*node.info)); })) return mapping;
+    }
+    py::object mapping = attempt([&] { return node.info->type(entries); });
+    const char* name = node.info->python_type()->tp_name;
+    TORCH_CHECK_TYPE(mapping, "Cannot rebuild a ", name, ": its attributes do not hold its items, and ", name,
+                     "(dict) does not make one. Describe it with torchferry.register");
+    for (const Edge& edge : attributes(node)) {
+      const py::object& value = value_of(edge);
+      // What the constructor has set may be the new items' storage.
+      if (is_scalar(Py_TYPE(value.ptr())) || !py::hasattr(mapping, attribute_name(edge.key)))
+        set_attribute(mapping, edge.key, value);
+    }
+    return mapping;
+  }
+
+  bool holds_cargo(std::span<const Edge> edges) const {
+    return std::ranges::any_of(edges, [this](const Edge& edge) { return tree_.holds_cargo(edge); });
+  }
+
+  py::object with_attributes(const Node& node, py::object object) const {
+    if (node.is_own_dict) checked(PyObject_GenericSetDict(object.ptr(), object.ptr(), nullptr));
+    for (const Edge& edge : attributes(node)) set_attribute(object, edge.key, value_of(edge));
+    return object;
+  }
+
+  const Tree& tree_;
+};
+
+bool must_copy(const Node& node, const Policy& policy) {
+  if (policy.copies == Policy::Copies::None || node.kind == Kind::Tuple || node.kind == Kind::TensorSubclass)
+    return false;
+  return policy.copies == Policy::Copies::All || node.first_item < node.first_attribute;
+}
+
+}  // namespace
+
+py::object rebuild(Tree& tree, const Policy& policy) {
+  const core::Phase phase("ferry::rebuild");
+  const Builder builder(tree);
+  for (const uint32_t index : tree.bottom_up) {
+    Node& node = tree.nodes[index];
+    if (node.kind == Kind::OwnTo) continue;
+    // Without cargo, a mapping is copied only by its attributes, and not if the copy's end would close what they share.
+    const bool is_bare_mapping = node.kind == Kind::Mapping && !node.has_cargo;
+    if (is_bare_mapping && (node.info->native == nullptr || node.info->python_type()->tp_finalize != nullptr)) continue;
+    if ((is_bare_mapping || !must_copy(node, policy)) && !builder.has_changed(builder.items(node)) &&
+        !builder.has_changed(builder.attributes(node))) {
+      continue;
+    }
+    try {
+      node.result = builder.build(node);
+    } catch (const std::exception&) {
+      blame(tree, node.edge);
+    }
+  }
+  return builder.value_of(tree.edges[0]);
+}
+
+void release_sources(Tree& tree, c10::function_ref<bool(size_t)> replaces_tensor) {
+  const auto release = [&](Edge& edge) {
+    const Target target = edge.target;
+    const bool replaced = (target.is == Target::Is::Tensor && replaces_tensor(target.index)) ||
+                          (target.is == Target::Is::Node && tree.nodes[target.index].replaced);
+    if (replaced) edge.value = py::object();
+    return replaced;
+  };
+  for (const uint32_t index : tree.bottom_up) {
+    Node& node = tree.nodes[index];
+    for (uint32_t edge = node.first_item; edge < node.end; ++edge) node.replaced |= release(tree.edges[edge]);
+  }
+  release(tree.edges[0]);
+}
+
+}  // namespace ferry::python

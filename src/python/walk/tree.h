@@ -1,0 +1,83 @@
+// A Python object taken apart into tensors and a flat shape.
+#pragma once
+
+#include <limits>
+#include <memory>
+
+#include "python/walk/classes.h"
+
+namespace ferry::python {
+
+// What an edge leads to.
+struct Target {
+  enum class Is : uint8_t { Inert, Tensor, Node };
+
+  Is is = Is::Inert;
+  uint32_t index = 0;
+};
+
+// An item or an attribute, held strongly from the moment that its container was entered. So nothing that happens to the
+// container afterwards, on another thread or in a custom `to`, reaches the tree.
+struct Edge {
+  py::object key;  // null in a sequence
+  py::object value;
+  Target target{};
+};
+
+// A container, a tensor subclass with its attributes, or an object with its own `to`.
+struct Node {
+  const ClassInfo* info;
+  Kind kind;
+  uint32_t edge;  // the first one that led here
+  uint32_t first_item = 0;
+  uint32_t first_attribute = 0;
+  uint32_t end = 0;
+  int height = 0;            // 0 while its edges are being visited
+  bool has_cargo = false;    // a tensor or an object with its own `to` lies somewhere below
+  bool is_own_dict = false;  // self.__dict__ = self
+  bool hides_items = false;  // a mapping whose attributes do not hold its items
+  bool replaced = false;     // known to differ from the original
+  py::object context{};      // from `flatten` or the adapter; a deque's maxlen; an exotic dataclass's shallow copy
+  py::object result{};
+};
+
+struct TensorSlot {
+  uint32_t edge;
+  const ClassInfo* info;
+  bool foreign;  // Python moves it
+  py::object result{};
+};
+
+struct Tree {
+  static constexpr uint32_t kNoEdge = std::numeric_limits<uint32_t>::max();
+
+  c10::SmallVector<Edge, 8> edges;  // the first is the root
+  c10::SmallVector<Node, 2> nodes;
+  c10::SmallVector<uint32_t, 2> bottom_up;  // nodes, each after those below it
+  c10::SmallVector<TensorSlot, 4> tensors;
+  c10::SmallVector<core::Leaf, 4> leaves;  // one for each of `tensors`
+  std::vector<std::unique_ptr<ClassInfo>> classes;
+
+  bool holds_cargo(const Edge& edge) const {
+    const Target target = edge.target;
+    return target.is == Target::Is::Tensor || (target.is == Target::Is::Node && nodes[target.index].has_cargo);
+  }
+};
+
+// Walks `root` into an empty tree.
+void flatten(py::handle root, const Request& request, Tree& tree);
+
+// The object that the tree stands for, with each result in its original's place. Call it once.
+py::object rebuild(Tree& tree, const Policy& policy);
+
+// Drops the references to the tensors that will be replaced and to the containers around them, so that a pending
+// transfer keeps no source alive.
+void release_sources(Tree& tree, c10::function_ref<bool(size_t)> replaces_tensor);
+
+// Such as batch['targets'][3].boxes
+std::string path_to(const Tree& tree, uint32_t edge);
+
+// Throws the exception in flight as a Python exception that names the path to `edge`.
+[[noreturn]] void blame(const Tree& tree, uint32_t edge);
+
+}  // namespace ferry::python
