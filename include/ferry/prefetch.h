@@ -32,21 +32,21 @@ class Prefetcher {
     using value_type = Batch;
     using difference_type = std::ptrdiff_t;
 
-    explicit iterator(const std::shared_ptr<detail::Pass>& pass)
-        : pass_(pass.get(), [pass](detail::Pass*) { pass->stop(); }), current_(pass->next()) {}
+    explicit iterator(const std::shared_ptr<detail::Epoch>& epoch)
+        : epoch_(epoch.get(), [epoch](detail::Epoch*) { epoch->stop(); }), current_(epoch->next()) {}
 
     Batch& operator*() const { return static_cast<detail::MoveOf<Batch>&>(*current_).batch; }
     Batch* operator->() const { return &**this; }
     iterator& operator++() {
       current_.reset();
-      current_ = pass_->next();
+      current_ = epoch_->next();
       return *this;
     }
     void operator++(int) { ++*this; }
     bool operator==(std::default_sentinel_t /*end*/) const { return current_ == nullptr; }
 
    private:
-    std::shared_ptr<detail::Pass> pass_;
+    std::shared_ptr<detail::Epoch> epoch_;
     std::unique_ptr<detail::Move> current_;
   };
 
@@ -69,25 +69,25 @@ class Prefetcher {
       if (*at == std::end(source_)) return nullptr;
       return std::make_unique<detail::MoveOf<Batch>>(detail::owned(**at));
     };
-    pass_ = std::make_shared<detail::Pass>(std::move(pull), device_, options_.move, options_.depth, options_.thread);
-    return iterator(pass_);
+    epoch_ = std::make_shared<detail::Epoch>(std::move(pull), device_, options_.move, options_.depth, options_.thread);
+    return iterator(epoch_);
   }
   std::default_sentinel_t end() const { return {}; }
 
   // Stops the current epoch, and waits until the source is no longer in use.
   void close() {
-    if (pass_) pass_->stop();
+    if (epoch_) epoch_->stop();
   }
 
   PrefetchStats stats() const {
-    return pass_ ? PrefetchStats{pass_->source_wait(), pass_->copy_wait()} : PrefetchStats{};
+    return epoch_ ? PrefetchStats{epoch_->source_wait(), epoch_->copy_wait()} : PrefetchStats{};
   }
 
  private:
   Source source_;
   c10::Device device_;
   PrefetchOptions options_;
-  std::shared_ptr<detail::Pass> pass_;
+  std::shared_ptr<detail::Epoch> epoch_;
 };
 
 // Iterates over `source`, such as a torch::data loader, with the copies of the next batches under way. A temporary is

@@ -11,7 +11,7 @@
 namespace ferry::sim {
 
 // Registers the simulator as torch's PrivateUse1 back end, for the life of the process, with at least `devices`
-// devices. Throws if another back end has that place, or if it would add a device after the first backward pass.
+// devices. Throws if another back end has that place, or if it would add a device after the first backward epoch.
 void enable(int devices = 2);
 
 // Past its limit an allocation releases the cache, tries again and then throws c10::OutOfMemoryError.

@@ -14,7 +14,7 @@ _FLUSHER = "ferry-flush"
 
 
 @functools.cache
-def settle_at_exit(user: str) -> None:
+def finish_at_exit(user: str) -> None:
     """Register on first use by each `user`: handlers run last in, first out, and so before what it relies on closes."""
     atexit.register(_C.begin_exit)
     # This hook also runs in a forked multiprocessing child, which skips atexit. It refuses once shutdown has begun.

@@ -5,7 +5,7 @@ from typing import Any, Generic, TypeVar, cast
 
 from torchferry import _C
 from torchferry._arguments import Device, DType, SkipKeys, positive
-from torchferry._exit import settle_at_exit
+from torchferry._exit import finish_at_exit
 from torchferry._sharding import refuse_unsharded
 
 T = TypeVar("T")
@@ -47,7 +47,7 @@ class _Borrowed(Iterator[Any]):
 
 
 class _Epoch(Iterator[T]):
-    def __init__(self, running: _C.Pass, source: _Holder, superseded: list[bool]) -> None:
+    def __init__(self, running: _C.Epoch, source: _Holder, superseded: list[bool]) -> None:
         self._pass = running
         self._source = source
         self._superseded = superseded
@@ -90,7 +90,7 @@ class Prefetcher(Generic[T]):
         self._request = request
         self._depth = depth
         self._thread = thread
-        self._pass: _C.Pass | None = None
+        self._pass: _C.Epoch | None = None
         self._superseded: list[bool] = []
         self._earlier = PrefetchStats(0, 0.0, 0.0)
 
@@ -101,7 +101,7 @@ class Prefetcher(Generic[T]):
         self._superseded.append(True)
         self._earlier, self._pass, self._superseded = self.stats(), None, []
         source = _Holder(iter(self._source))
-        self._pass = _C.Pass(self._request, _Borrowed(source), self._depth, self._thread)
+        self._pass = _C.Epoch(self._request, _Borrowed(source), self._depth, self._thread)
         return _Epoch(self._pass, source, self._superseded)
 
     def close(self) -> None:
@@ -172,6 +172,6 @@ def prefetch(
     if not isinstance(iterable, Iterable) and not hasattr(iterable, "__getitem__"):
         raise TypeError(f"prefetch needs an iterable, but got a {type(iterable).__name__}.")
     request = _C.SnapshotRequest(device, dtype, skip_keys, bool(packed))
-    settle_at_exit("prefetch")
+    finish_at_exit("prefetch")
     kind = _SizedPrefetcher if isinstance(iterable, Sized) else Prefetcher
     return kind(iterable, request, positive("depth", depth), bool(thread))

@@ -4,7 +4,7 @@ from typing import Any
 
 from torchferry import _C
 from torchferry._arguments import DType, SkipKeys, positive
-from torchferry._exit import settle_at_exit
+from torchferry._exit import finish_at_exit
 
 
 class Sink:
@@ -27,7 +27,7 @@ class Sink:
             raise TypeError(f"write must be callable, but is {write!r}.")
         self._write = write
         self._writer = _C.Writer(_C.SnapshotRequest("cpu", dtype, skip_keys, False), positive("depth", depth))
-        settle_at_exit("Sink")
+        finish_at_exit("Sink")
 
     def put(self, obj: Any, *args: Any) -> None:
         """Snapshot the tensors and containers of `obj`, and queue its write. If this raises, `obj` was not accepted."""

@@ -4,7 +4,7 @@ from typing import Generic, TypeVar
 
 from torchferry import _C
 from torchferry._arguments import Device, DType, SkipKeys
-from torchferry._exit import settle_at_exit
+from torchferry._exit import finish_at_exit
 
 T = TypeVar("T")
 
@@ -41,7 +41,7 @@ class Transfer(Generic[T]):
             elif isinstance(self._outcome, BaseException):
                 raise self._outcome
             else:
-                self._transfer.share()
+                self._transfer.order_on_current_stream()
             return self._outcome[0]
 
 
@@ -53,5 +53,5 @@ def to_async(
     What moves has the values of this moment, in stream order, whatever is done to the sources next. A download keeps
     a snapshot on the device until it has drained, and happens at once if there is no memory for that.
     """
-    settle_at_exit("to_async")
+    finish_at_exit("to_async")
     return Transfer(_C.Transfer(obj, device, dtype, skip_keys, bool(packed)))

@@ -35,11 +35,11 @@ struct Move::State {
 
   // Runs `step`, and adds the path of the leaf in hand to an error.
   void naming_leaves(c10::function_ref<void(size_t&)> step) const {
-    size_t culprit = core::kNoLeaf;
+    size_t current_leaf = core::kNoLeaf;
     try {
-      step(culprit);
+      step(current_leaf);
     } catch (c10::Error& failure) {
-      if (culprit != core::kNoLeaf) failure.add_context("at " + outline.path_of(culprit));
+      if (current_leaf != core::kNoLeaf) failure.add_context("at " + outline.path_of(current_leaf));
       throw;
     }
   }
@@ -57,8 +57,8 @@ Move::~Move() = default;
 void Move::start(c10::Device device, const Options& options, Timing timing) {
   State& state = *(state_ = std::make_unique<State>(options, timing));
   show(state.outline);
-  state.naming_leaves([&](size_t& culprit) {
-    state.flight.emplace(state.outline.leaves(), device, engine_options(options, timing), culprit);
+  state.naming_leaves([&](size_t& current_leaf) {
+    state.flight.emplace(state.outline.leaves(), device, engine_options(options, timing), current_leaf);
   });
   state.outline.release([&state](size_t leaf) { return state.flight->replaces(leaf); });
 }
@@ -74,10 +74,10 @@ bool Move::wait_until(std::chrono::steady_clock::time_point deadline) {
 void Move::finish() {
   State& state = *state_;
   if (state.error) std::rethrow_exception(state.error);
-  if (state.results) return state.flight->share(*state.results);
+  if (state.results) return state.flight->order_on_current_stream(*state.results);
   wait_until(core::Clock::time_point::max());
   try {
-    state.naming_leaves([&state](size_t& culprit) { state.results = state.flight->land(culprit); });
+    state.naming_leaves([&state](size_t& current_leaf) { state.results = state.flight->land(current_leaf); });
     state.outline.fill(*state.results, takes_snapshot(state.timing));
   } catch (...) {
     state.error = std::current_exception();

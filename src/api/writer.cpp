@@ -42,12 +42,12 @@ Writer::Writer(size_t depth, Options options) {
 }
 
 Writer::~Writer() {
-  if (!state_->writer->birthplace.is_here()) {
+  if (!state_->writer->fork_guard.in_own_process()) {
     core::leak(std::move(state_->writer));
     return;
   }
   state_->writer->abandon();
-  state_->writer->settle();
+  state_->writer->finish_work();
 }
 
 void Writer::put(std::unique_ptr<Move> move, std::function<void(Move&)> write) {

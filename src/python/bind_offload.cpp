@@ -40,7 +40,7 @@ std::shared_ptr<WeightScheduler> make_scheduler(py::handle device, const UnitArg
   const c10::Device target = Request(device, {}, {}, /*packed=*/false).device;
   core::WeightReader reader = python_reader(std::move(read));
   const auto destroy = [](WeightScheduler* scheduler) {
-    if (!scheduler->birthplace.is_here()) return;  // Note [Fork]
+    if (!scheduler->fork_guard.in_own_process()) return;  // Note [Fork]
     const WithoutGil released;
     delete scheduler;
   };
@@ -55,7 +55,7 @@ class PythonLoan {
   PythonLoan(const PythonLoan&) = delete;
   PythonLoan& operator=(const PythonLoan&) = delete;
   ~PythonLoan() {
-    if (!loan_.slots.empty() && scheduler_->birthplace.is_here()) give_back(/*run_ahead=*/false);
+    if (!loan_.slots.empty() && scheduler_->fork_guard.in_own_process()) give_back(/*run_ahead=*/false);
   }
 
   py::list borrow(const std::vector<size_t>& units, bool in_pass, const py::type& type) {

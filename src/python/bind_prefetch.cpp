@@ -50,20 +50,20 @@ class PythonSource final : public ReadAhead::Source {
 };
 
 // One pass over an iterator. Its owner calls `stop`.
-class Pass {
+class Epoch {
  public:
-  Pass(const SnapshotRequest& settings, const py::object& iterator, size_t depth, bool threaded) {
+  Epoch(const SnapshotRequest& settings, const py::object& iterator, size_t depth, bool threaded) {
     Request request = settings.request;
     if (!threaded) request.options.pinned = core::PinnedRead::Staged;  // the loop itself must not wait for the link
     auto source = std::make_unique<PythonSource>(request, iterator);
     const WithoutGil released;
     reader_ = ReadAhead::start(std::move(source), request.device_is_real ? request.device : c10::kCPU, depth, threaded);
   }
-  Pass(const Pass&) = delete;
-  Pass& operator=(const Pass&) = delete;
-  ~Pass() {
+  Epoch(const Epoch&) = delete;
+  Epoch& operator=(const Epoch&) = delete;
+  ~Epoch() {
     stop();
-    if (!reader_->birthplace.is_here()) core::leak(std::move(reader_));
+    if (!reader_->fork_guard.in_own_process()) core::leak(std::move(reader_));
   }
 
   // Gives `end` at the end. A StopIteration from here comes from code that the walk has called.
@@ -117,13 +117,13 @@ class Pass {
 
 void bind_prefetch(py::module_& module) {
   py::class_<SnapshotRequest>(module, "SnapshotRequest").def(py::init<py::handle, py::handle, py::handle, bool>());
-  py::class_<Pass>(module, "Pass")
+  py::class_<Epoch>(module, "Epoch")
       .def(py::init<const SnapshotRequest&, const py::object&, size_t, bool>())
-      .def("next", &Pass::next)
-      .def("stop", &Pass::stop)
-      .def("join", [](Pass& pass) { pass.join(std::nullopt); })
-      .def("join_briefly", [](Pass& pass, double seconds) { pass.join(seconds); })
-      .def("stats", &Pass::stats);
+      .def("next", &Epoch::next)
+      .def("stop", &Epoch::stop)
+      .def("join", [](Epoch& epoch) { epoch.join(std::nullopt); })
+      .def("join_briefly", [](Epoch& epoch, double seconds) { epoch.join(seconds); })
+      .def("stats", &Epoch::stats);
 }
 
 }  // namespace ferry::python

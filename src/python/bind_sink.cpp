@@ -41,7 +41,7 @@ class Writer {
   Writer& operator=(const Writer&) = delete;
   ~Writer() {
     writer_->abandon();
-    if (!writer_->birthplace.is_here()) core::leak(std::move(writer_));
+    if (!writer_->fork_guard.in_own_process()) core::leak(std::move(writer_));
   }
 
   void put(py::handle object, const py::object& write, const py::tuple& arguments) {

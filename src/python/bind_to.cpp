@@ -31,7 +31,7 @@ Policy make_policy(Policy::OwnTo own_to, bool deques, bool all_mappings, Policy:
           /*native=*/false,
           deques,
           all_mappings,
-          /*share_repeats=*/false,
+          /*keeps_identity=*/false,
           copies,
           /*max_depth=*/1000,
           std::move(adapter)};

@@ -28,7 +28,7 @@ class Transfer {
   }
 
   py::object finish() { return move_.finish(request_.device.is_cpu() ? nullptr : &landed_); }
-  void share() { move_.share(landed_); }
+  void order_on_current_stream() { move_.order_on_current_stream(landed_); }
 
  private:
   const Request request_;
@@ -44,7 +44,7 @@ void bind_transfer(py::module_& module) {
       .def("done", &Transfer::done)
       .def("wait", &Transfer::wait)
       .def("finish", &Transfer::finish)
-      .def("share", &Transfer::share);
+      .def("order_on_current_stream", &Transfer::order_on_current_stream);
 }
 
 }  // namespace ferry::python

@@ -101,7 +101,7 @@ void bind_threads(py::module_& module) {
   py::register_local_exception_translator([](std::exception_ptr error) {  // NOLINT(performance-unnecessary-value-param)
     set_python_error(error);
   });
-  module.def("flush_sinks", [] { run_interruptibly([] { core::settle(core::Task::Stage::Writers); }); });
+  module.def("flush_sinks", [] { run_interruptibly([] { core::finish_work(core::Task::Stage::Writers); }); });
   module.def("begin_exit", [] { run_interruptibly(core::begin_exit); });
   module.def("has_used_a_device", core::Lane::any_exists);
 }

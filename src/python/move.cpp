@@ -30,13 +30,14 @@ Move::Move(py::handle object, const Request& request) : request_(request) {
   flatten(object, request, tree_);
   move_foreign_tensors();
   if (needs_engine()) {
-    size_t culprit = core::kNoLeaf;
+    size_t current_leaf = core::kNoLeaf;
     try {
       const WithoutGil released;
-      flight_.emplace(std::span(tree_.leaves.data(), tree_.leaves.size()), request.device, request.options, culprit);
-      if (!request.options.deferred) results_ = flight_->land(culprit);
+      flight_.emplace(std::span(tree_.leaves.data(), tree_.leaves.size()), request.device, request.options,
+                      current_leaf);
+      if (!request.options.deferred) results_ = flight_->land(current_leaf);
     } catch (const std::exception&) {
-      blame(tree_, edge_of(culprit));
+      blame(tree_, edge_of(current_leaf));
     }
   }
   if (!request.options.deferred) return;
@@ -53,7 +54,8 @@ Move::~Move() {
 bool Move::needs_engine() const {
   if (request_.options.deferred) return request_.device_is_real && !tree_.leaves.empty();
   return std::any_of(tree_.leaves.begin(), tree_.leaves.end(), [this](const core::Leaf& leaf) {
-    return !leaf.settled && (leaf.tensor->device() != request_.device || leaf.dtype != leaf.tensor->scalar_type());
+    return !leaf.already_moved &&
+           (leaf.tensor->device() != request_.device || leaf.dtype != leaf.tensor->scalar_type());
   });
 }
 
@@ -72,7 +74,7 @@ void Move::move_foreign_tensors() {
     } catch (const std::exception&) {
       blame(tree_, slot.edge);
     }
-    leaf.settled = true;
+    leaf.already_moved = true;
     if (moved.is_none() || moved.is(tree_.edges[slot.edge].value)) continue;
     if (THPVariable_Check(moved.ptr())) leaf.tensor = &THPVariable_Unpack(moved.ptr());
     slot.result = std::move(moved);
@@ -81,7 +83,7 @@ void Move::move_foreign_tensors() {
   for (const TensorSlot& slot : tree_.tensors) {
     if (slot.foreign) add_inner_tensors(slot.result ? slot.result : tree_.edges[slot.edge].value);
   }
-  for (const at::Tensor& inner : inner_tensors_) tree_.leaves.push_back({.tensor = &inner, .settled = true});
+  for (const at::Tensor& inner : inner_tensors_) tree_.leaves.push_back({.tensor = &inner, .already_moved = true});
 }
 
 // A wrapper subclass has no memory of its own, so it is the tensors inside that must be handed to another stream.
@@ -154,12 +156,12 @@ void Move::wrap(std::vector<at::Tensor>& results) {
 py::object Move::finish(std::vector<at::Tensor>* landed) {
   call_own_to();
   if (flight_ && request_.options.deferred) {
-    size_t culprit = core::kNoLeaf;
+    size_t current_leaf = core::kNoLeaf;
     try {
       const WithoutGil released;
-      results_ = flight_->land(culprit);
+      results_ = flight_->land(current_leaf);
     } catch (const std::exception&) {
-      blame(tree_, edge_of(culprit));
+      blame(tree_, edge_of(current_leaf));
     }
   }
   if (landed != nullptr) {
@@ -177,9 +179,9 @@ py::object Move::finish(std::vector<at::Tensor>* landed) {
   return moved;
 }
 
-void Move::share(std::span<const at::Tensor> landed) {
+void Move::order_on_current_stream(std::span<const at::Tensor> landed) {
   const WithoutGil released;
-  if (flight_) flight_->share(landed);
+  if (flight_) flight_->order_on_current_stream(landed);
 }
 
 py::object move_now(py::handle object, const Request& request) { return Move(object, request).finish(); }

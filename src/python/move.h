@@ -25,7 +25,7 @@ class Move {
   py::object finish(std::vector<at::Tensor>* landed = nullptr);
 
   // Makes what `finish` gave safe on the caller's stream too.
-  void share(std::span<const at::Tensor> landed);
+  void order_on_current_stream(std::span<const at::Tensor> landed);
 
  private:
   bool needs_engine() const;

@@ -14,7 +14,7 @@ struct Policy {
   bool native = true;             // enter registered types, dataclasses and tokenizer output; field names are keys
   bool deques = true;
   bool all_mappings = true;  // not only dicts
-  bool share_repeats = true;
+  bool keeps_identity = true;
   Copies copies = Copies::None;  // which mutable containers are rebuilt even if nothing in them moved
   int max_depth = 200;
   // Asked about each object of a class that is not built in, unless its own `to` moves it. It answers None to leave the

@@ -55,12 +55,12 @@ class MoveOf final : public Move {
 };
 
 // One pass over a source. Destroying it waits until the source is no longer in use.
-class Pass {
+class Epoch {
  public:
   // `pull` returns moves that have not started, and then null.
-  Pass(std::function<std::unique_ptr<Move>()> pull, c10::Device device, const Options& options, size_t depth,
-       bool thread);
-  ~Pass();
+  Epoch(std::function<std::unique_ptr<Move>()> pull, c10::Device device, const Options& options, size_t depth,
+        bool thread);
+  ~Epoch();
 
   // A finished move, or null at the end.
   std::unique_ptr<Move> next();

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from torchferry import _C
-from torchferry._exit import settle_at_exit
+from torchferry._exit import finish_at_exit
 from torchferry._move import to
 from torchferry._offload.checkpoint import Tensors, read_tensor
 from torchferry._offload.exchange import Exchange
@@ -96,7 +96,7 @@ def _read_from(checkpoint: Tensors | None, keys: list[list[tuple[Any, torch.Tens
 
 class Streamer:
     def __init__(self, device: torch.device, inventory: Inventory, units: list[list[Entry]], running: Running) -> None:
-        settle_at_exit("offload")
+        finish_at_exit("offload")
         self.running = running
         self.exports: dict[StreamedWeight, tuple[weakref.ref[torch.Tensor], torch.Tensor | None, int]] = {}
         self._device = device

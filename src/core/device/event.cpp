@@ -4,15 +4,15 @@
 
 namespace ferry::core {
 
-Marker& Marker::operator=(Marker&& other) noexcept {
+Event& Event::operator=(Event&& other) noexcept {
   std::swap(lane_, other.lane_);
   std::swap(event_, other.event_);
   return *this;
 }
 
-Marker::~Marker() {
+Event::~Event() {
   if (!event_) return;
-  if (!lane_->birthplace_.is_here()) {
+  if (!lane_->fork_guard_.in_own_process()) {
     [[maybe_unused]] const c10::Event* leaked = event_.release();  // Note [Fork]
     return;
   }
@@ -20,9 +20,9 @@ Marker::~Marker() {
   lane_->spare_events_.push_back(std::move(event_));
 }
 
-void Marker::set(Lane& lane, c10::Stream stream) {
+void Event::record(Lane& lane, c10::Stream stream) {
   if (lane_ != &lane || !event_) {
-    *this = Marker();
+    *this = Event();
     lane_ = &lane;
     const std::scoped_lock lock(lane.mutex_);
     if (lane.spare_events_.empty()) {
@@ -36,29 +36,29 @@ void Marker::set(Lane& lane, c10::Stream stream) {
   event_->record(stream);
 }
 
-bool Marker::is_reached() const {
+bool Event::query() const {
   if (!event_) return true;
   const LaneGuard guard(*lane_);
   return event_->query();
 }
 
-void Marker::wait() const {
+void Event::synchronize() const {
   if (!event_) return;
   const LaneGuard guard(*lane_);
   count_host_wait();
   event_->synchronize();
 }
 
-void Marker::hold(c10::Stream stream) const {
+void Event::block(c10::Stream stream) const {
   if (!event_) return;
   const LaneGuard guard(*lane_);
   event_->block(stream);
 }
 
 void wait_for_queued_work(Lane& lane) {
-  Marker end;
-  end.set(lane, lane.current_stream());
-  end.wait();
+  Event end;
+  end.record(lane, lane.current_stream());
+  end.synchronize();
 }
 
 }  // namespace ferry::core

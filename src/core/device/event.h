@@ -4,26 +4,26 @@
 
 namespace ferry::core {
 
-// A point in a stream, on an event borrowed from the lane. A marker that was never set counts as reached.
+// A point in a stream, on an event borrowed from the lane. A event that was never set counts as reached.
 //
 // Note [Stray contexts]
 // Recording or destroying an event sets the thread's device back afterwards, which creates a context on device 0 if
 // that is where the thread was. So events are touched only under a guard for their own device, and never destroyed.
-class Marker {
+class Event {
  public:
-  Marker() = default;
-  Marker(Marker&& other) noexcept = default;
-  Marker& operator=(Marker&& other) noexcept;
-  ~Marker();
+  Event() = default;
+  Event(Event&& other) noexcept = default;
+  Event& operator=(Event&& other) noexcept;
+  ~Event();
 
-  // Moves the marker to the end of the work queued on `stream`, one of `lane`'s device.
-  void set(Lane& lane, c10::Stream stream);
-  bool is_set() const { return event_ != nullptr; }
-  bool is_reached() const;
+  // Moves the event to the end of the work queued on `stream`, one of `lane`'s device.
+  void record(Lane& lane, c10::Stream stream);
+  bool was_recorded() const { return event_ != nullptr; }
+  bool query() const;
   // The host waits.
-  void wait() const;
+  void synchronize() const;
   // Later work on `stream`, one of the same device, waits. The host does not.
-  void hold(c10::Stream stream) const;
+  void block(c10::Stream stream) const;
 
  private:
   Lane* lane_ = nullptr;

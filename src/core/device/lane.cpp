@@ -96,7 +96,8 @@ Lane* Lane::find(c10::Device device) {
 bool Lane::any_exists() { return first_lane != nullptr; }
 
 void Lane::require_unforked() {
-  if (const Lane* lane = first_lane.load(std::memory_order_acquire)) lane->birthplace_.require_here("The accelerator");
+  if (const Lane* lane = first_lane.load(std::memory_order_acquire))
+    lane->fork_guard_.require_own_process("The accelerator");
 }
 
 bool Lane::is_pinned(const void* host_memory) const {

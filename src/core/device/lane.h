@@ -44,12 +44,12 @@ class Lane {
 
  private:
   friend class LaneGuard;
-  friend class Marker;
+  friend class Event;
   Lane(c10::Device device, c10::Allocator* allocator, c10::DispatchKeySet keys);
   static Lane* open(c10::Device device);
 
   const c10::impl::DeviceGuardImplInterface* backend_;
-  Birthplace birthplace_;
+  ForkGuard fork_guard_;
   std::mutex mutex_;
   std::vector<std::unique_ptr<c10::Event>> spare_events_;
 };

@@ -11,7 +11,7 @@ namespace ferry::core {
 
 // A stack of `T` for each thread. A `T` that is default-constructed or moved from owns nothing.
 template <class T>
-class Spares {
+class FreeList {
  public:
   // An empty `T` if there is none.
   static T take() {
@@ -54,13 +54,13 @@ class Recycled {
  public:
 #ifndef __SANITIZE_ADDRESS__  // reuse would hide a use after free
   static void* operator new(size_t bytes) {
-    Memory spare = Spares<Memory>::take();
+    Memory spare = FreeList<Memory>::take();
     return spare ? spare.release() : ::operator new(bytes);
   }
 
   static void operator delete(void* memory) {
     Memory freed(memory);
-    Spares<Memory>::keep(freed);
+    FreeList<Memory>::keep(freed);
   }
 #endif
 

@@ -13,8 +13,8 @@
 namespace ferry::core {
 namespace {
 
-constexpr size_t kSharedBytes = size_t{2} << 20;  // below this, waking a thread costs more than it saves
-constexpr size_t kShareBytes = size_t{256} << 10;
+constexpr size_t kParallelBytes = size_t{2} << 20;  // below this, waking a thread costs more than it saves
+constexpr size_t kTaskBytes = size_t{256} << 10;
 
 void copy_each(std::span<const HostCopy> copies) {
   for (const HostCopy& copy : copies) {
@@ -59,26 +59,26 @@ at::Tensor in_memory_order(const at::Tensor& source) {
 void copy_on_host(std::span<const HostCopy> copies) {
   size_t total = 0;
   for (const HostCopy& copy : copies) total += copy.bytes;
-  if (total < kSharedBytes) return copy_each(copies);
+  if (total < kParallelBytes) return copy_each(copies);
 
-  // Large copies are cut up, and runs of small ones make one share.
+  // Large copies are cut up, and runs of small ones make one task.
   std::vector<HostCopy> pieces;
   std::vector<size_t> starts{0};
-  size_t in_share = 0;
+  size_t in_task = 0;
   for (const HostCopy& copy : copies) {
-    for (size_t done = 0; done < copy.bytes; done += kShareBytes) {
-      if (in_share >= kShareBytes) {
+    for (size_t done = 0; done < copy.bytes; done += kTaskBytes) {
+      if (in_task >= kTaskBytes) {
         starts.push_back(pieces.size());
-        in_share = 0;
+        in_task = 0;
       }
       pieces.push_back({static_cast<std::byte*>(copy.to) + done, static_cast<const std::byte*>(copy.from) + done,
-                        std::min(kShareBytes, copy.bytes - done)});
-      in_share += pieces.back().bytes;
+                        std::min(kTaskBytes, copy.bytes - done)});
+      in_task += pieces.back().bytes;
     }
   }
   starts.push_back(pieces.size());
-  share_work(starts.size() - 1, [&](size_t share) {
-    copy_each(std::span(pieces).subspan(starts[share], starts[share + 1] - starts[share]));
+  parallel_for(starts.size() - 1, [&](size_t task) {
+    copy_each(std::span(pieces).subspan(starts[task], starts[task + 1] - starts[task]));
   });
 }
 

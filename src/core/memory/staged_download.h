@@ -7,8 +7,8 @@
 
 namespace ferry::core {
 
-// A dense host tensor, and where its values lie in a parcel.
-struct Delivery {
+// A dense host tensor, and where its values lie in a range.
+struct HostTarget {
   at::Tensor result;
   size_t offset;
   size_t bytes;
@@ -17,48 +17,49 @@ struct Delivery {
 };
 
 // A run of device memory, and the host tensors that it fills.
-struct Parcel {
+struct DeviceRange {
   c10::Storage memory;
   size_t start;
   size_t bytes;
-  std::vector<Delivery> deliveries;
+  std::vector<HostTarget> targets;
 };
 
-// Empties parcels through staging, on `stream`, which is current. The host waits when staging is full, for half of
+// Empties ranges through staging, on `stream`, which is current. The host waits when staging is full, for half of
 // what is in flight, and once in `finish`.
-class Drain {
+class StagedDownload {
  public:
-  Drain(Lane& lane, c10::Stream stream, size_t& culprit) : lane_(lane), stream_(stream), culprit_(culprit) {}
-  Drain(const Drain&) = delete;
-  Drain& operator=(const Drain&) = delete;
-  // After an error, waits for the copies that still read the parcels.
-  ~Drain();
+  StagedDownload(Lane& lane, c10::Stream stream, size_t& current_leaf)
+      : lane_(lane), stream_(stream), current_leaf_(current_leaf) {}
+  StagedDownload(const StagedDownload&) = delete;
+  StagedDownload& operator=(const StagedDownload&) = delete;
+  // After an error, waits for the copies that still read the ranges.
+  ~StagedDownload();
 
-  void add(Parcel parcel);
-  void finish() { deliver(in_flight_.size()); }
+  void add(DeviceRange range);
+  void finish() { unpack_oldest(in_flight_.size()); }
 
  private:
-  struct Piece {
-    std::shared_ptr<Parcel> parcel;
-    size_t begin;  // in the parcel
+  struct Chunk {
+    std::shared_ptr<DeviceRange> range;
+    size_t begin;  // in the range
     size_t bytes;
     size_t offset;  // in the lease
   };
-  struct Load {
+  struct Block {
     Lease lease;
     size_t capacity;
     size_t used = 0;
-    std::vector<Piece> pieces{};
+    std::vector<Chunk> chunks{};
   };
 
-  Load& load_with_room(size_t bytes);
-  void deliver(size_t loads);
-  void unpack(const Load& load) const;
+  Block& block_with_room(size_t bytes);
+  void unpack_oldest(size_t blocks);
+  void unpack(const Block& block) const;
 
   Lane& lane_;
   c10::Stream stream_;
-  size_t& culprit_;
-  std::deque<Load> in_flight_;
+  size_t& current_leaf_;
+  std::deque<Block> in_flight_;
 };
 
 }  // namespace ferry::core

@@ -29,7 +29,7 @@ bool is_behind_compute(const Lane& lane, c10::Stream stream) {
 
 }  // namespace
 
-// Leases take consecutive ranges of a block while they stay on one stream, so that one marker covers them all.
+// Leases take consecutive ranges of a block while they stay on one stream, so that one event covers them all.
 struct StagingBlock {
   StagingBlock(Lane& first_user, size_t bytes) : size(bytes), lane(&first_user), stream(first_user.upload_stream) {
     const LaneGuard guard(*lane);
@@ -53,7 +53,7 @@ struct StagingBlock {
   size_t used = 0;  // nothing is in flight at 0
   Lane* lane;
   c10::Stream stream;
-  Marker last_copy;
+  Event last_copy;
 };
 
 class StagingPool {
@@ -147,7 +147,7 @@ class StagingPool {
     StagingBlock& block = **open;
     if (block.used == 0) return idle_.end();  // an empty block is subject to the ration
     const bool due = block.used / kRewindBytes != (block.used + bytes) / kRewindBytes;
-    if (due && block.last_copy.is_reached()) block.used = 0;
+    if (due && block.last_copy.query()) block.used = 0;
     return open;
   }
 
@@ -159,7 +159,7 @@ class StagingPool {
       StagingBlock& block = **position;
       if (!suits(block, lane, bytes) || (only_behind_compute && !block.behind_compute())) continue;
       if (block.used > 0 && std::ranges::find(running, block.stream) == running.end()) {
-        if (block.last_copy.is_reached()) {
+        if (block.last_copy.query()) {
           block.used = 0;
         } else {
           running.push_back(block.stream);
@@ -202,7 +202,7 @@ class StagingPool {
   Block wait_for(std::unique_lock<std::mutex>& lock, Block block) {
     lock.unlock();
     try {
-      block->last_copy.wait();
+      block->last_copy.synchronize();
     } catch (...) {
       give_back(std::move(block));
       throw;
@@ -220,7 +220,7 @@ class StagingPool {
 
 size_t staging_block_bytes() { return block_bytes_under(staging_limit.load(std::memory_order_relaxed)); }
 
-size_t staging_share_bytes() { return staging_limit.load(std::memory_order_relaxed) / 2; }
+size_t staging_bytes_per_direction() { return staging_limit.load(std::memory_order_relaxed) / 2; }
 
 Lease::Lease(StagingPool& pool, std::unique_ptr<StagingBlock> block, size_t bytes)
     : pool_(&pool), block_(std::move(block)), offset_(block_->used) {
@@ -247,15 +247,15 @@ std::byte* Lease::data() const { return static_cast<std::byte*>(block_->memory.m
 
 void Lease::send(const Place& to, size_t bytes) {
   queue_copy(to, place(), bytes);
-  block_->last_copy.set(*block_->lane, block_->stream);
+  block_->last_copy.record(*block_->lane, block_->stream);
 }
 
 void Lease::receive(const Place& from, size_t bytes, size_t offset) {
   queue_copy(place() + offset, from, bytes);
-  block_->last_copy.set(*block_->lane, block_->stream);
+  block_->last_copy.record(*block_->lane, block_->stream);
 }
 
-void Lease::wait() const { block_->last_copy.wait(); }
+void Lease::wait() const { block_->last_copy.synchronize(); }
 
 void Lease::mark_complete() { block_->used = 0; }
 

@@ -21,7 +21,7 @@ class StagingPool;
 size_t staging_block_bytes();
 
 // Each direction's part of the limit.
-size_t staging_share_bytes();
+size_t staging_bytes_per_direction();
 
 // The sole use of a range of pinned memory, for copies on one stream, which must be current when they are queued.
 // The range is not handed out again before those copies are complete, however early the lease ends.

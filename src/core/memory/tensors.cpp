@@ -31,14 +31,14 @@ class ResultTensor final : public c10::TensorImpl, public Recycled<ResultTensor>
     key_set_ = keys | c10::getAutocastRelatedKeySetFromBackend(backend);
     if (c10::InferenceMode::is_enabled()) return;
     key_set_ = key_set_ | c10::getAutogradRelatedKeySetFromBackend(backend);
-    version_counter_ = Spares<c10::VariableVersion>::take();
+    version_counter_ = FreeList<c10::VariableVersion>::take();
     if (!version_counter_.enabled()) version_counter_ = c10::VariableVersion(0);
     if (version_counter_.current_version() != 0) version_counter_.set_version(0);
   }
 
   // Views, detached tensors and autograd's saved ones share the counter, and may outlive this tensor.
   ~ResultTensor() override {
-    if (version_counter_.enabled() && version_counter_.unique()) Spares<c10::VariableVersion>::keep(version_counter_);
+    if (version_counter_.enabled() && version_counter_.unique()) FreeList<c10::VariableVersion>::keep(version_counter_);
   }
 
   void take_shape_of(c10::TensorImpl& source) {

@@ -4,22 +4,21 @@
 
 namespace ferry::core {
 
-SharedMemory share_memory(const Lane* lane, c10::Storage memory) {
+Arena make_arena(const Lane* lane, c10::Storage memory) {
   if (lane == nullptr) return std::make_shared<c10::Storage>(std::move(memory));
-  const auto release = [device = lane->device, birthplace = Birthplace()](c10::Storage* storage) {
+  const auto release = [device = lane->device, fork_guard = ForkGuard()](c10::Storage* storage) {
     std::shared_ptr<c10::Storage> owned(storage);
-    if (!birthplace.is_here() || is_exiting()) return leak(std::move(owned));
+    if (!fork_guard.in_own_process() || is_exiting()) return leak(std::move(owned));
     const c10::DeviceGuard guard(device);  // Note [Stray contexts]: freeing records events
     owned.reset();
   };
   return {new c10::Storage(std::move(memory)), release};
 }
 
-c10::Storage window_on(const SharedMemory& memory, size_t offset, size_t bytes) {
-  const auto release = [](void* owner) { delete static_cast<SharedMemory*>(owner); };
+c10::Storage window_on(const Arena& memory, size_t offset, size_t bytes) {
+  const auto release = [](void* owner) { delete static_cast<Arena*>(owner); };
   void* first = static_cast<std::byte*>(memory->mutable_data()) + offset;
-  return {c10::Storage::use_byte_size_t(), bytes,
-          c10::DataPtr(first, new SharedMemory(memory), release, memory->device())};
+  return {c10::Storage::use_byte_size_t(), bytes, c10::DataPtr(first, new Arena(memory), release, memory->device())};
 }
 
 }  // namespace ferry::core

@@ -7,13 +7,13 @@
 
 namespace ferry::core {
 
-using SharedMemory = std::shared_ptr<const c10::Storage>;
+using Arena = std::shared_ptr<const c10::Storage>;
 
 // Memory that any thread may be the last to drop: it is freed under a guard for `lane`'s device, and not at all after
 // a fork or during exit. Without a lane it is ordinary host memory.
-SharedMemory share_memory(const Lane* lane, c10::Storage memory);
+Arena make_arena(const Lane* lane, c10::Storage memory);
 
 // A storage for a range of `memory`, which it keeps alive.
-c10::Storage window_on(const SharedMemory& memory, size_t offset, size_t bytes);
+c10::Storage window_on(const Arena& memory, size_t offset, size_t bytes);
 
 }  // namespace ferry::core

@@ -17,14 +17,14 @@ thread_local const UnitLoader* loader_of_this_thread = nullptr;
 
 void UnitLoader::submit(std::shared_ptr<UnitLoad> load) {
   std::unique_lock lock(mutex_);
-  if (!running_ && !settled_ && store_->needs_staging() && !is_exiting()) {
+  if (!running_ && !stopped_ && store_->needs_staging() && !is_exiting()) {
     start_thread("ferry-offload", [self = shared_from_this()] {
       loader_of_this_thread = self.get();
       c10::impl::VirtualGuardImpl(self->lane_.device.type()).uncheckedSetDevice(self->lane_.device);
       thread_host().enter([&] { self->serve(); });
     });
     running_ = true;
-    settle_at_exit(Stage::Readers, weak_from_this());
+    finish_at_exit(Stage::Readers, weak_from_this());
   }
   if (running_) {
     waiting_.push_back(std::move(load));
@@ -40,7 +40,7 @@ void UnitLoader::submit(std::shared_ptr<UnitLoad> load) {
 void UnitLoader::serve() {
   std::unique_lock lock(mutex_);
   while (true) {
-    changed_.wait(lock, [this] { return settled_ || !waiting_.empty(); });
+    changed_.wait(lock, [this] { return stopped_ || !waiting_.empty(); });
     if (waiting_.empty()) break;
     std::shared_ptr<UnitLoad> load = waiting_.front();
     lock.unlock();
@@ -59,14 +59,14 @@ void UnitLoader::serve() {
 
 // Even an unwanted load waits for the earlier readers, because later loads into the same memory rely on that.
 void UnitLoader::queue(UnitLoad& load) const {
-  const SharedMemory memory = std::move(load.memory);
+  const Arena memory = std::move(load.memory);
   try {
-    const Phase phase("ferry::load_weights");
+    const ProfilerScope scope("ferry::load_weights");
     const c10::StreamGuard guard(lane_.weight_stream);
-    for (const Marker& reader : std::exchange(load.readers, {})) reader.hold(lane_.weight_stream);
+    for (const Event& reader : std::exchange(load.readers, {})) reader.block(lane_.weight_stream);
     if (load.unwanted) return;
     store_->send(load.unit, {*memory, lane_.keys, load.offset});
-    load.arrived.set(lane_, lane_.weight_stream);
+    load.arrived.record(lane_, lane_.weight_stream);
   } catch (...) {
     load.error = std::current_exception();
   }
@@ -82,14 +82,14 @@ void UnitLoader::drain() {
     std::unique_lock lock(mutex_);
     changed_.wait(lock, [this] { return waiting_.empty(); });
   }
-  Marker end;
-  end.set(lane_, lane_.weight_stream);
-  end.wait();
+  Event end;
+  end.record(lane_, lane_.weight_stream);
+  end.synchronize();
 }
 
-void UnitLoader::settle() {
+void UnitLoader::finish_work() {
   std::unique_lock lock(mutex_);
-  settled_ = true;
+  stopped_ = true;
   changed_.notify_all();
   if (loader_of_this_thread != this) changed_.wait_for(lock, kPatienceWithReader, [this] { return !running_; });
 }

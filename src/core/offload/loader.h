@@ -13,13 +13,13 @@ namespace ferry::core {
 // One unit on its way to the device.
 struct UnitLoad {
   size_t unit = 0;
-  SharedMemory memory;
+  Arena memory;
   size_t offset = 0;
-  std::vector<Marker> readers;  // of what lay there before
+  std::vector<Event> readers;  // of what lay there before
   std::atomic<bool> unwanted{false};
 
   // Final once the loader has waited for the load.
-  Marker arrived;
+  Event arrived;
   std::exception_ptr error;
   bool queued = false;
 };
@@ -36,7 +36,7 @@ class UnitLoader final : public Task, public std::enable_shared_from_this<UnitLo
   // The host waits until nothing reads the store, on the host or on the device.
   void drain();
   // Ends the thread once it has seen to what is submitted. The owner calls it before it lets go.
-  void settle() override;
+  void finish_work() override;
 
  private:
   void serve();
@@ -48,7 +48,7 @@ class UnitLoader final : public Task, public std::enable_shared_from_this<UnitLo
   std::condition_variable changed_;
   std::deque<std::shared_ptr<UnitLoad>> waiting_;  // the first may be under way
   bool running_ = false;
-  bool settled_ = false;
+  bool stopped_ = false;
 };
 
 }  // namespace ferry::core

@@ -23,18 +23,18 @@ WeightScheduler::WeightScheduler(c10::Device device, std::span<const UnitSpec> u
 
 WeightScheduler::~WeightScheduler() {
   if (table_) table_->clear();
-  if (loader_) loader_->settle();
+  if (loader_) loader_->finish_work();
 }
 
 WeightScheduler::Lock WeightScheduler::lock() {
-  if (lane_ != nullptr) birthplace.require_here("This offloaded model");
+  if (lane_ != nullptr) fork_guard.require_own_process("This offloaded model");
   return Lock(mutex_);
 }
 
 // Note [Whose pool]: the weight stream writes this memory, and each loan records its own stream on it.
-SharedMemory WeightScheduler::allocate_slots(size_t bytes) const {
+Arena WeightScheduler::allocate_slots(size_t bytes) const {
   const c10::StreamGuard guard(lane_->weight_stream);
-  return share_memory(lane_, allocate_device(*lane_, bytes));
+  return make_arena(lane_, allocate_device(*lane_, bytes));
 }
 
 void WeightScheduler::open(size_t slot_bytes) {
@@ -48,7 +48,7 @@ void WeightScheduler::close() {
   if (!table_) return;
   table_->clear();
   loader_->drain();
-  loader_->settle();
+  loader_->finish_work();
   overdue_.clear();
   table_.reset();
 }
@@ -77,7 +77,7 @@ std::vector<at::Tensor> WeightScheduler::lend(std::span<const size_t> units, boo
       borrow(held, units, loan);
     } while (!await_loads(held, loan));
     for (const SlotTable::Slot& slot : loan.slots) {
-      slot->load->arrived.hold(*loan.stream);
+      slot->load->arrived.block(*loan.stream);
       lane_->record_stream(slot->memory->data_ptr(), *loan.stream);
     }
     if (in_pass) {
@@ -190,7 +190,7 @@ void WeightScheduler::start_load(WeightSlot& slot) {
     loader_->submit(slot.load);
   } catch (...) {
     slot.valid = false;
-    for (Marker& reader : slot.load->readers) slot.readers.emplace_back(lane_->weight_stream, std::move(reader));
+    for (Event& reader : slot.load->readers) slot.readers.emplace_back(lane_->weight_stream, std::move(reader));
     throw;
   }
 }

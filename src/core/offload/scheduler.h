@@ -43,7 +43,7 @@ class WeightScheduler {
   // After `close`, frees the host memory of earlier units.
   void discard_before(size_t unit);
 
-  const Birthplace birthplace;
+  const ForkGuard fork_guard;
 
  private:
   using Lock = std::unique_lock<std::mutex>;
@@ -57,7 +57,7 @@ class WeightScheduler {
   bool try_finish(WeightLoan& loan);
   void start_load(WeightSlot& slot);
   void load_ahead();
-  SharedMemory allocate_slots(size_t bytes) const;
+  Arena allocate_slots(size_t bytes) const;
 
   const c10::Device device_;
   Lane* const lane_;

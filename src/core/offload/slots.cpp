@@ -5,7 +5,7 @@
 namespace ferry::core {
 namespace {
 
-SlotTable::Slot make_slot(size_t unit, SharedMemory memory, size_t offset, size_t bytes) {
+SlotTable::Slot make_slot(size_t unit, Arena memory, size_t offset, size_t bytes) {
   auto slot = std::make_shared<WeightSlot>();
   slot->load = std::make_shared<UnitLoad>();
   slot->unit = slot->load->unit = unit;
@@ -19,8 +19,8 @@ SlotTable::Slot make_slot(size_t unit, SharedMemory memory, size_t offset, size_
 
 void WeightSlot::mark_read(Lane& lane, c10::Stream stream) {
   auto reader = std::ranges::find_if(readers, [&](const auto& entry) { return entry.first == stream; });
-  if (reader == readers.end()) reader = readers.emplace(reader, stream, Marker());
-  reader->second.set(lane, stream);
+  if (reader == readers.end()) reader = readers.emplace(reader, stream, Event());
+  reader->second.record(lane, stream);
 }
 
 SlotTable::Slot SlotTable::find(size_t unit) const {
@@ -59,7 +59,7 @@ void SlotTable::displace(size_t begin, size_t end) {
   std::erase_if(slots_, [&](const Slot& slot) {
     if (slot->borrowers > 0 || slot->offset >= end || slot->offset + slot->bytes <= begin) return false;
     invalidate(*slot);
-    for (auto& [stream, marker] : slot->readers) readers_.push_back(std::move(marker));
+    for (auto& [stream, event] : slot->readers) readers_.push_back(std::move(event));
     return true;
   });
 }
@@ -82,7 +82,7 @@ void SlotTable::invalidate(WeightSlot& slot) {
 
 void SlotTable::clear() { displace(0, memory_->nbytes()); }
 
-SlotTable::Slot SlotTable::standalone(size_t unit, SharedMemory memory) {
+SlotTable::Slot SlotTable::standalone(size_t unit, Arena memory) {
   const size_t bytes = memory->nbytes();
   return make_slot(unit, std::move(memory), 0, bytes);
 }

@@ -14,7 +14,7 @@ struct WeightSlot {
   void mark_read(Lane& lane, c10::Stream stream);
 
   size_t unit = 0;
-  SharedMemory memory;
+  Arena memory;
   size_t offset = 0;
   size_t bytes = 0;
   std::shared_ptr<UnitLoad> load;
@@ -22,7 +22,7 @@ struct WeightSlot {
   uint64_t last_use = 0;
   size_t borrowers = 0;
   bool valid = true;
-  std::vector<std::pair<c10::Stream, Marker>> readers;
+  std::vector<std::pair<c10::Stream, Event>> readers;
 };
 
 // Divides one allocation into slots of any size.
@@ -37,7 +37,7 @@ class SlotTable {
  public:
   using Slot = std::shared_ptr<WeightSlot>;
 
-  explicit SlotTable(SharedMemory memory) : memory_(std::move(memory)) {}
+  explicit SlotTable(Arena memory) : memory_(std::move(memory)) {}
 
   // Null unless a valid slot holds the unit.
   Slot find(size_t unit) const;
@@ -54,15 +54,15 @@ class SlotTable {
   void touch(WeightSlot& slot) { slot.last_use = ++clock_; }
 
   // A slot that is all of `memory`, in no table.
-  static Slot standalone(size_t unit, SharedMemory memory);
+  static Slot standalone(size_t unit, Arena memory);
 
  private:
   std::optional<size_t> find_room(size_t bytes, c10::function_ref<bool(size_t)> wanted) const;
   void displace(size_t begin, size_t end);
 
-  const SharedMemory memory_;
-  std::vector<Slot> slots_;      // by offset
-  std::vector<Marker> readers_;  // of displaced slots, for the next load to wait for
+  const Arena memory_;
+  std::vector<Slot> slots_;     // by offset
+  std::vector<Event> readers_;  // of displaced slots, for the next load to wait for
   uint64_t clock_ = 0;
 };
 

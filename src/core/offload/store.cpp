@@ -68,12 +68,12 @@ void WeightStore::add_slab() {
       const size_t rounded = std::bit_ceil(bytes);
       c10::Storage memory(c10::Storage::use_byte_size_t(), rounded,
                           at::getHostAllocator(lane_->device.type())->allocate(rounded));
-      return slabs_.push_back({share_memory(lane_, std::move(memory)), true});
+      return slabs_.push_back({make_arena(lane_, std::move(memory)), true});
     } catch (const std::exception&) {
       stop_pinning();
     }
   }
-  slabs_.push_back({share_memory(nullptr, allocate_host(bytes, /*aligned=*/true)), false});
+  slabs_.push_back({make_arena(nullptr, allocate_host(bytes, /*aligned=*/true)), false});
 }
 
 // Staging needs pinned memory too, so the last slab gives its own up.
@@ -83,7 +83,7 @@ void WeightStore::stop_pinning() {
   c10::Storage pageable = allocate_host(slab_bytes_, /*aligned=*/true);
   const HostCopy copy{pageable.mutable_data(), slabs_.back().memory->data(), slab_bytes_};
   copy_on_host({&copy, 1});
-  slabs_.back() = {share_memory(nullptr, std::move(pageable)), false};
+  slabs_.back() = {make_arena(nullptr, std::move(pageable)), false};
   release_pinned_cache();
 }
 

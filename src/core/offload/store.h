@@ -55,7 +55,7 @@ class WeightStore {
     bool on_disk = false;
   };
   struct Slab {
-    SharedMemory memory;
+    Arena memory;
     bool pinned;
   };
 

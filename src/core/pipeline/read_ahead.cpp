@@ -28,7 +28,7 @@ std::shared_ptr<ReadAhead> ReadAhead::start(std::unique_ptr<Source> source, c10:
     self->running_ = false;
     self->changed_.notify_all();
   });
-  settle_at_exit(Stage::Readers, self);
+  finish_at_exit(Stage::Readers, self);
   return self;
 }
 
@@ -95,7 +95,7 @@ ReadAhead::Clock::duration ReadAhead::source_time(Clock::time_point now) const {
 }
 
 bool ReadAhead::wait_until(Clock::time_point deadline) {
-  birthplace.require_here("This prefetch");
+  fork_guard.require_own_process("This prefetch");
   std::unique_lock lock(mutex_);
   const auto has_answer = [this] { return stopped_ || exhausted_ || !batches_.empty(); };
   if (threaded_ && has_answer()) return true;
@@ -131,7 +131,7 @@ std::unique_ptr<ReadAhead::Batch> ReadAhead::take() {
 }
 
 void ReadAhead::stop() {
-  if (!birthplace.is_here()) return;
+  if (!fork_guard.in_own_process()) return;
   std::unique_lock lock(mutex_);
   stopped_ = true;
   const auto batches = std::exchange(batches_, {});
@@ -142,18 +142,18 @@ void ReadAhead::stop() {
 }
 
 bool ReadAhead::wait_for_end(Clock::time_point deadline) {
-  if (!birthplace.is_here() || served_here == this) return true;
+  if (!fork_guard.in_own_process() || served_here == this) return true;
   std::unique_lock lock(mutex_);
   return changed_.wait_until(lock, deadline, [this] { return !running_; });
 }
 
 ReadAhead::Waits ReadAhead::waits() {
-  birthplace.require_here("This prefetch");
+  fork_guard.require_own_process("This prefetch");
   const std::scoped_lock lock(mutex_);
   return waits_;
 }
 
-void ReadAhead::settle() {
+void ReadAhead::finish_work() {
   stop();
   wait_for_end(Clock::now() + kPatienceAtExit);
 }

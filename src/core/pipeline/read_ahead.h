@@ -48,7 +48,7 @@ class ReadAhead final : public Task, public std::enable_shared_from_this<ReadAhe
 
   // True once `take` has an answer.
   bool wait_until(Clock::time_point deadline);
-  // The next batch, or null at the end. The source's error is thrown in its place, and ends the pass.
+  // The next batch, or null at the end. The source's error is thrown in its place, and ends the epoch.
   std::unique_ptr<Batch> take();
 
   // Drops the batches in hand. The thread ends as soon as the source's `pull` returns.
@@ -57,9 +57,9 @@ class ReadAhead final : public Task, public std::enable_shared_from_this<ReadAhe
   bool wait_for_end(Clock::time_point deadline);
 
   Waits waits();
-  const Birthplace birthplace;
+  const ForkGuard fork_guard;
 
-  void settle() override;
+  void finish_work() override;
 
  private:
   void serve();

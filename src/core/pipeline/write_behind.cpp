@@ -10,7 +10,7 @@ thread_local const WriteBehind* written_here = nullptr;
 }  // namespace
 
 bool WriteBehind::put_until(Clock::time_point deadline, const std::function<std::unique_ptr<Job>()>& start) {
-  birthplace.require_here("This sink");
+  fork_guard.require_own_process("This sink");
   std::unique_lock lock(mutex_);
   TORCH_CHECK(pending_ < depth_ || written_here != this, "A sink's write cannot wait for room in that same sink.");
   if (!changed_.wait_until(lock, deadline, [this] { return closed_ || pending_ < depth_; })) return false;
@@ -21,7 +21,7 @@ bool WriteBehind::put_until(Clock::time_point deadline, const std::function<std:
       thread_host().enter([&] { self->serve(); });
     });
     started_ = true;
-    settle_at_exit(Stage::Writers, weak_from_this());
+    finish_at_exit(Stage::Writers, weak_from_this());
   }
   ++pending_;
   lock.unlock();
@@ -42,7 +42,7 @@ bool WriteBehind::put_until(Clock::time_point deadline, const std::function<std:
   ++accepted_;
   changed_.notify_all();
   lock.unlock();
-  if (is_exiting() && written_here != this) settle();
+  if (is_exiting() && written_here != this) finish_work();
   return true;
 }
 
@@ -79,7 +79,7 @@ void WriteBehind::serve() {
 }
 
 uint64_t WriteBehind::accepted() {
-  birthplace.require_here("This sink");
+  fork_guard.require_own_process("This sink");
   const std::scoped_lock lock(mutex_);
   return accepted_;
 }
@@ -91,14 +91,14 @@ bool WriteBehind::flush_until(Clock::time_point deadline, uint64_t jobs) {
 }
 
 void WriteBehind::close() {
-  birthplace.require_here("This sink");
+  fork_guard.require_own_process("This sink");
   const std::scoped_lock lock(mutex_);
   closed_ = true;
   changed_.notify_all();
 }
 
 void WriteBehind::abandon() {
-  if (!birthplace.is_here()) return;
+  if (!fork_guard.in_own_process()) return;
   {
     const std::scoped_lock lock(mutex_);
     closed_ = abandoned_ = true;
@@ -108,7 +108,7 @@ void WriteBehind::abandon() {
 }
 
 WriteBehind::Failure WriteBehind::take_failure() {
-  birthplace.require_here("This sink");
+  fork_guard.require_own_process("This sink");
   const std::scoped_lock lock(mutex_);
   return std::exchange(failure_, {});
 }
@@ -117,7 +117,7 @@ void WriteBehind::report_failure() {
   if (const Failure failure = take_failure(); failure.error) thread_host().report(failure.error);
 }
 
-void WriteBehind::settle() {
+void WriteBehind::finish_work() {
   if (written_here == this) return;
   flush_until(Clock::time_point::max(), accepted());
   // Before exit proper, the owner may still come for the failure.

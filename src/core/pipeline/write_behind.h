@@ -45,9 +45,9 @@ class WriteBehind final : public Task, public std::enable_shared_from_this<Write
   void abandon();
 
   Failure take_failure();
-  const Birthplace birthplace;
+  const ForkGuard fork_guard;
 
-  void settle() override;
+  void finish_work() override;
 
  private:
   void serve();

@@ -26,7 +26,7 @@ void spin_until(c10::function_ref<bool()> is_over) {
 }
 
 struct Crew {
-  Birthplace birthplace;
+  ForkGuard fork_guard;
   c10::ThreadPool threads{kMostHelpers};
 };
 
@@ -34,14 +34,14 @@ struct Crew {
 c10::ThreadPool& helpers() {
   static std::atomic<Crew*> current{nullptr};
   Crew* crew = current.load();
-  if (crew != nullptr && crew->birthplace.is_here()) return crew->threads;
+  if (crew != nullptr && crew->fork_guard.in_own_process()) return crew->threads;
   auto fresh = std::make_unique<Crew>();
   return (current.compare_exchange_strong(crew, fresh.get()) ? fresh.release() : crew)->threads;
 }
 
 // A helper may start long after the caller has returned. It then claims nothing, and so never calls `work`.
-struct SharedWork {
-  SharedWork(size_t count, c10::function_ref<void(size_t)> work) : count(count), work(work), unfinished(count) {}
+struct ParallelLoop {
+  ParallelLoop(size_t count, c10::function_ref<void(size_t)> work) : count(count), work(work), unfinished(count) {}
 
   void take_part() {
     for (size_t index = next++; index < count; index = next++) {
@@ -65,8 +65,8 @@ struct SharedWork {
 
 }  // namespace
 
-void share_work(size_t count, c10::function_ref<void(size_t)> work) {
-  const auto shared = std::make_shared<SharedWork>(count, work);
+void parallel_for(size_t count, c10::function_ref<void(size_t)> work) {
+  const auto shared = std::make_shared<ParallelLoop>(count, work);
   const int wanted = std::min({kMostHelpers, at::get_num_threads() - 1, static_cast<int>(count / 4)});
   try {
     for (int helper = 0; helper < wanted; ++helper) helpers().run([shared] { shared->help_and_linger(); });

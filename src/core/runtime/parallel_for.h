@@ -9,6 +9,6 @@ namespace ferry::core {
 // Calls `work`, which must not throw, for each index below `count`, on this thread and on up to three helpers.
 // Threads claim the indices one by one, so the caller never waits for a helper that has not got a core. OpenMP would
 // wait for its whole team, which takes milliseconds while a DataLoader's workers keep the cores busy.
-void share_work(size_t count, c10::function_ref<void(size_t)> work);
+void parallel_for(size_t count, c10::function_ref<void(size_t)> work);
 
 }  // namespace ferry::core

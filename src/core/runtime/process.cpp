@@ -53,12 +53,12 @@ void print_error(const std::exception_ptr& error) {
 
 }  // namespace
 
-Birthplace::Birthplace() : forks_(process().forks) {}
+ForkGuard::ForkGuard() : forks_(process().forks) {}
 
-bool Birthplace::is_here() const { return forks_ == process().forks.load(std::memory_order_relaxed); }
+bool ForkGuard::in_own_process() const { return forks_ == process().forks.load(std::memory_order_relaxed); }
 
-void Birthplace::require_here(const char* what) const {
-  TORCH_CHECK(is_here(), what,
+void ForkGuard::require_own_process(const char* what) const {
+  TORCH_CHECK(in_own_process(), what,
               " was started before this process was forked and cannot be used in it. Use the 'spawn' start method, or "
               "move tensors in the parent process only.");
 }
@@ -69,7 +69,7 @@ void leak(std::shared_ptr<void> owned) {
   list.leaked.push_back(std::move(owned));
 }
 
-void settle_at_exit(Task::Stage stage, std::weak_ptr<Task> task) {
+void finish_at_exit(Task::Stage stage, std::weak_ptr<Task> task) {
   // Handlers run last in, first out, so this one precedes those of a driver that was loaded before the stage's first
   // task. The copiers' first task always follows the driver.
   static std::atomic<unsigned> handled{0};
@@ -82,20 +82,20 @@ void settle_at_exit(Task::Stage stage, std::weak_ptr<Task> task) {
   list.tasks.emplace_back(stage, std::move(task));
 }
 
-void settle(Task::Stage stage) {
+void finish_work(Task::Stage stage) {
   TaskList& list = *process().list;
   std::unique_lock lock(list.mutex);
   const auto tasks = list.tasks;
   lock.unlock();
   for (const auto& [its_stage, weak] : tasks) {
     if (its_stage != stage) continue;
-    if (const auto task = weak.lock()) task->settle();
+    if (const auto task = weak.lock()) task->finish_work();
   }
 }
 
 void begin_exit() {
   if (process().exiting.exchange(true)) return;
-  for (const auto stage : {Task::Stage::Readers, Task::Stage::Writers, Task::Stage::Copiers}) settle(stage);
+  for (const auto stage : {Task::Stage::Readers, Task::Stage::Writers, Task::Stage::Copiers}) finish_work(stage);
 }
 
 bool is_exiting() { return process().exiting; }

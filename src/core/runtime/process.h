@@ -11,11 +11,11 @@ namespace ferry::core {
 // A child inherits the memory of its parent's threads but not the threads: a mutex may stay locked for ever, and a
 // queue is never served. So whatever has a lock remembers its process. In another one its methods throw, and its
 // destructor leaks it.
-class Birthplace {
+class ForkGuard {
  public:
-  Birthplace();
-  bool is_here() const;
-  void require_here(const char* what) const;
+  ForkGuard();
+  bool in_own_process() const;
+  void require_own_process(const char* what) const;
 
  private:
   unsigned forks_;
@@ -31,13 +31,13 @@ class Task {
   enum class Stage { Readers, Writers, Copiers };
 
   virtual ~Task() = default;
-  virtual void settle() = 0;
+  virtual void finish_work() = 0;
 };
 
-void settle_at_exit(Task::Stage stage, std::weak_ptr<Task> task);
+void finish_at_exit(Task::Stage stage, std::weak_ptr<Task> task);
 
 // Waits until the tasks of `stage` are at rest.
-void settle(Task::Stage stage);
+void finish_work(Task::Stage stage);
 
 // Settles every task, once. Afterwards no work is left to a thread, so none calls the driver while it unloads.
 void begin_exit();

@@ -4,7 +4,7 @@
 
 namespace ferry::core {
 
-Phase::Phase(const char* name) {
+ProfilerScope::ProfilerScope(const char* name) {
   auto callbacks = at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION);
   if (!callbacks) return;
   auto record = std::make_shared<at::RecordFunction>(std::move(*callbacks));

@@ -5,9 +5,9 @@
 namespace ferry::core {
 
 // Shows its own lifetime in torch.profiler under `name`, a string literal.
-class Phase {
+class ProfilerScope {
  public:
-  explicit Phase(const char* name);
+  explicit ProfilerScope(const char* name);
 
  private:
   std::shared_ptr<void> record_;

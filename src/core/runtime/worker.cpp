@@ -9,14 +9,14 @@ void Worker::submit(std::function<void()> job) {
   if (!started_) {
     start_thread("ferry-copy", [self = shared_from_this()] { self->serve(); });
     started_ = true;
-    settle_at_exit(Stage::Copiers, weak_from_this());
+    finish_at_exit(Stage::Copiers, weak_from_this());
   }
   jobs_.push_back(std::move(job));
   ++unfinished_;
   changed_.notify_all();
 }
 
-void Worker::settle() {
+void Worker::finish_work() {
   std::unique_lock lock(mutex_);
   changed_.wait(lock, [this] { return unfinished_ == 0; });
 }

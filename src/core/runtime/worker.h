@@ -18,7 +18,7 @@ class Worker final : public Task, public std::enable_shared_from_this<Worker> {
 
   // Jobs run in order and must not throw.
   void submit(std::function<void()> job);
-  void settle() override;
+  void finish_work() override;
 
  private:
   [[noreturn]] void serve();

@@ -69,19 +69,19 @@ c10::Storage gather(const Lane& lane, const Group& group) {
   return buffer;
 }
 
-void slice(const Lane& lane, const Group& group, const c10::Storage& buffer, const Manifest& manifest) {
+void slice(const Lane& lane, const Group& group, const c10::Storage& buffer, const Results& results) {
   for (const Item& item : group.items) {
-    manifest.result_of(item) = shaped_like(*item.source, item.dtype, buffer, lane.keys, item.offset);
+    results.of(item) = shaped_like(*item.source, item.dtype, buffer, lane.keys, item.offset);
   }
 }
 
-void scatter(const Lane& lane, const Group& group, const c10::Storage& buffer, const Manifest& manifest) {
+void scatter(const Lane& lane, const Group& group, const c10::Storage& buffer, const Results& results) {
   if (group.items.size() == 1) return;  // the buffer is its storage
   size_t bits = 0;
   for (const Item& item : group.items) bits |= item.bytes;
   WordCopies copies(lane, group.items.size(), bits);
   for (const Item& item : group.items) {
-    c10::TensorImpl& result = *manifest.result_of(item).unsafeGetTensorImpl();
+    c10::TensorImpl& result = *results.of(item).unsafeGetTensorImpl();
     result.set_storage_keep_dtype(allocate_device(lane, item.bytes));
     result.set_storage_offset(0);
     copies.add({result.storage(), lane.keys}, {buffer, lane.keys, item.offset}, item.bytes);
@@ -89,9 +89,9 @@ void scatter(const Lane& lane, const Group& group, const c10::Storage& buffer, c
   copies.queue();
 }
 
-void make_empty(const Lane& lane, std::span<const Item> items, const Manifest& manifest) {
+void make_empty(const Lane& lane, std::span<const Item> items, const Results& results) {
   for (const Item& item : items) {
-    manifest.result_of(item) = shaped_like(*item.source, item.dtype, allocate_device(lane, 0), lane.keys);
+    results.of(item) = shaped_like(*item.source, item.dtype, allocate_device(lane, 0), lane.keys);
   }
 }
 

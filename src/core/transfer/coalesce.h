@@ -11,12 +11,12 @@ namespace ferry::core {
 c10::Storage gather(const Lane& lane, const Group& group);
 
 // Makes the results of `group` as slices of `buffer`. After this the sources are no longer needed.
-void slice(const Lane& lane, const Group& group, const c10::Storage& buffer, const Manifest& manifest);
+void slice(const Lane& lane, const Group& group, const c10::Storage& buffer, const Results& results);
 
 // Gives each of those slices storage of its own, with a copy of its part of `buffer`.
-void scatter(const Lane& lane, const Group& group, const c10::Storage& buffer, const Manifest& manifest);
+void scatter(const Lane& lane, const Group& group, const c10::Storage& buffer, const Results& results);
 
 // Makes results that have no elements.
-void make_empty(const Lane& lane, std::span<const Item> items, const Manifest& manifest);
+void make_empty(const Lane& lane, std::span<const Item> items, const Results& results);
 
 }  // namespace ferry::core

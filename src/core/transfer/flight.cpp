@@ -9,14 +9,14 @@
 namespace ferry::core {
 namespace {
 
-Terrain::Access access_to(c10::Device device) {
+DeviceCaps::Access access_to(c10::Device device) {
   const Lane* lane = thread_allows_fast_path() ? Lane::find(device) : nullptr;
-  if (lane == nullptr) return Terrain::Access::Plain;
-  return lane->is_capturing() ? Terrain::Access::Capturing : Terrain::Access::Fast;
+  if (lane == nullptr) return DeviceCaps::Access::Plain;
+  return lane->is_capturing() ? DeviceCaps::Access::Capturing : DeviceCaps::Access::Fast;
 }
 
 Plan plan_for(std::span<const Leaf> leaves, c10::Device target, const Options& options) {
-  const Phase phase("ferry::plan");
+  const ProfilerScope scope("ferry::plan");
   const auto access = [](c10::Device device) { return access_to(device); };
   const auto is_pinned = [target](const at::Tensor& tensor) {
     return Lane::find(target)->is_pinned(tensor.storage().data());
@@ -45,9 +45,9 @@ void record_parts(const Lane& lane, const at::Tensor& tensor, c10::Stream stream
 
 bool plain_copy_may_not_block(c10::Device source, c10::Device target, const Options& options) {
   if (!source.is_cpu() || target.is_cpu()) return false;
-  const Terrain::Access access = access_to(target);
-  return access == Terrain::Access::Capturing ||
-         (access == Terrain::Access::Fast && options.pinned == PinnedRead::InStreamOrder);
+  const DeviceCaps::Access access = access_to(target);
+  return access == DeviceCaps::Access::Capturing ||
+         (access == DeviceCaps::Access::Fast && options.pinned == PinnedRead::InStreamOrder);
 }
 
 void count_plain_copy(c10::Device source, const at::Tensor& result, bool non_blocking) {
@@ -59,36 +59,36 @@ void count_plain_copy(c10::Device source, const at::Tensor& result, bool non_blo
   if (!non_blocking && (source.is_cpu() || target.is_cpu())) count_host_wait();
 }
 
-Flight::Flight(std::span<const Leaf> leaves, c10::Device target, const Options& options, size_t& culprit)
+Flight::Flight(std::span<const Leaf> leaves, c10::Device target, const Options& options, size_t& current_leaf)
     : target_(target), options_(options), plan_(plan_for(leaves, target, options)), results_(leaves.size()) {
-  const Manifest manifest{results_, culprit};
-  for (const Crossing& crossing : plan_.crossings) start_crossing(crossing, manifest);
-  for (const Item& item : plan_.non_blocking) copy_plainly(item, /*non_blocking=*/true, manifest);
-  for (const Item& item : plan_.plain) copy_plainly(item, /*non_blocking=*/false, manifest);
-  culprit = kNoLeaf;
+  const Results results{results_, current_leaf};
+  for (const SourcePlan& source_plan : plan_.sources) start_source(source_plan, results);
+  for (const Item& item : plan_.non_blocking) copy_plainly(item, /*non_blocking=*/true, results);
+  for (const Item& item : plan_.plain) copy_plainly(item, /*non_blocking=*/false, results);
+  current_leaf = kNoLeaf;
   if (options.deferred && !leaves.empty()) mark_residents(leaves);
 }
 
-void Flight::start_crossing(const Crossing& crossing, const Manifest& manifest) {
+void Flight::start_source(const SourcePlan& source_plan, const Results& results) {
   if (target_.is_cpu()) {
-    Lane& source = *Lane::find(crossing.source);
+    Lane& source = *Lane::find(source_plan.source);
     if (options_.deferred && !is_exiting()) {
-      if (auto started = AsyncDownload::start(source, crossing, options_.packed, manifest)) {
+      if (auto started = AsyncDownload::start(source, source_plan, options_.packed, results)) {
         return downloads_.push_back(std::move(started));
       }
     }
-    return download(source, crossing, options_.packed, manifest);
+    return download(source, source_plan, options_.packed, results);
   }
   lane_ = Lane::find(target_);
-  if (crossing.source.is_cpu()) {
-    upload_.emplace(*lane_, crossing, options_, manifest);
+  if (source_plan.source.is_cpu()) {
+    upload_.emplace(*lane_, source_plan, options_, results);
   } else {
-    copy_between(*Lane::find(crossing.source), *lane_, crossing, options_.packed, manifest);
+    copy_between(*Lane::find(source_plan.source), *lane_, source_plan, options_.packed, results);
   }
 }
 
-void Flight::copy_plainly(const Item& item, bool non_blocking, const Manifest& manifest) const {
-  at::Tensor& result = manifest.result_of(item);
+void Flight::copy_plainly(const Item& item, bool non_blocking, const Results& results) const {
+  at::Tensor& result = results.of(item);
   result = item.source->to(target_, item.dtype, non_blocking, /*copy=*/options_.snapshot);
   count_plain_copy(item.source->device(), result, non_blocking);
   if (result.is_same(*item.source)) result.reset();
@@ -104,49 +104,49 @@ void Flight::mark_residents(std::span<const Leaf> leaves) {
   for (const uint32_t leaf : plan_.kept) residents_.push_back(*leaves[leaf].tensor);
   add(plan_.plain);
   add(plan_.non_blocking);
-  for (const Crossing& crossing : plan_.crossings) {
-    if (crossing.source.is_cpu()) continue;
-    for (const Group& group : crossing.groups) add(group.items);
-    add(crossing.large);
+  for (const SourcePlan& source_plan : plan_.sources) {
+    if (source_plan.source.is_cpu()) continue;
+    for (const Group& group : source_plan.groups) add(group.items);
+    add(source_plan.large);
   }
   if (residents_.empty()) return;
   home_ = lane_->current_stream();
-  ready_.set(*lane_, *home_);
+  ready_.record(*lane_, *home_);
 }
 
 bool Flight::is_done() {
   if (!wait_until({})) return false;
-  return (!upload_ || upload_->has_arrived()) && (landed_ || ready_.is_reached());
+  return (!upload_ || upload_->has_arrived()) && (landed_ || ready_.query());
 }
 
 bool Flight::wait_until(Clock::time_point deadline) {
-  birthplace_.require_here("This transfer");
+  fork_guard_.require_own_process("This transfer");
   return std::ranges::all_of(downloads_, [deadline](const auto& download) { return download->wait_until(deadline); });
 }
 
-std::vector<at::Tensor> Flight::land(size_t& culprit) {
-  const Phase phase("ferry::land");
+std::vector<at::Tensor> Flight::land(size_t& current_leaf) {
+  const ProfilerScope scope("ferry::land");
   wait_until(Clock::time_point::max());
-  for (const auto& download : downloads_) download->check(culprit);
-  share(residents_);
+  for (const auto& download : downloads_) download->check(current_leaf);
+  order_on_current_stream(residents_);
   residents_.clear();
-  if (upload_) upload_->land({results_, culprit});
-  culprit = kNoLeaf;
+  if (upload_) upload_->land({results_, current_leaf});
+  current_leaf = kNoLeaf;
   if (upload_ && options_.complete) wait_for_queued_work(*lane_);
   if (options_.deferred && lane_ != nullptr) {
     home_ = lane_->current_stream();
-    ready_.set(*lane_, *home_);
+    ready_.record(*lane_, *home_);
   }
   landed_ = true;
   return std::move(results_);
 }
 
-void Flight::share(std::span<const at::Tensor> results) {
+void Flight::order_on_current_stream(std::span<const at::Tensor> results) {
   if (!home_) return;
-  birthplace_.require_here("This transfer");
+  fork_guard_.require_own_process("This transfer");
   const c10::Stream stream = lane_->current_stream();
   if (stream == *home_) return;
-  ready_.hold(stream);
+  ready_.block(stream);
   const LaneGuard guard(*lane_);
   for (const at::Tensor& result : results) record_parts(*lane_, result, stream);
 }

@@ -16,12 +16,13 @@ bool plain_copy_may_not_block(c10::Device source, c10::Device target, const Opti
 void count_plain_copy(c10::Device source, const at::Tensor& result, bool non_blocking);
 
 // One transfer of a list of tensors, from its start to the moment that its results are handed over.
-// After an error, `culprit` is the index of the leaf that was in hand, or kNoLeaf. Dropping a flight is always safe.
+// After an error, `current_leaf` is the index of the leaf that was in hand, or kNoLeaf. Dropping a flight is always
+// safe.
 class Flight {
  public:
   // Plans the transfer and queues it. `target` has been through `resolve`. The sources are not needed afterwards, but
   // see PinnedRead::InStreamOrder. Unless `options.deferred`, the same thread calls `land` next, on the same stream.
-  Flight(std::span<const Leaf> leaves, c10::Device target, const Options& options, size_t& culprit);
+  Flight(std::span<const Leaf> leaves, c10::Device target, const Options& options, size_t& current_leaf);
   Flight(const Flight&) = delete;
   Flight& operator=(const Flight&) = delete;
 
@@ -36,21 +37,21 @@ class Flight {
 
   // Waits for downloads, and orders the caller's stream after all else. Call it once. A leaf that stays as it is has
   // an undefined result.
-  std::vector<at::Tensor> land(size_t& culprit);
+  std::vector<at::Tensor> land(size_t& current_leaf);
 
   // After a deferred flight has landed, makes `results` safe on the caller's stream too, if that is another one.
-  void share(std::span<const at::Tensor> results);
+  void order_on_current_stream(std::span<const at::Tensor> results);
 
  private:
-  void start_crossing(const Crossing& crossing, const Manifest& manifest);
-  void copy_plainly(const Item& item, bool non_blocking, const Manifest& manifest) const;
+  void start_source(const SourcePlan& source_plan, const Results& results);
+  void copy_plainly(const Item& item, bool non_blocking, const Results& results) const;
   void mark_residents(std::span<const Leaf> leaves);
 
   const c10::Device target_;
   const Options options_;
   const Plan plan_;
   Lane* lane_ = nullptr;  // the target's, if the flight has needed it
-  Birthplace birthplace_;
+  ForkGuard fork_guard_;
   std::vector<at::Tensor> results_;
   std::optional<Upload> upload_;
   std::vector<std::shared_ptr<AsyncDownload>> downloads_;
@@ -58,7 +59,7 @@ class Flight {
   // Deferred flights only: device tensors that are ordered on `home_`, and on no other stream, as of `ready_`.
   std::vector<at::Tensor> residents_;
   std::optional<c10::Stream> home_;
-  Marker ready_;
+  Event ready_;
   bool landed_ = false;
 };
 

@@ -7,8 +7,8 @@ namespace ferry::core {
 
 // ATen's copy between devices makes each current stream wait for the other, which is all the ordering needed. Those
 // waits are also what makes one copy for a group worth two kernels.
-void copy_between(Lane& from, Lane& to, const Crossing& crossing, bool packed, const Manifest& manifest) {
-  const Phase phase("ferry::peer");
+void copy_between(Lane& from, Lane& to, const SourcePlan& source_plan, bool packed, const Results& results) {
+  const ProfilerScope scope("ferry::peer");
   const LaneGuard guard(to);
   const auto fetch = [&to](const Place& source, size_t bytes) {
     c10::Storage memory = allocate_device(to, bytes);
@@ -20,16 +20,16 @@ void copy_between(Lane& from, Lane& to, const Crossing& crossing, bool packed, c
     return gather(from, group);
   };
 
-  make_empty(to, crossing.empty, manifest);
-  for (const Group& group : crossing.groups) {
-    manifest.culprit = group.items[0].leaf;
+  make_empty(to, source_plan.empty, results);
+  for (const Group& group : source_plan.groups) {
+    results.current_leaf = group.items[0].leaf;
     const c10::Storage buffer = group.items.size() == 1 ? fetch(place_of(*group.items[0].source, from), group.bytes)
                                                         : fetch({gathered(group), from.keys}, group.bytes);
-    slice(to, group, buffer, manifest);
-    if (!packed) scatter(to, group, buffer, manifest);
+    slice(to, group, buffer, results);
+    if (!packed) scatter(to, group, buffer, results);
   }
-  for (const Item& item : crossing.large) {
-    at::Tensor& result = manifest.result_of(item);
+  for (const Item& item : source_plan.large) {
+    at::Tensor& result = results.of(item);
     result = shaped_like(*item.source, item.dtype, fetch(place_of(*item.source, from), item.bytes), to.keys);
   }
 }

@@ -18,17 +18,17 @@ bool narrows(at::ScalarType from, at::ScalarType to) { return c10::elementSize(t
 
 class Planner {
  public:
-  Planner(Plan& plan, c10::Device target, const Options& options, const Terrain& terrain, size_t leaves)
+  Planner(Plan& plan, c10::Device target, const Options& options, const DeviceCaps& caps, size_t leaves)
       : plan_(plan),
         target_(target),
         options_(options),
-        terrain_(terrain),
+        caps_(caps),
         leaves_(leaves),
-        large_bytes_(std::min(kLargeBytes, terrain.block_bytes)) {}
+        large_bytes_(std::min(kLargeBytes, caps.block_bytes)) {}
 
   void add(const Leaf& leaf, uint32_t index) {
     const at::Tensor& tensor = *leaf.tensor;
-    if (leaf.settled || !tensor.defined()) return plan_.kept.push_back(index);
+    if (leaf.already_moved || !tensor.defined()) return plan_.kept.push_back(index);
     if (tensor.device() != source_) turn_to(tensor.device());
     Item item{&tensor, 0, 0, index, moved_dtype(leaf), tensor.scalar_type()};
     if (source_ == target_) {
@@ -36,11 +36,11 @@ class Planner {
       return plan_.plain.push_back(item);
     }
     const bool ordered_upload = source_.is_cpu() && options_.pinned == PinnedRead::InStreamOrder;
-    if (access_ == Terrain::Access::Plain) return plan_.plain.push_back(item);
-    if (access_ == Terrain::Access::Capturing)
+    if (access_ == DeviceCaps::Access::Plain) return plan_.plain.push_back(item);
+    if (access_ == DeviceCaps::Access::Capturing)
       return (target_.is_cpu() ? plan_.plain : plan_.non_blocking).push_back(item);
     if (!is_plain_data(tensor)) return (ordered_upload ? plan_.non_blocking : plan_.plain).push_back(item);
-    if (tensor.numel() == 0) return current_crossing().empty.push_back(item);
+    if (tensor.numel() == 0) return current_source_plan().empty.push_back(item);
 
     if (source_.is_cpu()) {
       add_upload(item);
@@ -56,34 +56,34 @@ class Planner {
   // are pinned and the host need not touch them at all.
   void add_upload(Item& item) {
     const at::Tensor& tensor = *item.source;
-    if (options_.pinned == PinnedRead::InStreamOrder && terrain_.is_pinned(tensor)) {
+    if (options_.pinned == PinnedRead::InStreamOrder && caps_.is_pinned(tensor)) {
       return plan_.non_blocking.push_back(item);
     }
-    Crossing& crossing = current_crossing();
-    if (options_.pinned == PinnedRead::AfterQueuedWork && !crossing.has_pinned) {
-      crossing.has_pinned = terrain_.is_pinned(tensor);
+    SourcePlan& source_plan = current_source_plan();
+    if (options_.pinned == PinnedRead::AfterQueuedWork && !source_plan.has_pinned) {
+      source_plan.has_pinned = caps_.is_pinned(tensor);
     }
-    if (bytes_as(item, item.dtype) < large_bytes_) return coalesce(crossing, sent_as(item, item.dtype));
-    const bool may_be_in_place = options_.pinned != PinnedRead::Staged && options_.pinned != PinnedRead::InStreamOrder;
-    if (may_be_in_place && tensor.is_non_overlapping_and_dense() && terrain_.is_pinned(tensor)) {
-      return crossing.in_place.push_back(sent_as(item, item.wire));
+    if (bytes_as(item, item.dtype) < large_bytes_) return coalesce(source_plan, sent_as(item, item.dtype));
+    const bool may_be_direct = options_.pinned != PinnedRead::Staged && options_.pinned != PinnedRead::InStreamOrder;
+    if (may_be_direct && tensor.is_non_overlapping_and_dense() && caps_.is_pinned(tensor)) {
+      return source_plan.pinned_direct.push_back(sent_as(item, item.wire));
     }
-    crossing.large.push_back(sent_as(item, narrower(item)));
+    source_plan.large.push_back(sent_as(item, narrower(item)));
   }
 
   void add_download(Item& item) {
-    Crossing& crossing = current_crossing();
-    if (bytes_as(item, item.wire) < large_bytes_) return coalesce(crossing, sent_as(item, item.wire));
-    crossing.large.push_back(sent_as(item, narrower(item)));
+    SourcePlan& source_plan = current_source_plan();
+    if (bytes_as(item, item.wire) < large_bytes_) return coalesce(source_plan, sent_as(item, item.wire));
+    source_plan.large.push_back(sent_as(item, narrower(item)));
   }
 
   void add_peer(Item& item) {
     if (item.dtype != item.wire || !item.source->is_non_overlapping_and_dense()) {
       return plan_.non_blocking.push_back(item);
     }
-    Crossing& crossing = current_crossing();
-    if (sent_as(item, item.wire).bytes < large_bytes_) return coalesce(crossing, item);
-    crossing.large.push_back(item);
+    SourcePlan& source_plan = current_source_plan();
+    if (sent_as(item, item.wire).bytes < large_bytes_) return coalesce(source_plan, item);
+    source_plan.large.push_back(item);
   }
 
   static at::ScalarType narrower(const Item& item) { return narrows(item.wire, item.dtype) ? item.dtype : item.wire; }
@@ -98,53 +98,53 @@ class Planner {
     return item;
   }
 
-  void coalesce(Crossing& crossing, const Item& item) const {
-    if (crossing.groups.empty() || align_up(crossing.groups.back().bytes) + item.bytes > terrain_.block_bytes) {
-      const size_t likely = terrain_.block_bytes / align_up(item.bytes);
-      crossing.groups.emplace_back().items.reserve(std::min(leaves_ - item.leaf, likely));
+  void coalesce(SourcePlan& source_plan, const Item& item) const {
+    if (source_plan.groups.empty() || align_up(source_plan.groups.back().bytes) + item.bytes > caps_.block_bytes) {
+      const size_t likely = caps_.block_bytes / align_up(item.bytes);
+      source_plan.groups.emplace_back().items.reserve(std::min(leaves_ - item.leaf, likely));
     }
-    Group& group = crossing.groups.back();
+    Group& group = source_plan.groups.back();
     const size_t offset = align_up(group.bytes);
     group.bytes = offset + item.bytes;
     // Field by field: to copy a struct whole, just after its fields were written, stalls the processor.
     group.items.emplace_back(item.source, item.bytes, offset, item.leaf, item.dtype, item.wire);
   }
 
-  Crossing& current_crossing() {
-    for (Crossing& crossing : plan_.crossings) {
-      if (crossing.source == source_) return crossing;
+  SourcePlan& current_source_plan() {
+    for (SourcePlan& source_plan : plan_.sources) {
+      if (source_plan.source == source_) return source_plan;
     }
-    return plan_.crossings.emplace_back(source_);
+    return plan_.sources.emplace_back(source_);
   }
 
-  // A question to the terrain may be a driver call, so its answer is kept past leaves that are in place.
+  // A question to the caps may be a driver call, so its answer is kept past leaves that are in place.
   void turn_to(c10::Device source) {
     source_ = source;
     if (source == target_ || source == asked_about_) return;
     asked_about_ = source;
-    using enum Terrain::Access;
-    const auto access = [this](c10::Device device) { return device.is_cpu() ? Fast : terrain_.access(device); };
+    using enum DeviceCaps::Access;
+    const auto access = [this](c10::Device device) { return device.is_cpu() ? Fast : caps_.access(device); };
     const bool mixed = !source.is_cpu() && !target_.is_cpu() && source.type() != target_.type();
-    const Terrain::Access there = mixed ? Plain : access(target_);
+    const DeviceCaps::Access there = mixed ? Plain : access(target_);
     access_ = there == Fast ? access(source) : there;
   }
 
   Plan& plan_;
   const c10::Device target_;
   const Options& options_;
-  const Terrain& terrain_;
+  const DeviceCaps& caps_;
   const size_t leaves_;
   const size_t large_bytes_;
   c10::Device source_ = target_;  // of the leaf in hand
   c10::Device asked_about_ = target_;
-  Terrain::Access access_ = Terrain::Access::Plain;
+  DeviceCaps::Access access_ = DeviceCaps::Access::Plain;
 };
 
 }  // namespace
 
-Plan make_plan(std::span<const Leaf> leaves, c10::Device target, const Options& options, const Terrain& terrain) {
+Plan make_plan(std::span<const Leaf> leaves, c10::Device target, const Options& options, const DeviceCaps& caps) {
   Plan plan;
-  Planner planner(plan, target, options, terrain, leaves.size());
+  Planner planner(plan, target, options, caps, leaves.size());
   for (uint32_t index = 0; index < leaves.size(); ++index) planner.add(leaves[index], index);
   return plan;
 }

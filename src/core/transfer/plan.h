@@ -13,7 +13,7 @@ namespace ferry::core {
 struct Leaf {
   const at::Tensor* tensor;                          // borrowed until the flight has started
   at::ScalarType dtype = at::ScalarType::Undefined;  // what a floating-point tensor is cast to
-  bool settled = false;                              // the caller has moved it already
+  bool already_moved = false;                        // the caller has moved it already
 };
 
 // When the device reads a source that is in pinned memory.
@@ -55,26 +55,26 @@ struct Group {
 };
 
 // The fast-path leaves that come from one device.
-struct Crossing {
-  explicit Crossing(c10::Device source) : source(source) {}
+struct SourcePlan {
+  explicit SourcePlan(c10::Device source) : source(source) {}
 
   c10::Device source;
   c10::SmallVector<Group, 1> groups;
-  std::vector<Item> empty;     // nothing to copy
-  std::vector<Item> large;     // streamed through staging, or between devices copied one by one
-  std::vector<Item> in_place;  // large and pinned
-  bool has_pinned = false;     // known only for PinnedRead::AfterQueuedWork
+  std::vector<Item> empty;          // nothing to copy
+  std::vector<Item> large;          // streamed through staging, or between devices copied one by one
+  std::vector<Item> pinned_direct;  // large and pinned
+  bool has_pinned = false;          // known only for PinnedRead::AfterQueuedWork
 };
 
 struct Plan {
-  c10::SmallVector<Crossing, 1> crossings;
+  c10::SmallVector<SourcePlan, 1> sources;
   std::vector<Item> plain;         // one Tensor.to, safe for its direction
   std::vector<Item> non_blocking;  // one Tensor.to that does not wait
   std::vector<uint32_t> kept;
 };
 
 // What a plan needs to know of the machine.
-struct Terrain {
+struct DeviceCaps {
   enum class Access { Fast, Plain, Capturing };
 
   c10::function_ref<Access(c10::Device)> access;
@@ -82,7 +82,7 @@ struct Terrain {
   size_t block_bytes;
 };
 
-Plan make_plan(std::span<const Leaf> leaves, c10::Device target, const Options& options, const Terrain& terrain);
+Plan make_plan(std::span<const Leaf> leaves, c10::Device target, const Options& options, const DeviceCaps& caps);
 
 // The dtype that `leaf` has once it is moved.
 inline at::ScalarType moved_dtype(const Leaf& leaf) {

@@ -12,13 +12,13 @@ namespace ferry::core {
 inline constexpr size_t kNoLeaf = std::numeric_limits<size_t>::max();
 
 // Where a transfer's results go, and which leaf is in hand, so that the caller can name it after an error.
-struct Manifest {
-  std::span<at::Tensor> results;
-  size_t& culprit;
+struct Results {
+  std::span<at::Tensor> tensors;
+  size_t& current_leaf;
 
-  at::Tensor& result_of(const Item& item) const {
-    culprit = item.leaf;
-    return results[item.leaf];
+  at::Tensor& of(const Item& item) const {
+    current_leaf = item.leaf;
+    return tensors[item.leaf];
   }
 };
 

@@ -17,25 +17,25 @@ class Upload {
  public:
   // Queues the copies. The sources may be overwritten on return. The host waits for staging space and for large pinned
   // sources, never for compute. The results must not be used before `land`,
-  // and `crossing` lasts until then.
-  Upload(Lane& lane, const Crossing& crossing, const Options& options, const Manifest& manifest);
+  // and `source_plan` lasts until then.
+  Upload(Lane& lane, const SourcePlan& source_plan, const Options& options, const Results& results);
 
-  bool has_arrived() const { return arrived_.is_reached(); }
+  bool has_arrived() const { return arrived_.query(); }
 
   // Orders the caller's stream after the copies, and finishes the results on it. The host does not wait.
-  void land(const Manifest& manifest);
+  void land(const Results& results);
 
  private:
-  bool try_callers_stream(const Manifest& manifest);
-  void use_upload_stream(const Manifest& manifest);
-  void send_group(const Group& group, Lease lease, const Manifest& manifest);
-  Place make_result(const Item& item, const Manifest& manifest) const;
+  bool try_callers_stream(const Results& results);
+  void use_upload_stream(const Results& results);
+  void send_group(const Group& group, Lease lease, const Results& results);
+  Place make_result(const Item& item, const Results& results) const;
 
   Lane& lane_;
-  const Crossing& crossing_;
+  const SourcePlan& source_plan_;
   bool packed_;
   c10::SmallVector<c10::Storage, 1> buffers_;  // one for each group; null if it is scattered already
-  Marker arrived_;                             // not set if the copy is on the caller's stream
+  Event arrived_;                              // not set if the copy is on the caller's stream
 };
 
 }  // namespace ferry::core

@@ -84,7 +84,7 @@ void add_items(Tree& tree, Node& node, py::handle object) {
 
 }  // namespace
 
-void capture(Tree& tree, Node& node) {
+void add_children(Tree& tree, Node& node) {
   const py::handle object = tree.edges[node.edge].value;
   const auto position = [&tree] {
     TORCH_CHECK_VALUE(tree.edges.size() < Tree::kNoEdge, "The batch has too many items");

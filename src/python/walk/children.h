@@ -5,6 +5,6 @@
 namespace ferry::python {
 
 // Appends the items and then the attributes of `node`'s object to the tree's edges, and notes their range in `node`.
-void capture(Tree& tree, Node& node);
+void add_children(Tree& tree, Node& node);
 
 }  // namespace ferry::python

@@ -36,7 +36,7 @@ class Walker {
     const bool is_slot = is_tensor && kind != Kind::TensorSubclass;
     const Target::Is is = is_slot ? Target::Is::Tensor : Target::Is::Node;
     const auto index = static_cast<uint32_t>(is_slot ? tree_.tensors.size() : tree_.nodes.size());
-    if (!sole && policy_.share_repeats) {
+    if (!sole && policy_.keeps_identity) {
       const auto [seen, is_new] = seen_.emplace(identity(object, dtype), Target{is, index});
       if (!is_new) return revisit(edge, seen->second, depth);
     }
@@ -94,7 +94,7 @@ class Walker {
 
   void check_depth(int depth) const {
     TORCH_CHECK_VALUE(depth <= policy_.max_depth, "The batch is nested more than ", policy_.max_depth, " levels deep",
-                      policy_.share_repeats ? "" : ", or contains a cycle");
+                      policy_.keeps_identity ? "" : ", or contains a cycle");
   }
 
   void revisit(uint32_t edge, Target target, int depth) {
@@ -117,7 +117,7 @@ class Walker {
     if (kind == Kind::Adapted) tree_.nodes.back().context = std::move(adapted_);
     const bool is_container = kind != Kind::OwnTo && kind != Kind::TensorSubclass;
     if (is_container) check_depth(depth + 1);
-    capture(tree_, tree_.nodes.back());
+    add_children(tree_, tree_.nodes.back());
 
     const uint32_t first = tree_.nodes[index].first_item;
     if (kind == Kind::TensorSubclass) {
@@ -137,7 +137,7 @@ class Walker {
   // `height` counts the levels of containers in the node, plus one.
   void close(Node& node, bool is_container) const {
     int below = 1;
-    node.has_cargo = !is_container || holds_cargo(node.first_item, node.end);
+    node.has_movables = !is_container || leads_to_movables(node.first_item, node.end);
     for (uint32_t edge = node.first_item; edge < node.end; ++edge) {
       const Target target = tree_.edges[edge].target;
       if (target.is == Target::Is::Node) below = std::max(below, tree_.nodes[target.index].height);
@@ -145,9 +145,9 @@ class Walker {
     node.height = !is_container ? 1 : node.kind == Kind::UserDict ? std::max(below, 2) : below + 1;
   }
 
-  bool holds_cargo(uint32_t first, uint32_t end) const {
+  bool leads_to_movables(uint32_t first, uint32_t end) const {
     return std::any_of(tree_.edges.begin() + first, tree_.edges.begin() + end,
-                       [this](const Edge& edge) { return tree_.holds_cargo(edge); });
+                       [this](const Edge& edge) { return tree_.leads_to_movables(edge); });
   }
 
   // Visits the value of an item or attribute, as its key allows.
@@ -170,8 +170,8 @@ class Walker {
 
   void visit_attributes(uint32_t index, at::ScalarType dtype, int depth) {
     const Node node = tree_.nodes[index];
-    const bool is_configuration =
-        is_mapping(node.kind) && node.kind != Kind::UserDict && !holds_cargo(node.first_item, node.first_attribute);
+    const bool is_configuration = is_mapping(node.kind) && node.kind != Kind::UserDict &&
+                                  !leads_to_movables(node.first_item, node.first_attribute);
     Siblings siblings{{}, {}, siblings_};
     for (uint32_t item = node.first_item; item < node.first_attribute; ++item) {
       siblings.edges.emplace(tree_.edges[item].value.ptr(), item);
@@ -192,7 +192,7 @@ class Walker {
     if (node.kind != Kind::Mapping) return;
     bool hides_items = false;
     for (uint32_t item = node.first_item; item < node.first_attribute; ++item) {
-      hides_items |= holds_cargo(item, item + 1) && siblings.reached.count(item) == 0;
+      hides_items |= leads_to_movables(item, item + 1) && siblings.reached.count(item) == 0;
     }
     tree_.nodes[index].hides_items = hides_items;
   }
@@ -241,7 +241,7 @@ class Walker {
 }  // namespace
 
 void flatten(py::handle root, const Request& request, Tree& tree) {
-  const core::Phase phase("ferry::flatten");
+  const core::ProfilerScope scope("ferry::flatten");
   tree.edges.push_back({{}, py::reinterpret_borrow<py::object>(root)});
   if (is_scalar(Py_TYPE(root.ptr()))) return;
   Walker walker(request, tree);

@@ -126,7 +126,7 @@ class Builder {
       }
       return py::object();
     };
-    if (node.info->native != nullptr && has_changed(attributes(node)) && holds_cargo(attributes(node))) {
+    if (node.info->native != nullptr && has_changed(attributes(node)) && leads_to_movables(attributes(node))) {
       if (py::object mapping = attempt([&] { return with_attributes(node, blank(*node.info)); })) return mapping;
     }
     py::object mapping = attempt([&] { return node.info->type(entries); });
@@ -142,8 +142,8 @@ class Builder {
     return mapping;
   }
 
-  bool holds_cargo(std::span<const Edge> edges) const {
-    return std::ranges::any_of(edges, [this](const Edge& edge) { return tree_.holds_cargo(edge); });
+  bool leads_to_movables(std::span<const Edge> edges) const {
+    return std::ranges::any_of(edges, [this](const Edge& edge) { return tree_.leads_to_movables(edge); });
   }
 
   py::object with_attributes(const Node& node, py::object object) const {
@@ -164,13 +164,13 @@ bool must_copy(const Node& node, const Policy& policy) {
 }  // namespace
 
 py::object rebuild(Tree& tree, const Policy& policy) {
-  const core::Phase phase("ferry::rebuild");
+  const core::ProfilerScope scope("ferry::rebuild");
   const Builder builder(tree);
   for (const uint32_t index : tree.bottom_up) {
     Node& node = tree.nodes[index];
     if (node.kind == Kind::OwnTo) continue;
     // Without cargo, a mapping is copied only by its attributes, and not if the copy's end would close what they share.
-    const bool is_bare_mapping = node.kind == Kind::Mapping && !node.has_cargo;
+    const bool is_bare_mapping = node.kind == Kind::Mapping && !node.has_movables;
     if (is_bare_mapping && (node.info->native == nullptr || node.info->python_type()->tp_finalize != nullptr)) continue;
     if ((is_bare_mapping || !must_copy(node, policy)) && !builder.has_changed(builder.items(node)) &&
         !builder.has_changed(builder.attributes(node))) {

@@ -32,12 +32,12 @@ struct Node {
   uint32_t first_item = 0;
   uint32_t first_attribute = 0;
   uint32_t end = 0;
-  int height = 0;            // 0 while its edges are being visited
-  bool has_cargo = false;    // a tensor or an object with its own `to` lies somewhere below
-  bool is_own_dict = false;  // self.__dict__ = self
-  bool hides_items = false;  // a mapping whose attributes do not hold its items
-  bool replaced = false;     // known to differ from the original
-  py::object context{};      // from `flatten` or the adapter; a deque's maxlen; an exotic dataclass's shallow copy
+  int height = 0;             // 0 while its edges are being visited
+  bool has_movables = false;  // a tensor or an object with its own `to` lies somewhere below
+  bool is_own_dict = false;   // self.__dict__ = self
+  bool hides_items = false;   // a mapping whose attributes do not hold its items
+  bool replaced = false;      // known to differ from the original
+  py::object context{};       // from `flatten` or the adapter; a deque's maxlen; an exotic dataclass's shallow copy
   py::object result{};
 };
 
@@ -58,9 +58,9 @@ struct Tree {
   c10::SmallVector<core::Leaf, 4> leaves;  // one for each of `tensors`
   std::vector<std::unique_ptr<ClassInfo>> classes;
 
-  bool holds_cargo(const Edge& edge) const {
+  bool leads_to_movables(const Edge& edge) const {
     const Target target = edge.target;
-    return target.is == Target::Is::Tensor || (target.is == Target::Is::Node && nodes[target.index].has_cargo);
+    return target.is == Target::Is::Tensor || (target.is == Target::Is::Node && nodes[target.index].has_movables);
   }
 };
 

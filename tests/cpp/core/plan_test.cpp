@@ -18,14 +18,14 @@ Plan plan_upload(const std::vector<at::Tensor>& tensors, bool pinned, const Opti
   std::vector<Leaf> leaves;
   leaves.reserve(tensors.size());
   for (const at::Tensor& tensor : tensors) leaves.push_back({&tensor, dtype});
-  const auto fast = [](c10::Device) { return Terrain::Access::Fast; };
+  const auto fast = [](c10::Device) { return DeviceCaps::Access::Fast; };
   const auto is_pinned = [pinned](const at::Tensor&) { return pinned; };
   return make_plan(leaves, {c10::kCUDA, 0}, options, {fast, is_pinned, kTestBlockBytes});
 }
 
 TEST(Plan, AlignsSmallLeavesAndStartsAGroupWhenABlockIsFull) {
   const Plan plan = plan_upload(std::vector(9, at::empty({65})), /*pinned=*/false);
-  const auto& groups = plan.crossings[0].groups;
+  const auto& groups = plan.sources[0].groups;
   ASSERT_EQ(groups.size(), 2U);
   EXPECT_EQ(groups[0].items.size(), 8U);
   EXPECT_EQ(groups[0].items[7].offset, 7 * 512U);
@@ -34,17 +34,17 @@ TEST(Plan, AlignsSmallLeavesAndStartsAGroupWhenABlockIsFull) {
 
 TEST(Plan, RoutesLargeLeavesByTheirMemory) {
   const std::vector large{at::empty({5000})};
-  EXPECT_EQ(plan_upload(large, false).crossings[0].large.size(), 1U);
-  EXPECT_EQ(plan_upload(large, true).crossings[0].in_place.size(), 1U);
-  EXPECT_EQ(plan_upload(large, true, {.pinned = PinnedRead::Staged}).crossings[0].large.size(), 1U);
+  EXPECT_EQ(plan_upload(large, false).sources[0].large.size(), 1U);
+  EXPECT_EQ(plan_upload(large, true).sources[0].pinned_direct.size(), 1U);
+  EXPECT_EQ(plan_upload(large, true, {.pinned = PinnedRead::Staged}).sources[0].large.size(), 1U);
   EXPECT_EQ(plan_upload(large, true, {.pinned = PinnedRead::InStreamOrder}).non_blocking.size(), 1U);
 }
 
 TEST(Plan, SendsTheNarrowerDtypeUnlessTheSourceIsPinned) {
   const std::vector large{at::empty({5000})};
-  EXPECT_EQ(plan_upload(large, false, {}, at::kHalf).crossings[0].large[0].wire, at::kHalf);
-  EXPECT_EQ(plan_upload(large, false, {}, at::kDouble).crossings[0].large[0].wire, at::kFloat);
-  EXPECT_EQ(plan_upload(large, true, {}, at::kHalf).crossings[0].in_place[0].wire, at::kFloat);
+  EXPECT_EQ(plan_upload(large, false, {}, at::kHalf).sources[0].large[0].wire, at::kHalf);
+  EXPECT_EQ(plan_upload(large, false, {}, at::kDouble).sources[0].large[0].wire, at::kFloat);
+  EXPECT_EQ(plan_upload(large, true, {}, at::kHalf).sources[0].pinned_direct[0].wire, at::kFloat);
 }
 
 TEST(Plan, LeavesWhatItDoesNotUnderstandToTensorTo) {
@@ -54,23 +54,23 @@ TEST(Plan, LeavesWhatItDoesNotUnderstandToTensorTo) {
                                  at::empty({4}).zero_().to_sparse(), freed},
                                 /*pinned=*/false);
   EXPECT_EQ(plan.plain.size(), 4U);
-  EXPECT_TRUE(plan.crossings.empty());
+  EXPECT_TRUE(plan.sources.empty());
 }
 
 TEST(Plan, DoesNotAskTheTerrainAgainAfterALeafThatIsInPlace) {
   const at::Tensor moving = at::empty({4});
-  const at::Tensor in_place = at::empty({4}, at::kMeta);
-  const std::vector<Leaf> leaves{{&moving}, {&in_place}, {&moving}, {&in_place}, {&moving}};
+  const at::Tensor pinned_direct = at::empty({4}, at::kMeta);
+  const std::vector<Leaf> leaves{{&moving}, {&pinned_direct}, {&moving}, {&pinned_direct}, {&moving}};
   int questions = 0;
   const auto access = [&questions](c10::Device) {
     ++questions;
-    return Terrain::Access::Fast;
+    return DeviceCaps::Access::Fast;
   };
   const auto is_pinned = [](const at::Tensor&) { return false; };
   const Plan plan = make_plan(leaves, at::kMeta, {}, {access, is_pinned, kTestBlockBytes});
   EXPECT_EQ(questions, 1);
   EXPECT_EQ(plan.kept.size(), 2U);
-  EXPECT_EQ(plan.crossings[0].groups[0].items.size(), 3U);
+  EXPECT_EQ(plan.sources[0].groups[0].items.size(), 3U);
 }
 
 TEST(HostCopy, PacksEveryRangeOfAStridedTensor) {

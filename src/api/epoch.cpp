@@ -40,25 +40,25 @@ class MoveSource final : public ReadAhead::Source {
 
 }  // namespace
 
-struct Pass::State {
+struct Epoch::State {
   std::shared_ptr<ReadAhead> reader;
   ReadAhead::Clock::duration finishing{};
 };
 
-Pass::Pass(std::function<std::unique_ptr<Move>()> pull, c10::Device device, const Options& options, size_t depth,
-           bool thread)
+Epoch::Epoch(std::function<std::unique_ptr<Move>()> pull, c10::Device device, const Options& options, size_t depth,
+             bool thread)
     : state_(std::make_unique<State>()) {
   const Timing timing = thread ? Timing::InBackground : Timing::LaterFromSnapshot;
   auto source = std::make_unique<MoveSource>(std::move(pull), Destination{device, options, timing});
   state_->reader = ReadAhead::start(std::move(source), device, depth, thread);
 }
 
-Pass::~Pass() {
+Epoch::~Epoch() {
   stop();
-  if (!state_->reader->birthplace.is_here()) core::leak(std::move(state_->reader));
+  if (!state_->reader->fork_guard.in_own_process()) core::leak(std::move(state_->reader));
 }
 
-std::unique_ptr<Move> Pass::next() {
+std::unique_ptr<Move> Epoch::next() {
   state_->reader->wait_until(ReadAhead::Clock::time_point::max());
   const std::unique_ptr<ReadAhead::Batch> batch = state_->reader->take();
   if (!batch) return nullptr;
@@ -69,13 +69,13 @@ std::unique_ptr<Move> Pass::next() {
   return move;
 }
 
-void Pass::stop() {
+void Epoch::stop() {
   state_->reader->stop();
   state_->reader->wait_for_end(ReadAhead::Clock::time_point::max());
 }
 
-std::chrono::duration<double> Pass::source_wait() const { return state_->reader->waits().source; }
+std::chrono::duration<double> Epoch::source_wait() const { return state_->reader->waits().source; }
 
-std::chrono::duration<double> Pass::copy_wait() const { return state_->reader->waits().copy + state_->finishing; }
+std::chrono::duration<double> Epoch::copy_wait() const { return state_->reader->waits().copy + state_->finishing; }
 
 }  // namespace ferry::detail
