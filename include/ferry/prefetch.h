@@ -1,5 +1,6 @@
 #pragma once
 
+#include <ferry/detail/pipeline.h>
 #include <ferry/to.h>
 
 #include <iterator>
@@ -12,7 +13,7 @@ struct PrefetchOptions {
   Options move{};
 };
 
-// How long the loop of the latest epoch has waited. The larger is the bottleneck.
+// How long the loop has waited, over all epochs. If both are small beside its run time, compute is the bottleneck.
 struct PrefetchStats {
   std::chrono::duration<double> source_wait{};
   std::chrono::duration<double> copy_wait{};
@@ -33,13 +34,17 @@ class Prefetcher {
     using difference_type = std::ptrdiff_t;
 
     explicit iterator(const std::shared_ptr<detail::Epoch>& epoch)
-        : epoch_(epoch.get(), [epoch](detail::Epoch*) { epoch->stop(); }), current_(epoch->next()) {}
+        : epoch_(epoch.get(), [epoch](detail::Epoch*) { stop_and_join(*epoch); }) {
+      ++*this;
+    }
 
-    Batch& operator*() const { return static_cast<detail::MoveOf<Batch>&>(*current_).batch; }
+    Batch& operator*() const { return static_cast<Pending&>(*current_).move.batch; }
     Batch* operator->() const { return &**this; }
     iterator& operator++() {
       current_.reset();
-      current_ = epoch_->next();
+      auto next = epoch_->take();
+      if (next) epoch_->finish(*next);
+      current_ = std::move(next);
       return *this;
     }
     void operator++(int) { ++*this; }
@@ -47,7 +52,7 @@ class Prefetcher {
 
    private:
     std::shared_ptr<detail::Epoch> epoch_;
-    std::unique_ptr<detail::Move> current_;
+    std::unique_ptr<detail::PendingBatch> current_;
   };
 
   Prefetcher(Source&& source, c10::Device device, PrefetchOptions options)
@@ -64,29 +69,49 @@ class Prefetcher {
     close();
     // The source advances only after the last batch has been staged, so it may refill its buffers.
     auto pull = [this, at = std::make_shared<decltype(std::begin(source_))>(std::begin(source_)),
-                 started = false]() mutable -> std::unique_ptr<detail::Move> {
+                 started = false]() mutable -> std::unique_ptr<detail::PendingBatch> {
       if (std::exchange(started, true)) ++*at;
       if (*at == std::end(source_)) return nullptr;
-      return std::make_unique<detail::MoveOf<Batch>>(detail::owned(**at));
+      return std::make_unique<Pending>(detail::owned(**at), *this);
     };
-    epoch_ = std::make_shared<detail::Epoch>(std::move(pull), device_, options_.move, options_.depth, options_.thread);
+    epoch_ = detail::Epoch::start(std::move(pull), device_, options_.depth, options_.thread, totals_);
     return iterator(epoch_);
   }
   std::default_sentinel_t end() const { return {}; }
 
   // Stops the current epoch, and waits until the source is no longer in use.
   void close() {
-    if (epoch_) epoch_->stop();
+    if (epoch_) stop_and_join(*epoch_);
   }
 
   PrefetchStats stats() const {
-    return epoch_ ? PrefetchStats{epoch_->source_wait(), epoch_->copy_wait()} : PrefetchStats{};
+    using Seconds = std::chrono::duration<double>;
+    return {Seconds(totals_->source_wait.load()), Seconds(totals_->copy_wait.load())};
   }
 
  private:
+  struct Pending final : detail::PendingBatch {
+    Pending(Batch batch, const Prefetcher& owner) : move(std::move(batch)), owner(owner) {}
+
+    void start() override {
+      const auto timing = owner.options_.thread ? detail::Timing::InBackground : detail::Timing::LaterFromSnapshot;
+      move.start(owner.device_, owner.options_.move, timing);
+    }
+    void finish() override { move.finish(); }
+
+    detail::MoveOf<Batch> move;
+    const Prefetcher& owner;
+  };
+
+  static void stop_and_join(detail::Epoch& epoch) {
+    epoch.stop();
+    epoch.join();
+  }
+
   Source source_;
   c10::Device device_;
   PrefetchOptions options_;
+  std::shared_ptr<detail::PrefetchTotals> totals_ = std::make_shared<detail::PrefetchTotals>();
   std::shared_ptr<detail::Epoch> epoch_;
 };
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ferry/detail/move.h>
+#include <ferry/detail/pipeline.h>
 
 namespace ferry {
 
@@ -11,24 +12,37 @@ template <class Batch>
 class Sink {
  public:
   explicit Sink(std::function<void(Batch)> write, size_t depth = 4, Options options = {})
-      : write_(std::move(write)), writer_(depth, std::move(options)) {
+      : write_(std::move(write)), options_(std::move(options)) {
+    TORCH_CHECK_VALUE(depth > 0, "depth must be at least 1.");
     TORCH_CHECK_VALUE(write_ != nullptr, "A sink needs a function to write with.");
+    detail::prepare(c10::kCPU, options_);
+    writer_ = detail::Writer::start(depth);
   }
+  Sink(const Sink&) = delete;
+  Sink& operator=(const Sink&) = delete;
+  ~Sink() { writer_->close_and_report(); }
 
   // Snapshots the batch on the caller's stream, CPU tensors included. The host waits only if `depth` are pending.
   void put(Batch batch) {
-    writer_.put(std::make_unique<detail::MoveOf<Batch>>(std::move(batch)),
-                [this](detail::Move& move) { write_(std::move(static_cast<detail::MoveOf<Batch>&>(move).batch)); });
+    writer_->put([&]() -> detail::Writer::Write {
+      const auto move = std::make_shared<detail::MoveOf<Batch>>(std::move(batch));
+      move->start(c10::kCPU, options_, detail::Timing::LaterFromSnapshot);
+      return [this, move] {
+        move->finish();
+        write_(std::move(move->batch));
+      };
+    });
   }
 
   // Waits until all that was accepted is written.
-  void flush() { writer_.flush(); }
+  void flush() { writer_->flush(); }
   // Flushes, and accepts no more.
-  void close() { writer_.close(); }
+  void close() { writer_->close(); }
 
  private:
   std::function<void(Batch)> write_;
-  detail::Writer writer_;
+  Options options_;
+  std::shared_ptr<detail::Writer> writer_;
 };
 
 }  // namespace ferry

@@ -1,3 +1,4 @@
+import math
 import weakref
 from collections.abc import Iterable, Iterator, Sized
 from dataclasses import dataclass
@@ -48,7 +49,7 @@ class _Borrowed(Iterator[Any]):
 
 class _Epoch(Iterator[T]):
     def __init__(self, running: _C.Epoch, source: _Holder, superseded: list[bool]) -> None:
-        self._pass = running
+        self._running = running
         self._source = source
         self._superseded = superseded
         self._ended = False
@@ -57,7 +58,7 @@ class _Epoch(Iterator[T]):
         if self._superseded and not self._ended:
             raise RuntimeError("This iterator was stopped when its prefetcher was iterated again.")
         try:
-            batch = self._pass.next(self)
+            batch = self._running.next(self)
         except BaseException as error:
             self._abandon()
             if isinstance(error, StopIteration):
@@ -71,13 +72,13 @@ class _Epoch(Iterator[T]):
     def close(self) -> None:
         """Stop, and wait until the source is no longer in use."""
         self._abandon()
-        self._pass.join()
+        self._running.join(math.inf)
 
     def _abandon(self) -> None:
         if not self._ended:
             self._ended = True
-            self._pass.stop()
-            self._pass.join_briefly(PATIENCE_SECONDS)
+            self._running.stop()
+            self._running.join(PATIENCE_SECONDS)
 
     __del__ = _abandon
 
@@ -90,30 +91,28 @@ class Prefetcher(Generic[T]):
         self._request = request
         self._depth = depth
         self._thread = thread
-        self._pass: _C.Epoch | None = None
+        self._running: _C.Epoch | None = None
         self._superseded: list[bool] = []
-        self._earlier = PrefetchStats(0, 0.0, 0.0)
+        self._totals = _C.PrefetchTotals()
 
     def __iter__(self) -> Iterator[T]:
         refuse_unsharded(self._source)
         # A DataLoader with persistent workers hands out the same iterator again, so the last epoch must be over.
         self.close()
         self._superseded.append(True)
-        self._earlier, self._pass, self._superseded = self.stats(), None, []
+        self._running, self._superseded = None, []
         source = _Holder(iter(self._source))
-        self._pass = _C.Epoch(self._request, _Borrowed(source), self._depth, self._thread)
-        return _Epoch(self._pass, source, self._superseded)
+        self._running = _C.Epoch(self._request, _Borrowed(source), self._depth, self._thread, self._totals)
+        return _Epoch(self._running, source, self._superseded)
 
     def close(self) -> None:
         """Stop the current epoch, and wait until the source is no longer in use. A new epoch may follow."""
-        if self._pass is not None:
-            self._pass.stop()
-            self._pass.join()
+        if self._running is not None:
+            self._running.stop()
+            self._running.join(math.inf)
 
     def stats(self) -> PrefetchStats:
-        batches, source, copy = (0, 0.0, 0.0) if self._pass is None else self._pass.stats()
-        earlier = self._earlier
-        return PrefetchStats(earlier.batches + batches, earlier.source_wait + source, earlier.copy_wait + copy)
+        return PrefetchStats(*self._totals.read())
 
     def __getattr__(self, name: str) -> Any:
         if name in FORWARDED:
@@ -171,7 +170,7 @@ def prefetch(
         )
     if not isinstance(iterable, Iterable) and not hasattr(iterable, "__getitem__"):
         raise TypeError(f"prefetch needs an iterable, but got a {type(iterable).__name__}.")
-    request = _C.SnapshotRequest(device, dtype, skip_keys, bool(packed))
+    request = _C.SnapshotRequest(device, dtype, skip_keys, bool(packed), bool(thread))
     finish_at_exit("prefetch")
     kind = _SizedPrefetcher if isinstance(iterable, Sized) else Prefetcher
     return kind(iterable, request, positive("depth", depth), bool(thread))

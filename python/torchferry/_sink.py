@@ -26,12 +26,13 @@ class Sink:
         if not callable(write):
             raise TypeError(f"write must be callable, but is {write!r}.")
         self._write = write
-        self._writer = _C.Writer(_C.SnapshotRequest("cpu", dtype, skip_keys, False), positive("depth", depth))
+        self._request = _C.SnapshotRequest("cpu", dtype, skip_keys, False, False)
+        self._writer = _C.Writer(positive("depth", depth))
         finish_at_exit("Sink")
 
     def put(self, obj: Any, *args: Any) -> None:
         """Snapshot the tensors and containers of `obj`, and queue its write. If this raises, `obj` was not accepted."""
-        self._writer.put(obj, self._write, args)
+        self._writer.put(self._request, obj, self._write, args)
 
     def flush(self) -> None:
         """Wait until all that was accepted is written."""

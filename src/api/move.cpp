@@ -1,7 +1,6 @@
 #include <ferry/detail/move.h>
 
 #include "api/outline.h"
-#include "core/runtime/counters.h"
 #include "core/transfer/flight.h"
 
 namespace ferry::detail {
@@ -15,10 +14,9 @@ void require_floating(c10::ScalarType dtype) {
 bool takes_snapshot(Timing timing) { return timing == Timing::LaterFromSnapshot || timing == Timing::InBackground; }
 
 core::Options engine_options(const Options& options, Timing timing) {
-  core::Options engine{.packed = options.packed, .deferred = timing != Timing::Now, .snapshot = takes_snapshot(timing)};
-  if (timing == Timing::Later || timing == Timing::LaterFromSnapshot) engine.pinned = core::PinnedRead::Staged;
-  if (timing == Timing::Now && options.non_blocking) engine.set_non_blocking(*options.non_blocking);
-  return engine;
+  if (timing == Timing::Now) return core::Options::immediate(options.packed, options.non_blocking);
+  if (timing == Timing::Later) return core::Options::asynchronous(options.packed);
+  return core::Options::snapshotting(options.packed, timing == Timing::InBackground);
 }
 
 }  // namespace
@@ -65,17 +63,12 @@ void Move::start(c10::Device device, const Options& options, Timing timing) {
 
 bool Move::is_done() { return state_->flight->is_done(); }
 
-bool Move::wait_until(std::chrono::steady_clock::time_point deadline) {
-  if (state_->flight->wait_until({})) return true;
-  core::count_host_wait();
-  return state_->flight->wait_until(deadline);
-}
+bool Move::wait_until(std::chrono::steady_clock::time_point deadline) { return state_->flight->wait_until(deadline); }
 
 void Move::finish() {
   State& state = *state_;
   if (state.error) std::rethrow_exception(state.error);
   if (state.results) return state.flight->order_on_current_stream(*state.results);
-  wait_until(core::Clock::time_point::max());
   try {
     state.naming_leaves([&state](size_t& current_leaf) { state.results = state.flight->land(current_leaf); });
     state.outline.fill(*state.results, takes_snapshot(state.timing));

@@ -37,7 +37,7 @@ std::shared_ptr<WeightScheduler> make_scheduler(py::handle device, const UnitArg
     for (const py::object& weight : weights) spec.weights.push_back(tensor_in(weight));
     spec.on_disk = on_disk;
   }
-  const c10::Device target = Request(device, {}, {}, /*packed=*/false).device;
+  const c10::Device target = Request(device, {}, {}, core::Options()).device;
   core::WeightReader reader = python_reader(std::move(read));
   const auto destroy = [](WeightScheduler* scheduler) {
     if (!scheduler->fork_guard.in_own_process()) return;  // Note [Fork]
@@ -109,7 +109,7 @@ void forbid_memory(py::handle wrapper, std::string reason) {
 
 // The walk of `torchferry.to`, with `function` in the place of each move.
 py::object map_leaves(py::handle object, py::object function, py::handle skip_keys) {
-  Request request(py::str("cpu"), {}, skip_keys, /*packed=*/false);
+  Request request(py::str("cpu"), {}, skip_keys, core::Options());
   request.use_engine = false;
   request.call_to = std::move(function);
   return move_now(object, request);

@@ -16,8 +16,9 @@ bool truth_of(py::handle flag) {
 PyObject* to(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t count) {
   try {
     TORCH_CHECK_TYPE(count == 6, "to takes six arguments");
-    Request request(arguments[1], arguments[2], arguments[4], truth_of(arguments[5]));
-    if (arguments[3] != Py_None) request.options.set_non_blocking(truth_of(arguments[3]));
+    const auto non_blocking = arguments[3] == Py_None ? std::nullopt : std::optional(truth_of(arguments[3]));
+    const Request request(arguments[1], arguments[2], arguments[4],
+                          core::Options::immediate(truth_of(arguments[5]), non_blocking));
     return move_now(arguments[0], request).release().ptr();
   } catch (const std::exception&) {
     set_python_error(std::current_exception());
@@ -40,12 +41,11 @@ Policy make_policy(Policy::OwnTo own_to, bool deques, bool all_mappings, Policy:
 // Without a device, every tensor goes to `call_to`.
 py::object move_by_policy(py::handle object, py::handle device, const Policy& policy, py::object call_to,
                           core::PinnedRead pinned, bool side_stream, py::handle skip_keys) {
-  Request request(device.is_none() ? py::str("cpu") : device, {}, skip_keys, /*packed=*/false);
+  Request request(device.is_none() ? py::str("cpu") : device, {}, skip_keys,
+                  core::Options::drop_in(pinned, side_stream));
   request.use_engine &= !device.is_none();
   request.policy = policy;
   request.call_to = std::move(call_to);
-  request.options.pinned = pinned;
-  request.options.side_stream = side_stream;
   return move_now(object, request);
 }
 
@@ -56,11 +56,10 @@ void bind_to(py::module_& module) {
       {{"to", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(to)), METH_FASTCALL, nullptr}, {}}};
   checked(PyModule_AddFunctions(module.ptr(), methods.data()));
 
-  module.def("resolve", [](py::handle device) { return Request(device, {}, {}, false).device_object(); });
+  module.def("resolve", [](py::handle device) { return Request(device, {}, {}, {}).device_object(); });
   module.def("overlapped_to", [](py::handle object, py::handle device, py::handle skip_keys) {
-    Request request(device, {}, skip_keys, /*packed=*/false);
-    request.options.side_stream = true;
-    return move_now(object, request);
+    const auto options = core::Options::drop_in(core::PinnedRead::BeforeReturn, /*side_stream=*/true);
+    return move_now(object, Request(device, {}, skip_keys, options));
   });
 
   py::enum_<Policy::OwnTo>(module, "OwnTo")

@@ -4,28 +4,16 @@
 namespace ferry::python {
 namespace {
 
-constexpr double kLongestTimeout = 1e9;  // seconds; more would overflow the clock
-
-Request deferred_request(py::handle device, py::handle dtype, py::handle skip_keys, bool packed) {
-  Request request(device, dtype, skip_keys, packed);
-  request.options.deferred = true;
-  request.options.pinned = core::PinnedRead::Staged;
-  return request;
-}
-
 class Transfer {
  public:
   Transfer(py::handle object, py::handle device, py::handle dtype, py::handle skip_keys, bool packed)
-      : request_(deferred_request(device, dtype, skip_keys, packed)), move_(object, request_) {
+      : request_(device, dtype, skip_keys, core::Options::asynchronous(packed)), move_(object, request_) {
     if (request_.device.is_cpu()) move_.call_own_to();  // later, it would read later values
   }
 
   bool done() { return move_.is_done(); }
 
-  bool wait(double seconds) {
-    const std::chrono::duration<double> timeout(std::clamp(seconds, 0.0, kLongestTimeout));
-    return move_.wait_until(Clock::now() + std::chrono::duration_cast<Clock::duration>(timeout));
-  }
+  bool wait(double seconds) { return move_.wait_until(deadline_after(seconds)); }
 
   py::object finish() { return move_.finish(request_.device.is_cpu() ? nullptr : &landed_); }
   void order_on_current_stream() { move_.order_on_current_stream(landed_); }

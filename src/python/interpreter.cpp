@@ -3,7 +3,7 @@
 #include <torch/csrc/Exceptions.h>
 #include <unistd.h>
 
-#include <future>
+#include <thread>
 
 #include "core/device/lane.h"
 #include "core/runtime/process.h"
@@ -11,13 +11,30 @@
 namespace ferry::python {
 namespace {
 
-constexpr std::chrono::milliseconds kSignalInterval{50};
+constexpr double kLongestWait = 1e9;  // seconds; more would overflow the clock
 
-// One Python thread state for the thread's whole life, so that its `threading.local` values last.
-void enter_python(const std::function<void()>& body) {
+// Python starts the thread itself: before 3.12, a process that is forked from any other thread exits with status 1.
+// The thread gets a copy of the caller's context variables.
+void start_python_thread(const char* name, std::function<void()> body) {
   const WithGil gil;
-  const WithoutGil released;
-  body();
+  const py::cpp_function run(body, py::call_guard<WithoutGil>());
+  const py::object context = py::module_::import("contextvars").attr("copy_context")();
+  const py::object thread =
+      py::module_::import("threading")
+          .attr("Thread")(py::arg("target") = context.attr("run"), py::arg("args") = py::make_tuple(run),
+                          py::arg("name") = name, py::arg("daemon") = true);
+  try {
+    thread.attr("start")();
+  } catch (const py::error_already_set& error) {
+    if (!error.matches(PyExc_RuntimeError)) throw;
+    std::thread(std::move(body)).detach();  // Python 3.12 starts none in an exit handler, where a sink must still write
+  }
+}
+
+void check_signals() {
+  if (Py_IsInitialized() == 0) return;
+  const WithGil gil;
+  checked(PyErr_CheckSignals());
 }
 
 void report_unraisable(const std::exception_ptr& error) {
@@ -26,15 +43,6 @@ void report_unraisable(const std::exception_ptr& error) {
   const py::str where("a torchferry.Sink that was not closed");
   set_python_error(error);
   PyErr_WriteUnraisable(where.ptr());
-}
-
-// So that Ctrl-C can end a process whose exit waits for a write that is stuck.
-void run_interruptibly(void (*wait)()) {
-  const auto task = std::make_shared<std::packaged_task<void()>>(wait);
-  std::future<void> ended = task->get_future();
-  core::start_thread("ferry-exit", [task] { (*task)(); });
-  wait_interruptibly([&ended](Clock::time_point soon) { return ended.wait_until(soon) == std::future_status::ready; });
-  ended.get();
 }
 
 // Only a message that is the exception's sole argument can be extended; a KeyError's is the key.
@@ -58,15 +66,9 @@ void sleep_until_exit() {
   while (true) pause();
 }
 
-bool wait_interruptibly(const std::function<bool(Clock::time_point)>& wait, Clock::time_point deadline) {
-  while (true) {
-    {
-      const WithoutGil released;
-      if (wait(std::min(deadline, Clock::now() + kSignalInterval))) return true;
-    }
-    checked(PyErr_CheckSignals());
-    if (Clock::now() >= deadline) return false;
-  }
+Clock::time_point deadline_after(double seconds) {
+  const std::chrono::duration<double> wait(std::clamp(seconds, 0.0, kLongestWait));
+  return Clock::now() + std::chrono::duration_cast<Clock::duration>(wait);
 }
 
 void set_python_error(const std::exception_ptr& error) {
@@ -85,6 +87,7 @@ void set_python_error(const std::exception_ptr& error) {
 }
 
 void throw_with_remark(const std::exception_ptr& error, const std::string& remark) {
+  const WithGil gil;
   set_python_error(error);
   py::error_already_set raised;
   if (raised.matches(PyExc_Exception)) {
@@ -97,12 +100,12 @@ void throw_with_remark(const std::exception_ptr& error, const std::string& remar
 }
 
 void bind_threads(py::module_& module) {
-  core::thread_host() = {enter_python, report_unraisable};
+  core::language() = {start_python_thread, check_signals, throw_with_remark, report_unraisable};
   py::register_local_exception_translator([](std::exception_ptr error) {  // NOLINT(performance-unnecessary-value-param)
     set_python_error(error);
   });
-  module.def("flush_sinks", [] { run_interruptibly([] { core::finish_work(core::Task::Stage::Writers); }); });
-  module.def("begin_exit", [] { run_interruptibly(core::begin_exit); });
+  module.def("flush_sinks", [] { core::finish_work(core::Task::Stage::Writers); }, py::call_guard<WithoutGil>());
+  module.def("begin_exit", core::begin_exit, py::call_guard<WithoutGil>());
   module.def("has_used_a_device", core::Lane::any_exists);
 }
 

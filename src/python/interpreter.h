@@ -3,14 +3,12 @@
 
 #include <pybind11/pybind11.h>
 
-#include <chrono>
-#include <functional>
-#include <string>
+#include "core/runtime/language.h"
 
 namespace ferry::python {
 
 namespace py = pybind11;
-using Clock = std::chrono::steady_clock;
+using core::Clock;
 
 // Note [Threads at exit]
 // Before Python 3.14, a thread that asks for the GIL while the interpreter shuts down is killed by unwinding its stack.
@@ -61,10 +59,8 @@ inline void checked(int status) {
   if (status < 0) throw py::error_already_set();
 }
 
-// Calls `wait` with near deadlines and without the GIL, until it returns true or `deadline` has passed. Signal handlers
-// run in between, so Ctrl-C works.
-bool wait_interruptibly(const std::function<bool(Clock::time_point)>& wait,
-                        Clock::time_point deadline = Clock::time_point::max());
+// The moment that is `seconds` from now, which may be negative or infinite.
+Clock::time_point deadline_after(double seconds);
 
 // Sets the Python error that stands for `error`.
 void set_python_error(const std::exception_ptr& error);
@@ -72,7 +68,7 @@ void set_python_error(const std::exception_ptr& error);
 // Throws `error` as the Python exception of its type, with `remark` added to its message.
 [[noreturn]] void throw_with_remark(const std::exception_ptr& error, const std::string& remark);
 
-// Lets the engine's threads call Python, and has them come to rest at exit.
+// Installs Python's LanguageHooks, and binds the functions that finish background work at exit.
 void bind_threads(py::module_& module);
 
 }  // namespace ferry::python

@@ -1,4 +1,5 @@
 #include <ferry/stats.h>
+#include <torch/csrc/utils/pybind.h>
 
 #include "core/device/lane.h"
 #include "python/bindings.h"
@@ -13,6 +14,8 @@ bool cuda_stream_is_capturing() {
 }
 
 void bind_settings(py::module_& module) {
+  module.attr("MAX_DEPTH") = core::kMaxDepth;
+  module.def("is_plain_data", core::is_plain_data);
   module.def("register", register_class);
   module.def("stats", [] {
     const Stats now = stats();
@@ -35,7 +38,6 @@ PYBIND11_MODULE(_C, module) {
   bind_settings(module);
   bind_to(module);
   bind_transfer(module);
-  bind_prefetch(module);
-  bind_sink(module);
+  bind_pipeline(module);
   bind_offload(module);
 }

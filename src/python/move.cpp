@@ -5,8 +5,6 @@
 
 #include <algorithm>
 
-#include "core/runtime/counters.h"
-
 namespace ferry::python {
 namespace {
 
@@ -137,9 +135,9 @@ bool Move::is_done() {
 }
 
 bool Move::wait_until(Clock::time_point deadline) {
-  if (!flight_ || flight_->wait_until({})) return true;
-  core::count_host_wait();
-  return wait_interruptibly([this](Clock::time_point soon) { return flight_->wait_until(soon); }, deadline);
+  if (!flight_ || !flight_->may_block()) return true;
+  const WithoutGil released;
+  return flight_->wait_until(deadline);
 }
 
 void Move::wrap(std::vector<at::Tensor>& results) {

@@ -51,9 +51,9 @@ at::ScalarType scalar_type_of(py::handle dtype) {
   return dtype.is_none() ? at::ScalarType::Undefined : reinterpret_cast<THPDtype*>(dtype.ptr())->scalar_type;
 }
 
-Request::Request(py::handle device_argument, py::handle dtype_argument, py::handle skip_keys_argument, bool packed)
-    : device(parse_device(device_argument)), use_engine(core::thread_allows_fast_path()) {
-  options.packed = packed;
+Request::Request(py::handle device_argument, py::handle dtype_argument, py::handle skip_keys_argument,
+                 core::Options options)
+    : device(parse_device(device_argument)), options(options), use_engine(!core::has_dispatch_modes()) {
   if (is_given(skip_keys_argument)) skip_keys = parse_skip_keys(skip_keys_argument);
   if (is_given(dtype_argument)) {
     if (py::hasattr(dtype_argument, "keys")) {

@@ -16,7 +16,7 @@ struct Policy {
   bool all_mappings = true;  // not only dicts
   bool keeps_identity = true;
   Copies copies = Copies::None;  // which mutable containers are rebuilt even if nothing in them moved
-  int max_depth = 200;
+  int max_depth = core::kMaxDepth;
   // Asked about each object of a class that is not built in, unless its own `to` moves it. It answers None to leave the
   // object to the walk, True to have its own `to` called, or (a list or dict of children, build(list of children)).
   py::object adapter;
@@ -25,7 +25,7 @@ struct Policy {
 // The arguments of a move, checked.
 struct Request {
   // Arguments as `torchferry.to` takes them. Null stands for the default.
-  Request(py::handle device, py::handle dtype, py::handle skip_keys, bool packed);
+  Request(py::handle device, py::handle dtype, py::handle skip_keys, core::Options options);
 
   // The device as Python's `to` methods get it.
   py::object device_object() const;

@@ -1,12 +1,10 @@
 // The untyped halves of the templates. Nothing in ferry::detail is part of the interface.
 #pragma once
 
-#include <c10/util/FunctionRef.h>
 #include <ferry/batch.h>
 #include <ferry/options.h>
 
 #include <chrono>
-#include <functional>
 #include <memory>
 
 namespace ferry::detail {
@@ -52,40 +50,6 @@ class MoveOf final : public Move {
 
  private:
   void show(Parts& parts) override { parts(batch); }
-};
-
-// One pass over a source. Destroying it waits until the source is no longer in use.
-class Epoch {
- public:
-  // `pull` returns moves that have not started, and then null.
-  Epoch(std::function<std::unique_ptr<Move>()> pull, c10::Device device, const Options& options, size_t depth,
-        bool thread);
-  ~Epoch();
-
-  // A finished move, or null at the end.
-  std::unique_ptr<Move> next();
-  void stop();
-  std::chrono::duration<double> source_wait() const;
-  std::chrono::duration<double> copy_wait() const;
-
- private:
-  struct State;
-  std::unique_ptr<State> state_;
-};
-
-class Writer {
- public:
-  Writer(size_t depth, Options options);
-  ~Writer();
-
-  // Starts `move`, and calls `write` with it once it has finished.
-  void put(std::unique_ptr<Move> move, std::function<void(Move&)> write);
-  void flush();
-  void close();
-
- private:
-  struct State;
-  std::unique_ptr<State> state_;
 };
 
 }  // namespace ferry::detail

@@ -33,17 +33,8 @@ bool may_have_lanes(c10::DeviceType type) {
 }
 
 int device_count(c10::DeviceType type) {
-  if (!c10::impl::hasDeviceGuardImpl(type)) return 0;
-  return static_cast<uint8_t>(c10::impl::getDeviceGuardImpl(type)->deviceCount());
-}
-
-template <class Stream>
-bool stream_is_capturing(const Stream& stream) {
-  if constexpr (requires { stream.is_capturing(); }) {
-    return stream.is_capturing();
-  } else {
-    return capture_probe != nullptr && stream.device_type() == c10::kCUDA && capture_probe();
-  }
+  if (!has_backend(type)) return 0;
+  return static_cast<uint8_t>(backend_of(type).deviceCount());
 }
 
 }  // namespace
@@ -52,15 +43,17 @@ Lane::Lane(c10::Device device, c10::Allocator* allocator, c10::DispatchKeySet ke
     : device(device),
       allocator(allocator),
       keys(keys),
-      upload_stream(c10::impl::getDeviceGuardImpl(device.type())->getNewStream(device, kStreamPriority)),
-      download_stream(c10::impl::getDeviceGuardImpl(device.type())->getNewStream(device, kStreamPriority)),
-      weight_stream(c10::impl::getDeviceGuardImpl(device.type())->getNewStream(device, kStreamPriority)),
-      worker(std::make_shared<Worker>(device)),
-      backend_(c10::impl::getDeviceGuardImpl(device.type())) {}
+      upload_stream(backend_of(device.type()).getNewStream(device, kStreamPriority)),
+      download_stream(backend_of(device.type()).getNewStream(device, kStreamPriority)),
+      weight_stream(backend_of(device.type()).getNewStream(device, kStreamPriority)),
+      worker(std::make_shared<Worker>(Worker::Settings{"ferry-copy", device})),
+      backend_(&backend_of(device.type())) {
+  finish_at_exit(Task::Stage::Copiers, worker);
+}
 
 Lane* Lane::open(c10::Device device) {
   const c10::DeviceGuard guard(device);
-  const c10::impl::ForceDispatchKeyGuard no_modes(c10::default_included_set, c10::default_excluded_set);
+  const NoDispatchModesGuard no_modes;
   const at::Tensor probe = at::empty({0}, at::TensorOptions(device).dtype(at::kByte));
   const c10::TensorImpl& impl = *probe.unsafeGetTensorImpl();
   if (at::getHostAllocator(device.type()) == nullptr || !probe.has_storage()) return nullptr;
@@ -109,7 +102,8 @@ bool Lane::is_capturing() const {
   const c10::Stream stream = current_stream();
   if (stream.id() == 0) return false;  // a default stream cannot capture
   const LaneGuard guard(*this);
-  return stream_is_capturing(stream);
+  if (const std::optional<bool> answer = stream_is_capturing(stream)) return *answer;
+  return capture_probe != nullptr && device.is_cuda() && capture_probe();
 }
 
 void Lane::record_stream(const c10::DataPtr& memory, c10::Stream stream) const {
@@ -144,7 +138,7 @@ void require_device(c10::Device device) {
 c10::Device resolve(c10::Device device) {
   if (device.is_cpu() || device.is_meta()) return {device.type()};
   if (device.has_index() || !may_have_lanes(device.type())) return device;
-  return c10::impl::getDeviceGuardImpl(device.type())->getDevice();
+  return backend_of(device.type()).getDevice();
 }
 
 void set_capture_probe(bool (*probe)()) { capture_probe = probe; }

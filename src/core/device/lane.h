@@ -9,6 +9,7 @@
 #include <mutex>
 #include <vector>
 
+#include "core/runtime/private_torch.h"
 #include "core/runtime/process.h"
 
 namespace ferry::core {
@@ -48,7 +49,7 @@ class Lane {
   Lane(c10::Device device, c10::Allocator* allocator, c10::DispatchKeySet keys);
   static Lane* open(c10::Device device);
 
-  const c10::impl::DeviceGuardImplInterface* backend_;
+  const Backend* backend_;
   ForkGuard fork_guard_;
   std::mutex mutex_;
   std::vector<std::unique_ptr<c10::Event>> spare_events_;

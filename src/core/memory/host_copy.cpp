@@ -99,7 +99,7 @@ void pack_on_host(void* to, at::ScalarType dtype, const at::Tensor& source, int6
     return;
   }
   const c10::InferenceMode raw;
-  const c10::impl::ExcludeDispatchKeyGuard untracked_views(c10::DispatchKey::ADInplaceOrView);
+  const ExcludeDispatchKeyGuard untracked_views(c10::DispatchKey::ADInplaceOrView);
   copy_row_major(host_elements(to, dtype, count), in_memory_order(source), first);
 }
 

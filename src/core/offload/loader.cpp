@@ -3,6 +3,8 @@
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include "core/runtime/counters.h"
+#include "core/runtime/language.h"
 #include "core/runtime/profiler_scope.h"
 
 namespace ferry::core {
@@ -18,10 +20,11 @@ thread_local const UnitLoader* loader_of_this_thread = nullptr;
 void UnitLoader::submit(std::shared_ptr<UnitLoad> load) {
   std::unique_lock lock(mutex_);
   if (!running_ && !stopped_ && store_->needs_staging() && !is_exiting()) {
-    start_thread("ferry-offload", [self = shared_from_this()] {
+    language().start_thread("ferry-offload", [self = shared_from_this()] {
       loader_of_this_thread = self.get();
       c10::impl::VirtualGuardImpl(self->lane_.device.type()).uncheckedSetDevice(self->lane_.device);
-      thread_host().enter([&] { self->serve(); });
+      mark_background_thread();
+      self->serve();
     });
     running_ = true;
     finish_at_exit(Stage::Readers, weak_from_this());

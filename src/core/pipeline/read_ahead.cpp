@@ -1,161 +1,192 @@
-#include "core/pipeline/read_ahead.h"
+// The scheduler behind `prefetch`.
+#include <c10/util/ScopeExit.h>
+#include <ferry/detail/pipeline.h>
 
-#include <c10/util/Exception.h>
+#include "core/device/thread_context.h"
+#include "core/runtime/profile_relay.h"
 
 namespace ferry::core {
 namespace {
 
+using detail::PendingBatch;
+
 // A source that is stuck, on an empty queue for one, must not keep the process from exiting.
 constexpr std::chrono::seconds kPatienceAtExit{5};
 
-thread_local const ReadAhead* served_here = nullptr;
+double in_seconds(Clock::duration duration) { return std::chrono::duration<double>(duration).count(); }
+
+// Batches, sources and errors may take the language's lock when they die, so none of them dies under `mutex_`.
+class ReadAhead final : public detail::Epoch, public Task, public std::enable_shared_from_this<ReadAhead> {
+ public:
+  ReadAhead(detail::Source source, size_t depth, std::shared_ptr<detail::PrefetchTotals> totals)
+      : source_(std::move(source)), depth_(depth), totals_(std::move(totals)) {}
+
+  void start_thread(c10::Device target) {
+    worker_ = std::make_shared<Worker>(Worker::Settings{.name = "ferry-prefetch", .runs_user_code = true});
+    const auto stop_afterwards = c10::make_scope_exit([this] { worker_->stop(); });
+    worker_->submit(
+        [self = shared_from_this(), context = ThreadContext(target)] { context.run([&] { self->serve(); }); });
+    finish_at_exit(Stage::Readers, weak_from_this());
+  }
+
+  std::unique_ptr<PendingBatch> take() override {
+    fork_guard.require_own_process("This prefetch");
+    std::unique_ptr<PendingBatch> batch;
+    std::exception_ptr error;
+    wait_interruptibly([&](Clock::time_point soon) {
+      std::unique_lock lock(mutex_);
+      if (!wait_for_answer(lock, soon)) return false;
+      if (batches_.empty()) {
+        error = std::exchange(error_, nullptr);
+      } else {
+        batch = std::move(batches_.front());
+        batches_.pop_front();
+        changed_.notify_all();
+      }
+      return true;
+    });
+    profile_.deliver();
+    if (error) std::rethrow_exception(error);
+    return batch;
+  }
+
+  void finish(PendingBatch& batch) override {
+    const Clock::time_point begin = Clock::now();
+    batch.finish();
+    totals_->copy_wait += in_seconds(Clock::now() - begin);
+    ++totals_->batches;
+  }
+
+  void stop() override {
+    if (!fork_guard.in_own_process()) return;
+    std::unique_lock lock(mutex_);
+    stopped_ = true;
+    const auto batches = std::exchange(batches_, {});
+    const auto error = std::exchange(error_, nullptr);
+    const detail::Source source = worker_ || fetching_ ? nullptr : std::exchange(source_, nullptr);
+    changed_.notify_all();
+    lock.unlock();
+  }
+
+  void join(Clock::time_point deadline) override {
+    if (worker_ && fork_guard.in_own_process() && !worker_->is_current_thread()) worker_->wait_for(1, deadline);
+  }
+
+  void finish_work() override {
+    stop();
+    join(Clock::now() + kPatienceAtExit);
+  }
+
+  const ForkGuard fork_guard;
+
+ private:
+  bool has_ended() const { return stopped_ || exhausted_; }
+
+  void serve() {
+    std::unique_lock lock(mutex_);
+    while (true) {
+      changed_.wait(lock, [this] { return has_ended() || batches_.size() < depth_; });
+      if (has_ended()) break;
+      fetch(lock);
+    }
+    const detail::Source source = std::exchange(source_, nullptr);
+    lock.unlock();
+  }
+
+  // Waits until there is a batch or the epoch has ended, and charges the wait to the source or to the copies. Without
+  // a thread, the caller fetches the batches here.
+  bool wait_for_answer(std::unique_lock<std::mutex>& lock, Clock::time_point deadline) {
+    const auto has_answer = [this] { return has_ended() || !batches_.empty(); };
+    if (worker_ && has_answer()) return true;
+    const Clock::time_point begin = Clock::now();
+    const Clock::duration in_source_before = time_in_source(begin);
+    while (!worker_ && !fetching_ && !has_ended() && batches_.size() <= depth_) fetch(lock);
+    const bool answered = changed_.wait_until(lock, deadline, has_answer);
+    const Clock::time_point end = Clock::now();
+    const Clock::duration in_source = time_in_source(end) - in_source_before;
+    totals_->source_wait += in_seconds(in_source);
+    totals_->copy_wait += in_seconds(end - begin - in_source);
+    return answered;
+  }
+
+  // Gets one batch from the source, starts its copy and queues it. `lock` is released meanwhile.
+  void fetch(std::unique_lock<std::mutex>& lock) {
+    fetching_ = true;
+    in_source_since_ = Clock::now();
+    std::unique_ptr<PendingBatch> batch;
+    std::exception_ptr error;
+    bool interrupted = false;
+    const auto pull_and_start = [&] {
+      std::unique_ptr<PendingBatch> pulled = source_();
+      lock.lock();
+      leave_source();
+      const bool wanted = !stopped_;
+      lock.unlock();
+      if (pulled && wanted) pulled->start();
+      batch = std::move(pulled);
+    };
+    lock.unlock();
+    try {
+      worker_ ? profile_.observe(pull_and_start) : pull_and_start();
+    } catch (const detail::Interrupt& interrupt) {
+      error = interrupt.cause;
+      interrupted = !worker_;
+    } catch (...) {
+      error = std::current_exception();
+    }
+    lock.lock();
+    leave_source();
+    fetching_ = false;
+    exhausted_ = !batch;
+    changed_.notify_all();
+    if (interrupted || stopped_) {
+      lock.unlock();
+      if (interrupted) std::rethrow_exception(error);
+      batch.reset();
+      error = nullptr;
+      lock.lock();
+    } else if (batch) {
+      batches_.push_back(std::move(batch));
+    } else {
+      error_ = std::move(error);
+    }
+  }
+
+  // How long the source has been running, up to `now`.
+  Clock::duration time_in_source(Clock::time_point now) const {
+    return in_source_ + (in_source_since_ ? now - *in_source_since_ : Clock::duration{});
+  }
+
+  void leave_source() {
+    in_source_ = time_in_source(Clock::now());
+    in_source_since_.reset();
+  }
+
+  detail::Source source_;
+  const size_t depth_;
+  const std::shared_ptr<detail::PrefetchTotals> totals_;
+  std::shared_ptr<Worker> worker_;  // null without a thread
+  ProfileRelay profile_;
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<std::unique_ptr<PendingBatch>> batches_;
+  std::exception_ptr error_;  // is thrown after the last batch
+  bool fetching_ = false;
+  bool exhausted_ = false;
+  bool stopped_ = false;
+  Clock::duration in_source_{};
+  std::optional<Clock::time_point> in_source_since_;
+};
 
 }  // namespace
-
-std::shared_ptr<ReadAhead> ReadAhead::start(std::unique_ptr<Source> source, c10::Device target, size_t depth,
-                                            bool threaded) {
-  auto self = std::make_shared<ReadAhead>();
-  self->source_ = std::move(source);
-  self->depth_ = depth;
-  self->threaded_ = threaded && !is_exiting();
-  if (!self->threaded_) return self;
-
-  self->running_ = true;
-  start_thread("ferry-prefetch", [self, context = ThreadContext(target)] {
-    served_here = self.get();
-    thread_host().enter([&] { context.run([&] { self->serve(); }); });
-    const std::scoped_lock lock(self->mutex_);
-    self->running_ = false;
-    self->changed_.notify_all();
-  });
-  finish_at_exit(Stage::Readers, self);
-  return self;
-}
-
-void ReadAhead::serve() {
-  std::unique_lock lock(mutex_);
-  while (true) {
-    changed_.wait(lock, [this] { return stopped_ || exhausted_ || batches_.size() < depth_; });
-    if (stopped_ || exhausted_) break;
-    fetch(lock);
-  }
-  const std::unique_ptr<Source> source = std::move(source_);
-  lock.unlock();
-}
-
-// Batches, sources and errors may take a language's lock when they die, so none dies under `mutex_`.
-void ReadAhead::fetch(std::unique_lock<std::mutex>& lock) {
-  fetching_ = true;
-  pulling_since_ = Clock::now();
-  const auto end_pull = [this] {
-    pulled_for_ = source_time(Clock::now());
-    pulling_since_.reset();
-  };
-  std::unique_ptr<Batch> batch;
-  std::exception_ptr error;
-  bool interrupted = false;
-  lock.unlock();
-  try {
-    std::unique_ptr<Batch> pulled = source_->pull();
-    lock.lock();
-    end_pull();
-    const bool wanted = !stopped_;
-    lock.unlock();
-    if (pulled && wanted) pulled->send();
-    batch = std::move(pulled);
-  } catch (const Interrupt& interrupt) {
-    error = interrupt.cause;
-    interrupted = !threaded_;
-  } catch (...) {
-    error = std::current_exception();
-  }
-  lock.lock();
-  end_pull();
-  fetching_ = false;
-  exhausted_ = !batch;
-  changed_.notify_all();
-  if (interrupted) {
-    lock.unlock();
-    std::rethrow_exception(error);
-  }
-  if (stopped_) {
-    lock.unlock();
-    batch.reset();
-    error = nullptr;
-    lock.lock();
-  } else if (batch) {
-    batches_.push_back(std::move(batch));
-  } else {
-    error_ = std::move(error);
-  }
-}
-
-ReadAhead::Clock::duration ReadAhead::source_time(Clock::time_point now) const {
-  return pulled_for_ + (pulling_since_ ? now - *pulling_since_ : Clock::duration{});
-}
-
-bool ReadAhead::wait_until(Clock::time_point deadline) {
-  fork_guard.require_own_process("This prefetch");
-  std::unique_lock lock(mutex_);
-  const auto has_answer = [this] { return stopped_ || exhausted_ || !batches_.empty(); };
-  if (threaded_ && has_answer()) return true;
-
-  const Clock::time_point begin = Clock::now();
-  const Clock::duration source_before = source_time(begin);
-  while (!threaded_ && !fetching_ && !stopped_ && !exhausted_ && batches_.size() <= depth_) fetch(lock);
-  const bool answered = changed_.wait_until(lock, deadline, has_answer);
-  const Clock::time_point end = Clock::now();
-  const Clock::duration for_source = source_time(end) - source_before;
-  waits_.source += for_source;
-  waits_.copy += end - begin - for_source;
-  return answered;
-}
-
-std::unique_ptr<ReadAhead::Batch> ReadAhead::take() {
-  std::unique_lock lock(mutex_);
-  while (batches_.empty() && !stopped_ && !exhausted_) {  // another consumer came first
-    lock.unlock();
-    wait_until(Clock::time_point::max());
-    lock.lock();
-  }
-  if (batches_.empty()) {
-    const std::exception_ptr error = std::exchange(error_, nullptr);
-    lock.unlock();
-    if (error) std::rethrow_exception(error);
-    return nullptr;
-  }
-  std::unique_ptr<Batch> batch = std::move(batches_.front());
-  batches_.pop_front();
-  changed_.notify_all();
-  return batch;
-}
-
-void ReadAhead::stop() {
-  if (!fork_guard.in_own_process()) return;
-  std::unique_lock lock(mutex_);
-  stopped_ = true;
-  const auto batches = std::exchange(batches_, {});
-  const auto error = std::exchange(error_, nullptr);
-  const std::unique_ptr<Source> source = threaded_ || fetching_ ? nullptr : std::move(source_);
-  changed_.notify_all();
-  lock.unlock();
-}
-
-bool ReadAhead::wait_for_end(Clock::time_point deadline) {
-  if (!fork_guard.in_own_process() || served_here == this) return true;
-  std::unique_lock lock(mutex_);
-  return changed_.wait_until(lock, deadline, [this] { return !running_; });
-}
-
-ReadAhead::Waits ReadAhead::waits() {
-  fork_guard.require_own_process("This prefetch");
-  const std::scoped_lock lock(mutex_);
-  return waits_;
-}
-
-void ReadAhead::finish_work() {
-  stop();
-  wait_for_end(Clock::now() + kPatienceAtExit);
-}
-
 }  // namespace ferry::core
+
+std::shared_ptr<ferry::detail::Epoch> ferry::detail::Epoch::start(Source source, c10::Device target, size_t depth,
+                                                                  bool threaded,
+                                                                  std::shared_ptr<PrefetchTotals> totals) {
+  const auto reader = std::make_shared<core::ReadAhead>(std::move(source), depth, std::move(totals));
+  auto owner = core::owner_of(reader, &core::ReadAhead::stop);
+  if (threaded && !core::is_exiting()) reader->start_thread(target);
+  return owner;
+}

@@ -1,127 +1,148 @@
-#include "core/pipeline/write_behind.h"
-
+// The scheduler behind `Sink`.
+#include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
 #include <c10/util/Exception.h>
+#include <ferry/detail/pipeline.h>
+
+#include "core/runtime/worker.h"
 
 namespace ferry::core {
 namespace {
 
-thread_local const WriteBehind* written_here = nullptr;
+// Writes and errors may take the language's lock when they die, so none of them dies under `mutex_`.
+class WriteBehind final : public detail::Writer, public Task, public std::enable_shared_from_this<WriteBehind> {
+ public:
+  explicit WriteBehind(size_t depth) : depth_(depth) {}
+
+  void put(c10::function_ref<Write()> prepare) override {
+    throw_failure();
+    reserve_room();
+    try {
+      worker_->start();
+      throw_failure();  // of a write that ended during the wait for room
+      std::function<void()> job = make_job(prepare());
+      const std::scoped_lock lock(mutex_);
+      TORCH_CHECK(!closed_, "This sink is closed.");  // meanwhile, by a call that has not waited for this write
+      worker_->submit(std::move(job));
+    } catch (...) {
+      free_room();
+      throw;
+    }
+    if (is_exiting()) finish_work();
+  }
+
+  void flush() override {
+    fork_guard.require_own_process("This sink");
+    TORCH_CHECK(!worker_->is_current_thread(), "A sink's write cannot flush or close that same sink.");
+    worker_->finish_work();
+    throw_failure();
+  }
+
+  void close() override {
+    fork_guard.require_own_process("This sink");
+    refuse_more(/*has_owner=*/true);
+    flush();
+  }
+
+  void close_and_report() override {
+    if (!fork_guard.in_own_process()) return;
+    abandon();
+    finish_work();
+  }
+
+  void abandon() {
+    refuse_more(/*has_owner=*/false);
+    report_failure();
+  }
+
+  void finish_work() override {
+    if (worker_->is_current_thread()) return;
+    worker_->finish_work();
+    if (is_exiting()) report_failure();  // before that, the owner may still ask for the failure
+  }
+
+  const ForkGuard fork_guard;
+
+ private:
+  void reserve_room() {
+    wait_interruptibly([this](Clock::time_point soon) {
+      std::unique_lock lock(mutex_);
+      TORCH_CHECK(pending_ < depth_ || !worker_->is_current_thread(),
+                  "A sink's write cannot wait for room in that same sink.");
+      if (!changed_.wait_until(lock, soon, [this] { return closed_ || pending_ < depth_; })) return false;
+      TORCH_CHECK(!closed_, "This sink is closed.");
+      ++pending_;
+      return true;
+    });
+  }
+
+  void free_room() {
+    const std::scoped_lock lock(mutex_);
+    --pending_;
+    changed_.notify_all();
+  }
+
+  void refuse_more(bool has_owner) {
+    const std::scoped_lock lock(mutex_);
+    closed_ = true;
+    has_owner_ = has_owner;
+    worker_->stop();
+    changed_.notify_all();
+  }
+
+  std::function<void()> make_job(Write write) {
+    return [self = shared_from_this(), write = std::move(write), grad = c10::GradMode::is_enabled(),
+            inference = c10::InferenceMode::is_enabled()]() mutable {
+      try {
+        const c10::InferenceMode inference_mode(inference);
+        const c10::AutoGradMode grad_mode(grad);
+        std::exchange(write, nullptr)();
+      } catch (...) {
+        const std::scoped_lock lock(self->mutex_);
+        if (self->failures_++ == 0) self->first_error_ = std::current_exception();
+      }
+      if (!self->has_owner_) self->report_failure();
+      self->free_room();
+    };
+  }
+
+  // Throws the first error since the last one that was thrown, with the count of those that followed it.
+  void throw_failure() {
+    fork_guard.require_own_process("This sink");
+    std::unique_lock lock(mutex_);
+    const std::exception_ptr error = std::exchange(first_error_, nullptr);
+    const size_t failures = std::exchange(failures_, 0);
+    lock.unlock();
+    if (failures > 1) language().throw_with_remark(error, std::to_string(failures - 1) + " later writes failed too");
+    if (error) std::rethrow_exception(error);
+  }
+
+  void report_failure() {
+    try {
+      throw_failure();
+    } catch (...) {
+      language().report(std::current_exception());
+    }
+  }
+
+  const size_t depth_;
+  const std::shared_ptr<Worker> worker_ =
+      std::make_shared<Worker>(Worker::Settings{.name = "ferry-sink", .runs_user_code = true});
+  std::atomic<bool> has_owner_{true};
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  size_t pending_ = 0;  // being prepared, queued or running
+  bool closed_ = false;
+  std::exception_ptr first_error_;
+  size_t failures_ = 0;
+};
 
 }  // namespace
-
-bool WriteBehind::put_until(Clock::time_point deadline, const std::function<std::unique_ptr<Job>()>& start) {
-  fork_guard.require_own_process("This sink");
-  std::unique_lock lock(mutex_);
-  TORCH_CHECK(pending_ < depth_ || written_here != this, "A sink's write cannot wait for room in that same sink.");
-  if (!changed_.wait_until(lock, deadline, [this] { return closed_ || pending_ < depth_; })) return false;
-  TORCH_CHECK(!closed_, "This sink is closed.");
-  if (!started_) {
-    start_thread("ferry-sink", [self = shared_from_this()] {
-      written_here = self.get();
-      thread_host().enter([&] { self->serve(); });
-    });
-    started_ = true;
-    finish_at_exit(Stage::Writers, weak_from_this());
-  }
-  ++pending_;
-  lock.unlock();
-
-  std::unique_ptr<Job> job;
-  try {
-    job = start();
-    lock.lock();
-    TORCH_CHECK(!closed_, "This sink is closed.");  // meanwhile, by a call that has not waited for this job
-  } catch (...) {
-    if (!lock) lock.lock();
-    --pending_;
-    changed_.notify_all();
-    lock.unlock();
-    throw;
-  }
-  jobs_.emplace_back(std::move(job), ThreadContext());
-  ++accepted_;
-  changed_.notify_all();
-  lock.unlock();
-  if (is_exiting() && written_here != this) finish_work();
-  return true;
-}
-
-// Jobs and errors may take a language's lock when they die, so none dies under `mutex_`.
-void WriteBehind::serve() {
-  std::unique_lock lock(mutex_);
-  while (true) {
-    changed_.wait(lock, [this] { return !jobs_.empty() || (closed_ && pending_ == 0); });
-    if (jobs_.empty()) return;
-    auto next = std::move(jobs_.front());
-    jobs_.pop_front();
-    lock.unlock();
-    try {
-      next.second.run([&next] { next.first->write(); });
-    } catch (...) {
-      const std::scoped_lock relock(mutex_);
-      if (failure_.error) {
-        ++failure_.later;
-      } else {
-        failure_.error = std::current_exception();
-      }
-    }
-    next.first.reset();
-    lock.lock();
-    if (abandoned_) {
-      lock.unlock();
-      report_failure();
-      lock.lock();
-    }
-    --pending_;
-    ++written_;
-    changed_.notify_all();
-  }
-}
-
-uint64_t WriteBehind::accepted() {
-  fork_guard.require_own_process("This sink");
-  const std::scoped_lock lock(mutex_);
-  return accepted_;
-}
-
-bool WriteBehind::flush_until(Clock::time_point deadline, uint64_t jobs) {
-  TORCH_CHECK(written_here != this, "A sink's write cannot flush or close that same sink.");
-  std::unique_lock lock(mutex_);
-  return changed_.wait_until(lock, deadline, [this, jobs] { return written_ >= jobs; });
-}
-
-void WriteBehind::close() {
-  fork_guard.require_own_process("This sink");
-  const std::scoped_lock lock(mutex_);
-  closed_ = true;
-  changed_.notify_all();
-}
-
-void WriteBehind::abandon() {
-  if (!fork_guard.in_own_process()) return;
-  {
-    const std::scoped_lock lock(mutex_);
-    closed_ = abandoned_ = true;
-    changed_.notify_all();
-  }
-  report_failure();
-}
-
-WriteBehind::Failure WriteBehind::take_failure() {
-  fork_guard.require_own_process("This sink");
-  const std::scoped_lock lock(mutex_);
-  return std::exchange(failure_, {});
-}
-
-void WriteBehind::report_failure() {
-  if (const Failure failure = take_failure(); failure.error) thread_host().report(failure.error);
-}
-
-void WriteBehind::finish_work() {
-  if (written_here == this) return;
-  flush_until(Clock::time_point::max(), accepted());
-  // Before exit proper, the owner may still come for the failure.
-  if (is_exiting()) report_failure();
-}
-
 }  // namespace ferry::core
+
+std::shared_ptr<ferry::detail::Writer> ferry::detail::Writer::start(size_t depth) {
+  const auto writer = std::make_shared<core::WriteBehind>(depth);
+  core::finish_at_exit(core::Task::Stage::Writers, writer);
+  return core::owner_of(writer, &core::WriteBehind::abandon);
+}

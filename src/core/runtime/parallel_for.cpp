@@ -25,19 +25,9 @@ void spin_until(c10::function_ref<bool()> is_over) {
   }
 }
 
-struct Crew {
-  ForkGuard fork_guard;
+struct Helpers {
   c10::ThreadPool threads{kMostHelpers};
 };
-
-// Never destroyed, and a forked child starts its own: Note [Fork].
-c10::ThreadPool& helpers() {
-  static std::atomic<Crew*> current{nullptr};
-  Crew* crew = current.load();
-  if (crew != nullptr && crew->fork_guard.in_own_process()) return crew->threads;
-  auto fresh = std::make_unique<Crew>();
-  return (current.compare_exchange_strong(crew, fresh.get()) ? fresh.release() : crew)->threads;
-}
 
 // A helper may start long after the caller has returned. It then claims nothing, and so never calls `work`.
 struct ParallelLoop {
@@ -69,7 +59,8 @@ void parallel_for(size_t count, c10::function_ref<void(size_t)> work) {
   const auto shared = std::make_shared<ParallelLoop>(count, work);
   const int wanted = std::min({kMostHelpers, at::get_num_threads() - 1, static_cast<int>(count / 4)});
   try {
-    for (int helper = 0; helper < wanted; ++helper) helpers().run([shared] { shared->help_and_linger(); });
+    for (int helper = 0; helper < wanted; ++helper)
+      per_process<Helpers>().threads.run([shared] { shared->help_and_linger(); });
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): without threads, the caller does it all
   }
   ++calls_for_help;

@@ -1,42 +1,80 @@
 #include "core/runtime/worker.h"
 
-#include <c10/core/impl/VirtualGuardImpl.h>
+#include <c10/util/thread_name.h>
+
+#include <thread>
+
+#include "core/runtime/counters.h"
+#include "core/runtime/private_torch.h"
 
 namespace ferry::core {
+namespace {
 
-void Worker::submit(std::function<void()> job) {
-  const std::scoped_lock lock(mutex_);
-  if (!started_) {
-    start_thread("ferry-copy", [self = shared_from_this()] { self->serve(); });
-    started_ = true;
-    finish_at_exit(Stage::Copiers, weak_from_this());
+thread_local const Worker* current_worker = nullptr;
+
+}  // namespace
+
+void Worker::start() {
+  if (started_) return;
+  auto body = [self = shared_from_this()] { self->serve(); };
+  if (settings_.runs_user_code) {
+    language().start_thread(settings_.name, std::move(body));
+  } else {
+    std::thread(std::move(body)).detach();
   }
+  started_ = true;
+}
+
+uint64_t Worker::submit(std::function<void()> job) {
+  start();
+  const std::scoped_lock lock(mutex_);
   jobs_.push_back(std::move(job));
-  ++unfinished_;
+  changed_.notify_all();
+  return ++submitted_;
+}
+
+uint64_t Worker::submitted() {
+  const std::scoped_lock lock(mutex_);
+  return submitted_;
+}
+
+bool Worker::wait_for(uint64_t jobs, Clock::time_point deadline) {
+  const auto wait = [&](Clock::time_point soon) {
+    std::unique_lock lock(mutex_);
+    return changed_.wait_until(lock, soon, [&] { return finished_ >= jobs; });
+  };
+  return wait_interruptibly(wait, deadline);
+}
+
+void Worker::stop() {
+  const std::scoped_lock lock(mutex_);
+  stopped_ = true;
   changed_.notify_all();
 }
 
-void Worker::finish_work() {
-  std::unique_lock lock(mutex_);
-  changed_.wait(lock, [this] { return unfinished_ == 0; });
-}
+bool Worker::is_current_thread() const { return current_worker == this; }
 
 void Worker::serve() {
-  const c10::impl::VirtualGuardImpl backend(device_.type());
-  bool bound = false;
   std::unique_lock lock(mutex_);
+  if (std::exchange(has_thread_, true)) return;  // two callers ran `start` at once
+  current_worker = this;
+  c10::setThreadName(settings_.name);
+  mark_background_thread();
   while (true) {
-    changed_.wait(lock, [this] { return !jobs_.empty(); });
+    changed_.wait(lock, [this] { return stopped_ || !jobs_.empty(); });
+    if (jobs_.empty()) break;
     auto job = std::move(jobs_.front());
     jobs_.pop_front();
+    const bool is_first = finished_ == 0;
     lock.unlock();
-    if (!std::exchange(bound, true)) backend.uncheckedSetDevice(device_);
+    if (is_first && settings_.device) backend_of(settings_.device->type()).uncheckedSetDevice(*settings_.device);
     job();
-    job = nullptr;
+    job = nullptr;  // what it holds may take the language's lock when it dies
     lock.lock();
-    --unfinished_;
+    ++finished_;
     changed_.notify_all();
   }
+  current_worker = nullptr;
 }
 
 }  // namespace ferry::core

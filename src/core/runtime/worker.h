@@ -4,31 +4,52 @@
 
 #include <condition_variable>
 #include <deque>
-#include <functional>
 #include <mutex>
+#include <optional>
 
+#include "core/runtime/language.h"
 #include "core/runtime/process.h"
 
 namespace ferry::core {
 
-// A device's background thread. It starts with its first job and binds the device only then.
+// A background thread that runs jobs in order. It starts with its first job and lives until `stop`. Its owner passes
+// it, or a task that waits for it, to `finish_at_exit`.
 class Worker final : public Task, public std::enable_shared_from_this<Worker> {
  public:
-  explicit Worker(c10::Device device) : device_(device) {}
+  struct Settings {
+    const char* name;
+    std::optional<c10::Device> device{};  // becomes the thread's current device
+    bool runs_user_code = false;          // the language starts the thread, which takes its lock: see LanguageHooks
+  };
 
-  // Jobs run in order and must not throw.
-  void submit(std::function<void()> job);
-  void finish_work() override;
+  explicit Worker(Settings settings) : settings_(settings) {}
+
+  // Starts the thread if there is none yet. Call it before taking a mutex under which `submit` will be called.
+  void start();
+  // Queues a job, which must not throw, and returns how many have been submitted with it. Not after `stop`.
+  uint64_t submit(std::function<void()> job);
+  uint64_t submitted();
+  // True once the first `jobs` have run and been destroyed. Ctrl-C interrupts the wait.
+  bool wait_for(uint64_t jobs, Clock::time_point deadline = kNoDeadline);
+  // Ends the thread after the jobs that are queued.
+  void stop();
+  bool is_current_thread() const;
+
+  // Waits for the jobs submitted so far.
+  void finish_work() override { wait_for(submitted()); }
 
  private:
-  [[noreturn]] void serve();
+  void serve();
 
-  c10::Device device_;
+  const Settings settings_;
+  std::atomic<bool> started_{false};
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<std::function<void()>> jobs_;
-  size_t unfinished_ = 0;
-  bool started_ = false;
+  uint64_t submitted_ = 0;
+  uint64_t finished_ = 0;
+  bool has_thread_ = false;
+  bool stopped_ = false;
 };
 
 }  // namespace ferry::core

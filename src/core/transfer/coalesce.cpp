@@ -1,6 +1,5 @@
 #include "core/transfer/coalesce.h"
 
-#include <ATen/ops/_foreach_copy_ops.h>
 #include <c10/core/InferenceMode.h>
 
 #include "core/memory/aliases.h"
@@ -25,7 +24,7 @@ class WordCopies {
   }
 
   void queue() {
-    at::_ops::_foreach_copy_::call(to_.list(), from_.list(), /*non_blocking=*/false);
+    foreach_copy(to_.list(), from_.list());
     to_.clear();
     from_.clear();
   }

@@ -146,7 +146,7 @@ void AsyncDownload::finish(std::exception_ptr error, size_t current_leaf) {
   ended_.notify_all();
 }
 
-bool AsyncDownload::wait_until(std::chrono::steady_clock::time_point deadline) {
+bool AsyncDownload::wait_until(Clock::time_point deadline) {
   std::unique_lock lock(mutex_);
   return ended_.wait_until(lock, deadline, [this] { return done_; });
 }

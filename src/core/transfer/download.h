@@ -3,6 +3,7 @@
 #include <condition_variable>
 
 #include "core/memory/staging.h"
+#include "core/runtime/language.h"
 #include "core/transfer/results.h"
 
 namespace ferry::core {
@@ -19,7 +20,7 @@ class AsyncDownload {
   static std::shared_ptr<AsyncDownload> start(Lane& lane, const SourcePlan& source_plan, bool packed,
                                               const Results& results);
 
-  bool wait_until(std::chrono::steady_clock::time_point deadline);
+  bool wait_until(Clock::time_point deadline);
   // Throws what stopped a download that has ended.
   void check(size_t& current_leaf) const;
 

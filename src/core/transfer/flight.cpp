@@ -10,7 +10,7 @@ namespace ferry::core {
 namespace {
 
 DeviceCaps::Access access_to(c10::Device device) {
-  const Lane* lane = thread_allows_fast_path() ? Lane::find(device) : nullptr;
+  const Lane* lane = has_dispatch_modes() ? nullptr : Lane::find(device);
   if (lane == nullptr) return DeviceCaps::Access::Plain;
   return lane->is_capturing() ? DeviceCaps::Access::Capturing : DeviceCaps::Access::Fast;
 }
@@ -115,18 +115,24 @@ void Flight::mark_residents(std::span<const Leaf> leaves) {
 }
 
 bool Flight::is_done() {
-  if (!wait_until({})) return false;
+  if (!downloads_end_by({})) return false;
   return (!upload_ || upload_->has_arrived()) && (landed_ || ready_.query());
 }
 
 bool Flight::wait_until(Clock::time_point deadline) {
+  if (downloads_end_by({})) return true;
+  count_host_wait();
+  return wait_interruptibly([this](Clock::time_point soon) { return downloads_end_by(soon); }, deadline);
+}
+
+bool Flight::downloads_end_by(Clock::time_point deadline) {
   fork_guard_.require_own_process("This transfer");
   return std::ranges::all_of(downloads_, [deadline](const auto& download) { return download->wait_until(deadline); });
 }
 
 std::vector<at::Tensor> Flight::land(size_t& current_leaf) {
   const ProfilerScope scope("ferry::land");
-  wait_until(Clock::time_point::max());
+  wait_until(kNoDeadline);
   for (const auto& download : downloads_) download->check(current_leaf);
   order_on_current_stream(residents_);
   residents_.clear();

@@ -1,13 +1,9 @@
 #pragma once
 
-#include <chrono>
-
 #include "core/transfer/download.h"
 #include "core/transfer/upload.h"
 
 namespace ferry::core {
-
-using Clock = std::chrono::steady_clock;
 
 // Whether a lone `Tensor.to(target, non_blocking)` of a tensor on `source` is safe and asked for.
 bool plain_copy_may_not_block(c10::Device source, c10::Device target, const Options& options);
@@ -32,7 +28,10 @@ class Flight {
   // Whether every copy has ended.
   bool is_done();
 
-  // True once `land` would not block. That is at once, unless a download is under way.
+  // Whether `land` may have to wait, which only a download does.
+  bool may_block() const { return !downloads_.empty(); }
+
+  // Waits until `land` would not block; false at `deadline`. Ctrl-C interrupts it.
   bool wait_until(Clock::time_point deadline);
 
   // Waits for downloads, and orders the caller's stream after all else. Call it once. A leaf that stays as it is has
@@ -43,6 +42,7 @@ class Flight {
   void order_on_current_stream(std::span<const at::Tensor> results);
 
  private:
+  bool downloads_end_by(Clock::time_point deadline);
   void start_source(const SourcePlan& source_plan, const Results& results);
   void copy_plainly(const Item& item, bool non_blocking, const Results& results) const;
   void mark_residents(std::span<const Leaf> leaves);

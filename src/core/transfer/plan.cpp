@@ -1,8 +1,6 @@
 #include "core/transfer/plan.h"
 
 #include <c10/core/GradMode.h>
-#include <c10/core/impl/LocalDispatchKeySet.h>
-#include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include <algorithm>
 
@@ -147,11 +145,6 @@ Plan make_plan(std::span<const Leaf> leaves, c10::Device target, const Options& 
   Planner planner(plan, target, options, caps, leaves.size());
   for (uint32_t index = 0; index < leaves.size(); ++index) planner.add(leaves[index], index);
   return plan;
-}
-
-bool thread_allows_fast_path() {
-  const c10::DispatchKeySet extra = c10::impl::tls_local_dispatch_key_set().included_ - c10::default_included_set;
-  return extra.empty() && !c10::impl::TorchDispatchModeTLS::any_modes_set();
 }
 
 bool is_plain_data(const at::Tensor& tensor) {

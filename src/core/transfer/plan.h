@@ -5,10 +5,14 @@
 #include <c10/util/FunctionRef.h>
 #include <c10/util/SmallVector.h>
 
+#include <optional>
 #include <span>
 #include <vector>
 
 namespace ferry::core {
+
+// How many levels of containers a batch may have. It keeps the walks within the stack.
+inline constexpr int kMaxDepth = 200;
 
 struct Leaf {
   const at::Tensor* tensor;                          // borrowed until the flight has started
@@ -32,10 +36,25 @@ struct Options {
   bool deferred = false;     // results are taken later, maybe on another stream, and a download does not wait
   bool snapshot = false;     // a leaf that is in place already is copied too
 
-  // The defaults stand for a `non_blocking` that is left unset.
-  void set_non_blocking(bool non_blocking) {
-    pinned = non_blocking ? PinnedRead::InStreamOrder : PinnedRead::AfterQueuedWork;
-    complete = !non_blocking;
+  // For `to`.
+  static Options immediate(bool packed, std::optional<bool> non_blocking) {
+    if (!non_blocking) return {.packed = packed};
+    if (*non_blocking) return {.pinned = PinnedRead::InStreamOrder, .packed = packed};
+    return {.pinned = PinnedRead::AfterQueuedWork, .packed = packed, .complete = true};
+  }
+
+  // For `place_inputs` and the drop-ins, which read pinned memory and choose a stream as the movers they replace do.
+  static Options drop_in(PinnedRead pinned, bool side_stream) { return {.pinned = pinned, .side_stream = side_stream}; }
+
+  // For `to_async`.
+  static Options asynchronous(bool packed) {
+    return {.pinned = PinnedRead::Staged, .packed = packed, .deferred = true};
+  }
+
+  // For `prefetch` and `Sink`. Only a background thread may wait for the link to read a pinned source.
+  static Options snapshotting(bool packed, bool in_background) {
+    const PinnedRead pinned = in_background ? PinnedRead::BeforeReturn : PinnedRead::Staged;
+    return {.pinned = pinned, .packed = packed, .deferred = true, .snapshot = true};
   }
 };
 
@@ -89,9 +108,6 @@ inline at::ScalarType moved_dtype(const Leaf& leaf) {
   const at::ScalarType own = leaf.tensor->scalar_type();
   return leaf.dtype != at::ScalarType::Undefined && c10::isFloatingType(own) ? leaf.dtype : own;
 }
-
-// False under dispatch modes, tracers and function transforms, which must see each Tensor.to.
-bool thread_allows_fast_path();
 
 // Whether the tensor is strided memory and nothing more, with no part in autograd.
 bool is_plain_data(const at::Tensor& tensor);

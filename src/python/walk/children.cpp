@@ -95,7 +95,7 @@ void add_children(Tree& tree, Node& node) {
   node.first_attribute = position();
   if (node.info->has_attributes && node.kind != Kind::OwnTo && node.kind != Kind::Adapted) {
     for_each_attribute(object, *node.info, [&tree](PyObject* key, PyObject* value) { add_edge(tree, key, value); });
-    node.is_own_dict = instance_dict(object) == object.ptr();
+    node.is_own_dict = instance_dict(object.ptr()) == object.ptr();
   }
   node.end = position();
 }

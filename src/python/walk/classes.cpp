@@ -39,8 +39,7 @@ Known* known = nullptr;
 
 bool derives(PyTypeObject* type, py::handle base) { return PyType_IsSubtype(type, Known::as_type(base)) != 0; }
 
-// What the class or a base defines under `name`, borrowed; its metaclass has no say.
-PyObject* defined(PyTypeObject* type, py::handle name) { return _PyType_Lookup(type, name.ptr()); }
+PyObject* defined(PyTypeObject* type, py::handle name) { return class_attribute(type, name.ptr()); }
 
 bool is_method(PyObject* attribute) {
   if (attribute == nullptr) return false;
@@ -169,11 +168,6 @@ ClassInfo classify(PyTypeObject* type, const Policy& policy) {
   return info;
 }
 
-PyObject* instance_dict(py::handle object) {
-  PyObject** dict = _PyObject_GetDictPtr(object.ptr());
-  return dict == nullptr ? nullptr : *dict;
-}
-
 void for_each_attribute(py::handle object, const ClassInfo& info, c10::function_ref<void(PyObject*, PyObject*)> visit) {
   for (const py::object& slot : info.slots) {
     PyObject* value = Py_TYPE(slot.ptr())->tp_descr_get(slot.ptr(), object.ptr(), info.type.ptr());
@@ -183,7 +177,7 @@ void for_each_attribute(py::handle object, const ClassInfo& info, c10::function_
       visit(slot.ptr(), checked(value).ptr());
     }
   }
-  PyObject* dict = instance_dict(object);
+  PyObject* dict = instance_dict(object.ptr());
   if (dict == nullptr || dict == object.ptr()) return;
   PyObject* key = nullptr;
   PyObject* value = nullptr;

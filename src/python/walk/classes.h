@@ -5,6 +5,7 @@
 
 #include <vector>
 
+#include "python/private_cpython.h"
 #include "python/request.h"
 
 namespace ferry::python {
@@ -60,9 +61,6 @@ inline bool is_scalar(PyTypeObject* type) {
 const ClassInfo* builtin_class(PyTypeObject* type);
 
 ClassInfo classify(PyTypeObject* type, const Policy& policy);
-
-// The instance's own dict, borrowed, or null.
-PyObject* instance_dict(py::handle object);
 
 // Calls `visit(key, value)` for each attribute. The key is a name, or a slot's descriptor. `visit` runs no Python code.
 void for_each_attribute(py::handle object, const ClassInfo& info, c10::function_ref<void(PyObject*, PyObject*)> visit);

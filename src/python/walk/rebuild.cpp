@@ -77,7 +77,7 @@ class Builder {
   }
 
   py::object plain_dict(const Node& node) const {
-    return filled(checked(_PyDict_NewPresized(static_cast<Py_ssize_t>(items(node).size()))), node, PyDict_SetItem);
+    return filled(checked(presized_dict(static_cast<Py_ssize_t>(items(node).size()))), node, PyDict_SetItem);
   }
 
   // An instance with the node's items, made without running any code of its class.

@@ -59,8 +59,8 @@ TEST(Plan, LeavesWhatItDoesNotUnderstandToTensorTo) {
 
 TEST(Plan, DoesNotAskTheTerrainAgainAfterALeafThatIsInPlace) {
   const at::Tensor moving = at::empty({4});
-  const at::Tensor pinned_direct = at::empty({4}, at::kMeta);
-  const std::vector<Leaf> leaves{{&moving}, {&pinned_direct}, {&moving}, {&pinned_direct}, {&moving}};
+  const at::Tensor in_place = at::empty({4}, at::kMeta);
+  const std::vector<Leaf> leaves{{&moving}, {&in_place}, {&moving}, {&in_place}, {&moving}};
   int questions = 0;
   const auto access = [&questions](c10::Device) {
     ++questions;

@@ -1,0 +1,53 @@
+// The engine's calls into torch's `impl` namespaces and underscored operators. Look here first when a new release of
+// torch breaks the build.
+#pragma once
+
+#include <ATen/ThreadLocalState.h>
+#include <ATen/ops/_foreach_copy_ops.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+
+#include <optional>
+
+namespace ferry::core {
+
+// A device type's streams, events and current device.
+using Backend = c10::impl::DeviceGuardImplInterface;
+inline bool has_backend(c10::DeviceType type) { return c10::impl::hasDeviceGuardImpl(type); }
+inline const Backend& backend_of(c10::DeviceType type) { return *c10::impl::getDeviceGuardImpl(type); }
+
+using ExcludeDispatchKeyGuard = c10::impl::ExcludeDispatchKeyGuard;
+
+// Hides the thread's dispatch modes, tracers and function transforms while it lives.
+class NoDispatchModesGuard {
+  c10::impl::ForceDispatchKeyGuard guard_{c10::default_included_set, c10::default_excluded_set};
+};
+
+// Whether a dispatch mode, a tracer or a function transform is active on this thread.
+inline bool has_dispatch_modes() {
+  const c10::DispatchKeySet extra = c10::impl::tls_local_dispatch_key_set().included_ - c10::default_included_set;
+  return !extra.empty() || c10::impl::TorchDispatchModeTLS::any_modes_set();
+}
+
+inline void foreach_copy(at::TensorList to, at::TensorList from) {
+  at::_ops::_foreach_copy_::call(to, from, /*non_blocking=*/false);
+}
+
+// Whether `stream` is capturing a graph; empty in releases whose c10 cannot tell.
+template <class Stream>
+std::optional<bool> stream_is_capturing(const Stream& stream) {
+  if constexpr (requires { stream.is_capturing(); }) {
+    return stream.is_capturing();
+  } else {
+    return std::nullopt;
+  }
+}
+
+// Takes the calling thread out of the profile that it is part of.
+inline void leave_profiler() {
+  at::clearThreadLocalCallbacks();
+  c10::ThreadLocalDebugInfo::_forceCurrentDebugInfo(nullptr);
+}
+
+}  // namespace ferry::core
