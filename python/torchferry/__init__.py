@@ -5,6 +5,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from torchferry import _version_check  # noqa: F401  # isort: split
+from torchferry._collate import collate
 from torchferry._inputs import place_inputs
 from torchferry._move import register, to
 from torchferry._offload import dispatch, offload, restore
@@ -24,6 +25,7 @@ __all__ = [
     "Sink",
     "Stats",
     "Transfer",
+    "collate",
     "dispatch",
     "offload",
     "place_inputs",

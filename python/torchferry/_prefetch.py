@@ -6,6 +6,7 @@ from typing import Any, Generic, TypeVar, cast
 
 from torchferry import _C
 from torchferry._arguments import Device, DType, SkipKeys, positive
+from torchferry._collate import HandOff
 from torchferry._exit import finish_at_exit
 from torchferry._sharding import refuse_unsharded
 
@@ -93,6 +94,7 @@ class Prefetcher(Generic[T]):
         self._thread = thread
         self._running: _C.Epoch | None = None
         self._superseded: list[bool] = []
+        self._hand_off = HandOff()
         self._totals = _C.PrefetchTotals()
 
     def __iter__(self) -> Iterator[T]:
@@ -101,7 +103,7 @@ class Prefetcher(Generic[T]):
         self.close()
         self._superseded.append(True)
         self._running, self._superseded = None, []
-        source = _Holder(iter(self._source))
+        source = _Holder(self._hand_off.iterate(self._source))
         self._running = _C.Epoch(self._request, _Borrowed(source), self._depth, self._thread, self._totals)
         return _Epoch(self._running, source, self._superseded)
 

@@ -7,6 +7,7 @@ namespace ferry::python {
 void bind_to(py::module_& module);
 void bind_transfer(py::module_& module);
 void bind_pipeline(py::module_& module);
+void bind_handoff(py::module_& module);
 void bind_offload(py::module_& module);
 
 }  // namespace ferry::python

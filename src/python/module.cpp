@@ -39,5 +39,6 @@ PYBIND11_MODULE(_C, module) {
   bind_to(module);
   bind_transfer(module);
   bind_pipeline(module);
+  bind_handoff(module);
   bind_offload(module);
 }

@@ -56,6 +56,10 @@ class ResultTensor final : public c10::TensorImpl, public Recycled<ResultTensor>
   static constexpr int64_t kFewestChannelsLastDims = 4;
 };
 
+at::Tensor as_tensor(c10::intrusive_ptr<ResultTensor> impl) {
+  return at::Tensor(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim(impl.release()));
+}
+
 c10::Storage make_storage(size_t bytes, c10::DataPtr memory, c10::Allocator* allocator) {
   return c10::intrusive_ptr<c10::StorageImpl>(c10::make_intrusive<ResultStorage>(bytes, std::move(memory), allocator));
 }
@@ -84,11 +88,23 @@ c10::Storage borrow_host(const void* memory, size_t bytes) {
   return make_storage(bytes, {const_cast<void*>(memory), c10::kCPU}, nullptr);
 }
 
+c10::Storage adopt_host(c10::DataPtr memory, size_t bytes) {
+  return make_storage(bytes, std::move(memory), c10::GetDefaultCPUAllocator());
+}
+
+at::Tensor host_tensor(c10::Storage storage, at::ScalarType dtype, size_t offset, at::IntArrayRef sizes,
+                       at::IntArrayRef strides) {
+  auto impl =
+      c10::make_intrusive<ResultTensor>(std::move(storage), kHostKeys, c10::scalarTypeToTypeMeta(dtype), offset);
+  impl->set_sizes_and_strides(sizes, strides);
+  return as_tensor(std::move(impl));
+}
+
 at::Tensor shaped_like(const at::Tensor& source, at::ScalarType dtype, c10::Storage storage, c10::DispatchKeySet keys,
                        size_t offset) {
   auto impl = c10::make_intrusive<ResultTensor>(std::move(storage), keys, c10::scalarTypeToTypeMeta(dtype), offset);
   impl->take_shape_of(*source.unsafeGetTensorImpl());
-  return at::Tensor(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim(impl.release()));
+  return as_tensor(std::move(impl));
 }
 
 at::Tensor flat_alias(const Place& place, size_t bytes, at::ScalarType dtype) {

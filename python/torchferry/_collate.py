@@ -1,0 +1,147 @@
+"""The `collate_fn` that sends batches through shared memory, and how `prefetch` lends it to a DataLoader."""
+
+import contextlib
+import functools
+import inspect
+import os
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader, default_collate, default_convert, get_worker_info
+
+from torchferry import _C, _handoff
+from torchferry._private_torch import fetcher_of, is_loader_iterator, is_worker_loop
+
+CollateFn = Callable[[Any], Any]
+
+
+class _Collate:
+    """Stands in for the function that it wraps, attributes included."""
+
+    __wrapped__: CollateFn | None
+
+    def __init__(self, collate_fn: CollateFn | None) -> None:
+        vars(self)["__wrapped__"] = collate_fn
+        weakref.finalize(self, _C.release_closed_segments).atexit = False  # its loader's workers have ended by then
+
+    def __call__(self, samples: Any) -> Any:
+        caller = inspect.currentframe().f_back  # type: ignore[union-attr]
+        collate_fn = self.__wrapped__
+        if collate_fn is None:
+            collate_fn = default_collate if getattr(fetcher_of(caller), "auto_collation", True) else default_convert
+        if get_worker_info() is None or not _goes_to_the_loader(caller) or not _can_share(os.getpid()):
+            return collate_fn(samples)
+        writer = _C.BatchWriter()
+        with _handoff.stacking_into(writer):
+            batch = collate_fn(samples)
+        return _handoff.Ticket(batch, writer)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Collate, (self.__wrapped__,)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.__wrapped__, name, value)
+
+    def __repr__(self) -> str:
+        return f"torchferry.collate({self.__wrapped__!r})"
+
+
+def _goes_to_the_loader(caller: Any) -> bool:
+    """Only the loader's queue turns a ticket back into a batch. Any other caller must get the batch itself."""
+    if is_worker_loop(caller.f_back):
+        return True
+    if fetcher_of(caller) is None:  # otherwise it is a loader without workers, inside the dataset
+        warnings.warn(
+            "torchferry.collate speeds up nothing when another function calls it. Make it the outermost: "
+            "collate_fn=torchferry.collate(your_function).",
+            stacklevel=3,
+        )
+    return False
+
+
+@functools.cache
+def _can_share(pid: int) -> bool:
+    if not (can := _C.can_share_segments()):
+        warnings.warn(
+            f"The loader cannot open /proc/{pid}/fd of its worker, so batches travel torch's slower way. Mount /proc, "
+            "and choose the user before Python starts.",
+            stacklevel=1,
+        )
+    return can
+
+
+def collate(collate_fn: CollateFn | None = None) -> CollateFn:
+    """Return a `collate_fn` with which a DataLoader's workers hand over their batches in reused shared memory.
+
+    The loader then yields the same CPU batches as before, sooner, and they stay valid for as long as they are kept.
+    Without workers nothing changes. `prefetch` does this by itself, so use it for a loader that other code iterates.
+
+    Args:
+        collate_fn: The function that the loader would otherwise get. By default it is torch's own.
+
+    Raises:
+        TypeError: `collate_fn` is not callable.
+
+    Example:
+        >>> import torch, torchferry as ferry
+        >>> loader = torch.utils.data.DataLoader(torch.arange(4), 2, num_workers=1, collate_fn=ferry.collate())
+        >>> list(loader)
+        [tensor([0, 1]), tensor([2, 3])]
+    """
+    if collate_fn is not None and not callable(collate_fn):
+        raise TypeError(f"collate_fn must be callable or None, but is {collate_fn!r}.")
+    return collate_fn if isinstance(collate_fn, _Collate) else _Collate(collate_fn)
+
+
+@contextlib.contextmanager
+def _collating_through_ferry(loader: DataLoader[Any]) -> Iterator[None]:
+    """A loader reads its `collate_fn` only when it starts workers, so the user's own can be put back after that."""
+    attributes = vars(loader)
+    own = attributes["collate_fn"]
+    ours = attributes["collate_fn"] = collate(own)
+    try:
+        yield
+    finally:
+        if attributes["collate_fn"] is ours:
+            attributes["collate_fn"] = own
+
+
+class HandOff:
+    """Starts the epochs of a prefetcher's source, with the hand-off if the source is a DataLoader with workers."""
+
+    def __init__(self) -> None:
+        self._checked = False
+
+    def iterate(self, source: Iterable[Any]) -> Iterator[Any]:
+        if not (isinstance(source, DataLoader) and vars(source).get("num_workers") and "collate_fn" in vars(source)):
+            return iter(source)
+        received = _handoff.batches_received
+        with _collating_through_ferry(source):
+            batches = iter(source)
+        return self._rest_of_epoch(source, batches, received)
+
+    def _rest_of_epoch(self, loader: DataLoader[Any], batches: Iterator[Any], received: int) -> Iterator[Any]:
+        # A subclass whose `__iter__` is a generator starts its workers with the first batch.
+        with contextlib.nullcontext() if is_loader_iterator(batches) else _collating_through_ferry(loader):
+            try:
+                first = [next(batches)]
+            except StopIteration:
+                return
+        if not self._checked and _handoff.batches_received == received:
+            warnings.warn(
+                f"The workers of this {type(loader).__name__} were not started by prefetch, so their batches travel "
+                "torch's slower way. Give the loader collate_fn=torchferry.collate(your_function).",
+                stacklevel=1,
+            )
+        self._checked = True
+        yield first.pop()
+        with contextlib.suppress(StopIteration):
+            while True:  # a `for` would call `iter(batches)`, which starts some loaders' epoch again
+                yield next(batches)

@@ -1,0 +1,165 @@
+#include "core/pipeline/segment_cache.h"
+
+#include <pthread.h>
+
+#include <cerrno>
+#include <cstring>
+#include <map>
+#include <thread>
+
+#include "core/runtime/worker.h"
+
+namespace ferry::core {
+namespace {
+
+constexpr size_t kSmallestLentRange = size_t{64} << 10;
+// Linux allows a process 65,530 mappings by default. Past this many, kept batches are copied out of their segments.
+constexpr size_t kMostMappedSegments = 16384;
+constexpr std::chrono::milliseconds kSweepInterval{200};
+
+std::atomic<size_t> mapped_segments{0};
+
+// How often this process has forked since it first asked.
+unsigned children_forked() {
+  static std::atomic<unsigned> count{0};
+  [[maybe_unused]] static const int registered = pthread_atfork([] { ++count; }, nullptr, nullptr);
+  return count;
+}
+
+}  // namespace
+
+// All but the constants belongs to the cache's mutex.
+struct CachedSegment {
+  CachedSegment(const Descriptor& file, size_t capacity) : mapping(file, capacity), capacity(capacity) {
+    ++mapped_segments;
+  }
+  ~CachedSegment() { --mapped_segments; }
+
+  void return_to_worker_if_unused() const {
+    if (!being_read && lent.empty()) mapping.change_state(SegmentState::Received, SegmentState::Free);
+  }
+
+  // Discards the unused pages before the lent range at `next`, which may be the end.
+  void discard_gap_before(std::map<size_t, size_t>::const_iterator next) const {
+    const size_t begin = next == lent.begin() ? SegmentMapping::kFirstOffset : std::prev(next)->second;
+    mapping.discard(begin, next == lent.end() ? capacity : next->first);
+  }
+
+  const SegmentMapping mapping;
+  const size_t capacity;
+  std::map<size_t, size_t> lent;  // the begin and end of each range that is a tensor's storage
+  bool being_read = false;
+  bool closed_by_worker = false;
+};
+
+namespace {
+
+struct SegmentCache {
+  std::shared_ptr<CachedSegment> find_or_map(const SegmentId& id) {
+    if (const auto found = segments.find(id); found != segments.end()) return found->second;
+    const Descriptor file = open_segment(id);
+    TORCH_CHECK(file.number >= 0 || errno != ENOENT, "DataLoader worker (pid ", id.pid,
+                ") ended before its batch was read.");
+    if (file.number < 0) throw_shared_memory_error("open", id.capacity);
+    if (!sweeping) sweeper->submit([this] { sweep_until_empty(); });
+    sweeping = true;
+    return segments.emplace(id, std::make_shared<CachedSegment>(file, id.capacity)).first->second;
+  }
+
+  // Unmapping would not free the pages, because forked children may have inherited the mapping.
+  void sweep() {
+    std::erase_if(segments, [](const auto& entry) {
+      CachedSegment& segment = *entry.second;
+      if (segment.being_read || !is_closed(entry.first)) return false;
+      segment.closed_by_worker = true;
+      segment.mapping.retire();
+      for (auto range = segment.lent.begin(); range != segment.lent.end(); ++range) segment.discard_gap_before(range);
+      segment.discard_gap_before(segment.lent.end());
+      return true;
+    });
+  }
+
+  // Nobody tells this process when a worker ends or closes a segment, so it has to look.
+  void sweep_until_empty() {
+    while (true) {
+      std::this_thread::sleep_for(kSweepInterval);
+      const std::scoped_lock lock(mutex);
+      sweep();
+      sweeping = !segments.empty();
+      if (!sweeping) return;
+    }
+  }
+
+  std::mutex mutex;
+  std::map<SegmentId, std::shared_ptr<CachedSegment>> segments;  // those that their workers have open
+  bool sweeping = false;
+  const std::shared_ptr<Worker> sweeper = std::make_shared<Worker>(Worker::Settings{"ferry-segments"});
+};
+
+SegmentCache& segment_cache() { return per_process<SegmentCache>(); }
+
+// A range of a segment that serves as a tensor's storage.
+class LentRange {
+ public:
+  LentRange(std::shared_ptr<CachedSegment> segment, size_t offset, size_t bytes)
+      : segment_(std::move(segment)), offset_(offset) {
+    const std::scoped_lock lock(segment_cache().mutex);
+    segment_->lent.emplace(offset, offset + bytes);
+  }
+  LentRange(const LentRange&) = delete;
+  LentRange& operator=(const LentRange&) = delete;
+
+  ~LentRange() {
+    if (!fork_guard_.in_own_process()) return;
+    const std::scoped_lock lock(segment_cache().mutex);
+    if (children_forked() != children_before_) {  // Note [Fork with a shared batch]
+      segment_->mapping.retire();
+      return;
+    }
+    const auto next = segment_->lent.erase(segment_->lent.find(offset_));
+    if (segment_->closed_by_worker) segment_->discard_gap_before(next);
+    segment_->return_to_worker_if_unused();
+  }
+
+ private:
+  const std::shared_ptr<CachedSegment> segment_;
+  const size_t offset_;
+  const ForkGuard fork_guard_;
+  const unsigned children_before_ = children_forked();
+};
+
+}  // namespace
+
+SegmentReader::SegmentReader(const SegmentId& id) {
+  const std::scoped_lock lock(segment_cache().mutex);
+  segment_ = segment_cache().find_or_map(id);
+  TORCH_CHECK(segment_->mapping.change_state(SegmentState::Sent, SegmentState::Received),
+              "A batch from DataLoader worker (pid ", id.pid, ") is no longer in shared memory: it can be read once.");
+  segment_->being_read = true;
+}
+
+SegmentReader::~SegmentReader() {
+  if (!segment_) return;
+  const std::scoped_lock lock(segment_cache().mutex);
+  segment_->being_read = false;
+  segment_->return_to_worker_if_unused();
+}
+
+const std::byte* SegmentReader::data() const { return segment_->mapping.data(); }
+
+c10::Storage SegmentReader::take(size_t offset, size_t bytes) const {
+  std::byte* first = segment_->mapping.data() + offset;
+  if (bytes < kSmallestLentRange || mapped_segments > kMostMappedSegments) {
+    c10::Storage copy = allocate_host(bytes, /*aligned=*/false);
+    if (bytes > 0) std::memcpy(copy.mutable_data(), first, bytes);
+    return copy;
+  }
+  return adopt_host(first, bytes, std::make_unique<LentRange>(segment_, offset, bytes));
+}
+
+void release_closed_segments() {
+  const std::scoped_lock lock(segment_cache().mutex);
+  segment_cache().sweep();
+}
+
+}  // namespace ferry::core

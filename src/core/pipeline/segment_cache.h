@@ -1,0 +1,42 @@
+// The loader's side of the hand-off: the workers' segments, mapped once and read many times.
+//
+// A segment stays mapped while its worker has it open, or while a tensor lies in it. Once the worker has closed it,
+// only the pages under such tensors keep their memory. The loader's process holds no descriptor for any segment.
+//
+// Note [Fork with a shared batch]
+// A forked child shares a segment with its parent, and does not get a copy of it:
+//   parent: fork, drop the batch, the worker writes the next batch into the segment
+//   child:                                                                           read the batch that it inherited
+// So the memory of a tensor that lived through a fork is never reused or discarded. Its segment is retired, and the
+// system frees it when the last process has unmapped it.
+#pragma once
+
+#include <memory>
+
+#include "core/pipeline/segment.h"
+
+namespace ferry::core {
+
+struct CachedSegment;
+
+// Access to a segment that has been sent. The worker gets it back when this and all storage from `take` are gone.
+class SegmentReader {
+ public:
+  explicit SegmentReader(const SegmentId& id);
+  SegmentReader(SegmentReader&&) noexcept = default;
+  SegmentReader& operator=(SegmentReader&&) = delete;
+  ~SegmentReader();
+
+  const std::byte* data() const;
+  // Storage with the bytes of a range, which overlaps no other that is taken. A large range stays in the segment. A
+  // small one is copied out, so that a user who keeps only the labels of each batch holds no segment.
+  c10::Storage take(size_t offset, size_t bytes) const;
+
+ private:
+  std::shared_ptr<CachedSegment> segment_;
+};
+
+// Lets go of the segments that their workers have closed. A background thread also does this several times a second.
+void release_closed_segments();
+
+}  // namespace ferry::core

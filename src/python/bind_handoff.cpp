@@ -1,0 +1,89 @@
+#include <torch/csrc/autograd/python_variable.h>
+
+#include "core/pipeline/handoff.h"
+#include "core/pipeline/segment_cache.h"
+#include "python/bindings.h"
+
+namespace ferry::python {
+namespace {
+
+using core::BatchWriter;
+
+// Below this, copying takes less time than letting go of the GIL and getting it back may.
+constexpr size_t kBytesWorthTheGil = size_t{1} << 20;
+
+bool is_exactly_tensor(PyObject* object) {
+  return Py_IS_TYPE(object, reinterpret_cast<PyTypeObject*>(THPVariableClass));
+}
+
+// None unless `samples` is a list or a tuple of plain tensors that are alike.
+py::object stack(BatchWriter& writer, py::handle samples) {
+  if (!PyList_CheckExact(samples.ptr()) && !PyTuple_CheckExact(samples.ptr())) return py::none();
+  c10::SmallVector<at::Tensor, 8> tensors;
+  for (PyObject* sample : std::span(PySequence_Fast_ITEMS(samples.ptr()), PySequence_Fast_GET_SIZE(samples.ptr()))) {
+    if (!is_exactly_tensor(sample) || !core::can_hand_off(THPVariable_Unpack(sample))) return py::none();
+    tensors.push_back(THPVariable_Unpack(sample));
+  }
+  if (tensors.empty()) return py::none();
+  std::optional<WithoutGil> released;
+  if (tensors[0].nbytes() >= kBytesWorthTheGil / tensors.size()) released.emplace();
+  at::Tensor stacked = writer.stack(tensors);
+  released.reset();
+  return checked(THPVariable_Wrap(std::move(stacked)));
+}
+
+// A pickler's `persistent_id`: the index of a tensor that the writer takes, and None for any other object. The pickler
+// calls it for every object, so it does without pybind11's dispatch. `self` is a capsule with the writer.
+PyObject* persistent_id(PyObject* self, PyObject* object) {
+  try {
+    if (!is_exactly_tensor(object) || !core::can_hand_off(THPVariable_Unpack(object))) Py_RETURN_NONE;
+    auto& writer = **static_cast<std::shared_ptr<BatchWriter>*>(PyCapsule_GetPointer(self, nullptr));
+    return PyLong_FromSize_t(writer.add(THPVariable_Unpack(object)));
+  } catch (const std::exception&) {
+    set_python_error(std::current_exception());
+    return nullptr;
+  }
+}
+
+py::object persistent_id_of(const std::shared_ptr<BatchWriter>& writer) {
+  static PyMethodDef method{"persistent_id", persistent_id, METH_O, nullptr};
+  const py::capsule self(new std::shared_ptr(writer),
+                         [](void* owned) { delete static_cast<std::shared_ptr<BatchWriter>*>(owned); });
+  return checked(PyCFunction_New(&method, self.ptr()));
+}
+
+py::bytes finish(BatchWriter& writer, std::string_view structure) {
+  std::string ticket;
+  {
+    const WithoutGil released;
+    ticket = writer.finish(structure);
+  }
+  return ticket;
+}
+
+// (tensors, structure)
+py::tuple read_batch(std::string_view ticket) {
+  core::ReceivedBatch batch = core::read_batch(ticket);
+  py::list tensors(batch.tensors.size());
+  for (size_t index = 0; index < batch.tensors.size(); ++index) {
+    PyList_SET_ITEM(tensors.ptr(), index, checked(THPVariable_Wrap(std::move(batch.tensors[index]))).release().ptr());
+  }
+  return py::make_tuple(std::move(tensors), py::bytes(batch.structure));
+}
+
+}  // namespace
+
+void bind_handoff(py::module_& module) {
+  py::class_<BatchWriter, std::shared_ptr<BatchWriter>>(module, "BatchWriter")
+      .def(py::init())
+      .def("empty", &BatchWriter::empty)
+      .def("stack", stack)
+      .def("persistent_id", persistent_id_of)
+      .def("finish", finish);
+  module.def("read_batch", read_batch);
+  module.def("can_hand_off", core::can_hand_off);
+  module.def("can_share_segments", core::can_share_segments);
+  module.def("release_closed_segments", core::release_closed_segments, py::call_guard<WithoutGil>());
+}
+
+}  // namespace ferry::python
