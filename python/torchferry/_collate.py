@@ -33,10 +33,7 @@ class _Collate:
             collate_fn = default_collate if getattr(fetcher_of(caller), "auto_collation", True) else default_convert
         if get_worker_info() is None or not _goes_to_the_loader(caller) or not _can_share(os.getpid()):
             return collate_fn(samples)
-        writer = _C.BatchWriter()
-        with _handoff.stacking_into(writer):
-            batch = collate_fn(samples)
-        return _handoff.Ticket(batch, writer)
+        return _handoff.send(collate_fn, samples)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Collate, (self.__wrapped__,)

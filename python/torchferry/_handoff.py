@@ -1,14 +1,14 @@
 """A batch on its way from a loader's worker: pickled as the loader would, but with its tensors in shared memory."""
 
-import contextlib
 import io
 import pickle
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
+from torch.utils.data import default_collate
 
 from torchferry import _C
 from torchferry._private_torch import collate_tensor_fn, default_collate_fn_map, reduce_tensor_subclass
@@ -35,16 +35,21 @@ class _Unpickler(pickle.Unpickler):
     """Unlike its base, it can be given a `persistent_load` in every release of Python."""
 
 
-class Ticket:
+class _Ticket:
     """What a worker sends in place of a batch. It unpickles into the batch."""
 
-    def __init__(self, batch: Any, writer: _C.BatchWriter) -> None:
-        structure = io.BytesIO()
-        _Pickler(structure, writer).dump(batch)
-        self._ticket = writer.finish(structure.getvalue())
+    def __init__(self, ticket: bytes) -> None:
+        self._ticket = ticket
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _receive, (self._ticket,)
+
+
+def send(collate_fn: Callable[[Any], Any], samples: Any) -> _Ticket:
+    """Collate the samples, and write the batch into shared memory."""
+    writer, structure = _C.BatchWriter(), io.BytesIO()
+    _Pickler(structure, writer).dump(_collate_into(writer, collate_fn, samples))
+    return _Ticket(writer.finish(structure.getvalue()))
 
 
 def _receive(ticket: bytes) -> Any:
@@ -56,9 +61,10 @@ def _receive(ticket: bytes) -> Any:
     return unpickler.load()
 
 
-@contextlib.contextmanager
-def stacking_into(writer: _C.BatchWriter) -> Iterator[None]:
-    """Have `default_collate` stack straight into the writer's memory, also where a custom function calls it."""
+def _collate_into(writer: _C.BatchWriter, collate_fn: Callable[[Any], Any], samples: Any) -> Any:
+    """Has `default_collate` stack straight into the writer's memory, also where a custom function calls it."""
+    if default_collate_fn_map.get(torch.Tensor) is not collate_tensor_fn:  # the user has a function of their own
+        return collate_fn(samples)
     thread = threading.get_ident()
 
     def stack(samples: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
@@ -67,12 +73,11 @@ def stacking_into(writer: _C.BatchWriter) -> Iterator[None]:
         stacked = writer.stack(samples)
         return _stack_mixed(samples, writer) if stacked is None else stacked
 
-    if default_collate_fn_map.get(torch.Tensor) is not collate_tensor_fn:  # the user has a function of their own
-        yield
-        return
     default_collate_fn_map[torch.Tensor] = stack
     try:
-        yield
+        if collate_fn is default_collate and not any(issubclass(dict, kind) for kind in default_collate_fn_map):
+            return writer.collate(samples, default_collate)
+        return collate_fn(samples)
     finally:
         default_collate_fn_map[torch.Tensor] = collate_tensor_fn
 

@@ -16,20 +16,52 @@ bool is_exactly_tensor(PyObject* object) {
   return Py_IS_TYPE(object, reinterpret_cast<PyTypeObject*>(THPVariableClass));
 }
 
+// Raises RecursionError where Python's own recursion would.
+struct RecursionGuard {
+  RecursionGuard() {
+    if (Py_EnterRecursiveCall(" while collating a batch") != 0) throw py::error_already_set();
+  }
+  RecursionGuard(const RecursionGuard&) = delete;
+  RecursionGuard& operator=(const RecursionGuard&) = delete;
+  ~RecursionGuard() { Py_LeaveRecursiveCall(); }
+};
+
 // None unless `samples` is a list or a tuple of plain tensors that are alike.
 py::object stack(BatchWriter& writer, py::handle samples) {
   if (!PyList_CheckExact(samples.ptr()) && !PyTuple_CheckExact(samples.ptr())) return py::none();
   c10::SmallVector<at::Tensor, 8> tensors;
   for (PyObject* sample : std::span(PySequence_Fast_ITEMS(samples.ptr()), PySequence_Fast_GET_SIZE(samples.ptr()))) {
-    if (!is_exactly_tensor(sample) || !core::can_hand_off(THPVariable_Unpack(sample))) return py::none();
+    if (!is_exactly_tensor(sample)) return py::none();
     tensors.push_back(THPVariable_Unpack(sample));
   }
-  if (tensors.empty()) return py::none();
+  if (tensors.empty() || !core::can_hand_off(tensors[0])) return py::none();
   std::optional<WithoutGil> released;
   if (tensors[0].nbytes() >= kBytesWorthTheGil / tensors.size()) released.emplace();
   at::Tensor stacked = writer.stack(tensors);
   released.reset();
   return checked(THPVariable_Wrap(std::move(stacked)));
+}
+
+// What `default_collate` returns. It spends a few microseconds on each key of a dict, so plain dicts are taken apart
+// here, and it gets only the columns that `stack` cannot serve.
+py::object collate(BatchWriter& writer, py::handle samples, py::handle default_collate) {
+  const RecursionGuard depth;
+  if (py::object stacked = stack(writer, samples); !stacked.is_none()) return stacked;
+  const auto is_dict = [](py::handle sample) { return PyDict_CheckExact(sample.ptr()) != 0; };
+  if (!PyList_CheckExact(samples.ptr()) || py::len(samples) == 0 ||
+      !std::all_of(samples.begin(), samples.end(), is_dict)) {
+    return default_collate(samples);
+  }
+  const py::tuple dicts = checked(PyList_AsTuple(samples.ptr()));
+  py::dict batch;
+  for (const py::handle key : checked(PyDict_Keys(dicts[0].ptr()))) {
+    const py::list column(dicts.size());
+    for (size_t index = 0; index < dicts.size(); ++index) {
+      PyList_SET_ITEM(column.ptr(), index, checked(PyObject_GetItem(dicts[index].ptr(), key.ptr())).release().ptr());
+    }
+    batch[key] = collate(writer, column, default_collate);
+  }
+  return batch;
 }
 
 // A pickler's `persistent_id`: the index of a tensor that the writer takes, and None for any other object. The pickler
@@ -64,6 +96,7 @@ py::bytes finish(BatchWriter& writer, std::string_view structure) {
 // (tensors, structure)
 py::tuple read_batch(std::string_view ticket) {
   core::ReceivedBatch batch = core::read_batch(ticket);
+  const CollectorPause pause(true);
   py::list tensors(batch.tensors.size());
   for (size_t index = 0; index < batch.tensors.size(); ++index) {
     PyList_SET_ITEM(tensors.ptr(), index, checked(THPVariable_Wrap(std::move(batch.tensors[index]))).release().ptr());
@@ -78,6 +111,7 @@ void bind_handoff(py::module_& module) {
       .def(py::init())
       .def("empty", &BatchWriter::empty)
       .def("stack", stack)
+      .def("collate", collate)
       .def("persistent_id", persistent_id_of)
       .def("finish", finish);
   module.def("read_batch", read_batch);

@@ -49,6 +49,20 @@ class WithGil {
   PyGILState_STATE state_;
 };
 
+// Before Python 3.12 the cycle collector runs amid allocations, again and again over new tensors that are all alive.
+class CollectorPause {
+ public:
+  explicit CollectorPause(bool wanted) : resume_(wanted && PyGC_Disable() != 0) {}
+  CollectorPause(const CollectorPause&) = delete;
+  CollectorPause& operator=(const CollectorPause&) = delete;
+  ~CollectorPause() {
+    if (resume_) PyGC_Enable();
+  }
+
+ private:
+  bool resume_;
+};
+
 // Takes a new reference from the C API, and throws the pending error for null.
 inline py::object checked(PyObject* object) {
   if (object == nullptr) throw py::error_already_set();

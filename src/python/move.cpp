@@ -6,23 +6,6 @@
 #include <algorithm>
 
 namespace ferry::python {
-namespace {
-
-// Before Python 3.12 the cycle collector runs amid allocations, again and again over results that are all alive.
-class CollectorPause {
- public:
-  explicit CollectorPause(bool wanted) : resume_(wanted && PyGC_Disable() != 0) {}
-  CollectorPause(const CollectorPause&) = delete;
-  CollectorPause& operator=(const CollectorPause&) = delete;
-  ~CollectorPause() {
-    if (resume_) PyGC_Enable();
-  }
-
- private:
-  bool resume_;
-};
-
-}  // namespace
 
 Move::Move(py::handle object, const Request& request) : request_(request) {
   flatten(object, request, tree_);
@@ -44,7 +27,7 @@ Move::Move(py::handle object, const Request& request) : request_(request) {
 }
 
 Move::~Move() {
-  if (!flight_ || !request_.options.deferred) return;
+  if (!flight_ || flight_->has_landed()) return;
   const WithoutGil released;  // freeing device memory may call the driver
   flight_.reset();
 }

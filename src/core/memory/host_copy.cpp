@@ -3,6 +3,10 @@
 #include <ATen/ExpandUtils.h>
 #include <c10/core/InferenceMode.h>
 
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
 #include <algorithm>
 #include <cstring>
 #include <numeric>
@@ -14,12 +18,19 @@ namespace ferry::core {
 namespace {
 
 constexpr size_t kParallelBytes = size_t{2} << 20;  // below this, waking a thread costs more than it saves
+[[maybe_unused]] constexpr size_t kUncachedBytes = size_t{4} << 20;
 constexpr size_t kTaskBytes = size_t{256} << 10;
 
 void copy_each(std::span<const HostCopy> copies) {
   for (const HostCopy& copy : copies) {
     if (copy.bytes > 0) std::memcpy(copy.to, copy.from, copy.bytes);
   }
+}
+
+size_t total_bytes_of(std::span<const HostCopy> copies) {
+  size_t total = 0;
+  for (const HostCopy& copy : copies) total += copy.bytes;
+  return total;
 }
 
 at::Tensor host_elements(const void* memory, at::ScalarType dtype, int64_t count) {
@@ -57,9 +68,7 @@ at::Tensor in_memory_order(const at::Tensor& source) {
 }  // namespace
 
 void copy_on_host(std::span<const HostCopy> copies) {
-  size_t total = 0;
-  for (const HostCopy& copy : copies) total += copy.bytes;
-  if (total < kParallelBytes) return copy_each(copies);
+  if (total_bytes_of(copies) < kParallelBytes) return copy_each(copies);
 
   // Large copies are cut up, and runs of small ones make one task.
   std::vector<HostCopy> pieces;
@@ -80,6 +89,27 @@ void copy_on_host(std::span<const HostCopy> copies) {
   parallel_for(starts.size() - 1, [&](size_t task) {
     copy_each(std::span(pieces).subspan(starts[task], starts[task + 1] - starts[task]));
   });
+}
+
+void copy_for_another_process(std::span<const HostCopy> copies) {
+#ifdef __SSE2__
+  if (total_bytes_of(copies) < kUncachedBytes) return copy_each(copies);
+  for (const HostCopy& copy : copies) {
+    auto* to = static_cast<std::byte*>(copy.to);
+    const auto* from = static_cast<const std::byte*>(copy.from);
+    const size_t head = std::min(copy.bytes, -reinterpret_cast<uintptr_t>(to) % sizeof(__m128i));
+    size_t done = head;
+#pragma GCC unroll 4
+    for (; done + sizeof(__m128i) <= copy.bytes; done += sizeof(__m128i)) {
+      _mm_stream_si128(reinterpret_cast<__m128i*>(to + done),
+                       _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + done)));
+    }
+    copy_each({{{to, from, head}, {to + done, from + done, copy.bytes - done}}});
+  }
+  _mm_sfence();  // such stores are not ordered with the one that announces them
+#else
+  copy_each(copies);
+#endif
 }
 
 void convert_on_host(void* to, at::ScalarType to_dtype, const void* from, at::ScalarType from_dtype, int64_t count) {

@@ -15,6 +15,10 @@ struct HostCopy {
 
 void copy_on_host(std::span<const HostCopy> copies);
 
+// The same on one thread, for bytes that another process will read. If they are too many for the CPU's cache they are
+// written past it, which spares reading the old contents of each cache line first.
+void copy_for_another_process(std::span<const HostCopy> copies);
+
 // Copies `count` consecutive elements, casting as `Tensor.to` does.
 void convert_on_host(void* to, at::ScalarType to_dtype, const void* from, at::ScalarType from_dtype, int64_t count);
 

@@ -110,7 +110,7 @@ at::Tensor BatchWriter::stack(at::TensorList samples) {
       stacked.select(0, index).copy_(sample);
     }
   }
-  copy_on_host({copies.data(), copies.size()});
+  copy_for_another_process({copies.data(), copies.size()});
   return stacked;
 }
 
@@ -164,7 +164,7 @@ std::vector<BatchWriter::Range> BatchWriter::write_tensors(std::vector<Entry>& e
       view->offset = view->begin - begin;
     }
   }
-  copy_on_host(copies);
+  copy_for_another_process(copies);
   return ranges;
 }
 
@@ -196,7 +196,7 @@ std::string BatchWriter::finish(std::string_view structure) {
   const Range description = allocate(table.size() + structure.size());
   const std::array<HostCopy, 2> parts{{{address_of(description), table.data(), table.size()},
                                        {address_of(description) + table.size(), structure.data(), structure.size()}}};
-  copy_on_host(parts);
+  copy_for_another_process(parts);
 
   std::string ticket;
   append(ticket, &description);

@@ -12,7 +12,7 @@
 namespace ferry::core {
 namespace {
 
-constexpr size_t kSmallestLentRange = size_t{64} << 10;
+constexpr size_t kSmallestLentRange = size_t{16} << 10;
 // Linux allows a process 65,530 mappings by default. Past this many, kept batches are copied out of their segments.
 constexpr size_t kMostMappedSegments = 16384;
 constexpr std::chrono::milliseconds kSweepInterval{200};

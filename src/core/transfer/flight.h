@@ -25,6 +25,8 @@ class Flight {
   // Whether `land` will give the leaf a new tensor.
   bool replaces(size_t leaf) const { return results_[leaf].defined(); }
 
+  bool has_landed() const { return landed_; }
+
   // Whether every copy has ended.
   bool is_done();
 

@@ -1,0 +1,147 @@
+"""Shared memory and descriptors stay bounded, and no batch is overwritten."""
+
+import ctypes
+import itertools
+import multiprocessing
+import os
+import resource
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+from loader_support import (
+    LENT,
+    Filled,
+    descriptors,
+    filled_loader,
+    is_filled,
+    mapped_segments,
+    through_worker,
+    workers_shared_bytes,
+)
+from support import DEVICE, eventually
+from torch.utils.data import DataLoader, default_collate
+
+import torchferry as ferry
+
+MIB = 1 << 20
+
+
+def test_dropped_batches_share_a_few_segments():
+    batches = iter(filled_loader([MIB // 4] * 100))
+    for index, (_, values) in enumerate(itertools.islice(batches, 90)):
+        assert is_filled(values, index)
+    assert 0 < len(mapped_segments()) <= 6 and workers_shared_bytes() <= 8 * MIB
+
+
+def test_kept_batches_keep_their_values_and_hold_no_descriptor():
+    batches = iter(filled_loader([LENT] * 200, timeout=60))
+    (worker,) = multiprocessing.active_children()
+    kept = list(itertools.islice(batches, 20))
+    before = descriptors(), descriptors(worker.pid)
+    kept += itertools.islice(batches, 170)
+    assert descriptors() <= before[0] and descriptors(worker.pid) <= before[1] + 4
+    kept += batches
+    assert all(is_filled(values, index) for index, (_, values) in enumerate(kept))
+
+
+def test_keeping_the_labels_holds_no_segment():
+    labels = [label for label, _ in filled_loader([LENT] * 30)]
+    eventually(lambda: not mapped_segments())
+    assert torch.stack(labels).tolist() == list(range(30))
+
+
+def test_keeping_one_large_tensor_frees_the_rest_of_its_batch():
+    image, mask, depth = through_worker(lambda: [torch.ones(MIB), torch.ones(LENT), torch.ones(MIB)])
+    assert image.sum() == depth.sum() == MIB
+    del image
+    eventually(lambda: sum(mapped_segments()) < 5 * MIB)
+    del depth
+    eventually(lambda: sum(mapped_segments()) < MIB)
+    assert is_filled(mask, 1)
+
+
+def test_memory_returns_after_a_batch_a_thousand_times_as_large():
+    sizes = [LENT] * 3 + [1000 * LENT] + [LENT] * 40
+    batches = iter(filled_loader(sizes))
+    for index, (_, values) in enumerate(itertools.islice(batches, 40)):
+        assert len(values) == sizes[index] and is_filled(values, index)
+    assert workers_shared_bytes() < 4 * MIB
+    eventually(lambda: sum(mapped_segments()) < 4 * MIB)
+
+
+def test_what_the_collate_function_keeps_is_not_overwritten():
+    history = []
+
+    def with_history(samples):
+        history.append(default_collate(samples)[1])
+        return history[-1], history[len(history) // 2]
+
+    loader = DataLoader(Filled([LENT] * 60), 1, num_workers=1, collate_fn=ferry.collate(with_history))
+    for index, (newest, older) in enumerate(loader):
+        assert is_filled(newest, index) and is_filled(older, (index + 1) // 2)
+
+
+@pytest.mark.parametrize("rest_of_epoch", [20, 0])
+def test_a_forked_child_keeps_a_batch_that_its_parent_drops(rest_of_epoch):
+    batches = iter(filled_loader([LENT] * (2 + rest_of_epoch)))
+    next(batches)
+    _, values = next(batches)
+    wait, go_on = os.pipe()
+    if (child := os.fork()) == 0:
+        os.read(wait, 1)
+        os._exit(0 if set(values.tolist()) == {1} else 1)
+    del values
+    assert sum(1 for _ in batches) == rest_of_epoch
+    eventually(lambda: not mapped_segments())
+    os.write(go_on, b"x")
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_forked_child_that_drops_a_batch_leaves_its_parents_alone():
+    batches = iter(filled_loader([LENT] * 20))
+    next(batches)
+    _, values = next(batches)
+    if (child := os.fork()) == 0:
+        del values
+        os._exit(0)
+    os.waitpid(child, 0)
+    assert sum(1 for _ in batches) == 18 and is_filled(values, 1)
+
+
+@pytest.mark.parametrize("pin_memory", [False, True])
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_a_killed_worker_is_an_error_and_leaves_nothing(pin_memory):
+    files, kept = set(os.listdir("/dev/shm")), []
+    loader = DataLoader(Filled([LENT] * 1000), None, num_workers=1, pin_memory=pin_memory)
+    with pytest.raises(RuntimeError, match=r"DataLoader worker|Pin memory thread"):
+        for _, values in ferry.prefetch(loader, DEVICE):
+            kept.append(values)
+            if len(kept) == 3:
+                os.kill(multiprocessing.active_children()[0].pid, signal.SIGKILL)
+    assert all(is_filled(values, index) for index, values in enumerate(kept))
+    assert set(os.listdir("/dev/shm")) <= files
+
+
+def limit_address_space(_):
+    used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (used + 512 * MIB, -1))
+
+
+@pytest.mark.parametrize(("elements", "worker_init_fn"), [(1 << 42, None), (256 * MIB, limit_address_space)])
+def test_running_out_of_memory_is_an_error_and_the_next_batch_is_right(elements, worker_init_fn):
+    samples = [torch.zeros(1).expand(elements), torch.ones(LENT)]
+    batches = iter(DataLoader(samples, 1, num_workers=1, collate_fn=ferry.collate(), worker_init_fn=worker_init_fn))
+    with pytest.raises(torch.OutOfMemoryError, match=r"shared memory.*smaller batches"):
+        next(batches)
+    assert is_filled(next(batches), 1)
+
+
+@pytest.mark.filterwarnings("ignore:The loader cannot open")
+def test_a_worker_whose_descriptors_are_private_uses_torchs_way():
+    def make_private(_):
+        assert ctypes.CDLL(None).prctl(4, 0) == 0  # PR_SET_DUMPABLE, which a change of user also clears
+
+    ((_, values),) = filled_loader([LENT], worker_init_fn=make_private)
+    assert values.is_shared() and is_filled(values, 0)
