@@ -58,11 +58,11 @@ class PythonLoan {
     if (!loan_.slots.empty() && scheduler_->fork_guard.in_own_process()) give_back(/*run_ahead=*/false);
   }
 
-  py::list borrow(const std::vector<size_t>& units, bool in_pass, const py::type& type) {
+  py::list borrow(const std::vector<size_t>& units, bool in_forward, const py::type& type) {
     std::vector<at::Tensor> tensors;
     {
       const WithoutGil released;
-      tensors = scheduler_->lend(units, in_pass, loan_);
+      tensors = scheduler_->lend(units, in_forward, loan_);
     }
     py::list wrapped;
     for (const at::Tensor& tensor : tensors) {
@@ -123,7 +123,7 @@ void bind_offload(py::module_& module) {
       .def(py::init(&make_scheduler))
       .def("open", &WeightScheduler::open, without_gil)
       .def("close", &WeightScheduler::close, without_gil)
-      .def("end_pass", &WeightScheduler::end_pass, without_gil)
+      .def("end_forward", &WeightScheduler::end_forward, without_gil)
       .def("drain", &WeightScheduler::drain, without_gil)
       .def("invalidate", &WeightScheduler::invalidate, without_gil)
       .def("discard_before", &WeightScheduler::discard_before, without_gil)

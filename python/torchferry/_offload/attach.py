@@ -149,8 +149,8 @@ def _routes(model: nn.Module, inventory: Inventory, layout: Layout, plan: Plan) 
             device = devices[0]
         elif home is not None or not name:
             device = home.device if home else layout.main_device
-        is_whole_pass = not name or (id(module) not in plan.blocks and _holds_blocks(module, plan))
-        route = Route(device, plan.blocks.get(id(module), []), is_whole_pass, layout.is_mapped and not name)
+        is_whole_forward = not name or (id(module) not in plan.blocks and _holds_blocks(module, plan))
+        route = Route(device, plan.blocks.get(id(module), []), is_whole_forward, layout.is_mapped and not name)
         routes.append((module, route))
     return routes
 

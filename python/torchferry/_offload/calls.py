@@ -33,7 +33,7 @@ class Shared:
 class Route:
     device: torch.device | None  # of the inputs; None leaves them to the module's children
     units: list[int]
-    is_whole_pass: bool  # an outermost call shows the order of several blocks
+    is_whole_forward: bool  # an outermost call shows the order of several blocks
     returns_outputs: bool
 
 
@@ -88,11 +88,11 @@ class Forward:
                 output = self._run(args, kwargs, place=True)
                 if streamer is not None:
                     output = _C.map_leaves(output, _fetch_if_offloaded, ())
-            whole = self._route.is_whole_pass
+            whole = self._route.is_whole_forward
         finally:
             shared.running.active = False
             if streamer is not None:
-                streamer.scheduler.end_pass(whole)
+                streamer.scheduler.end_forward(whole)
         return output if origin is None else send_back(output, origin, shared.skip_keys)
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], place: bool) -> Any:

@@ -11,7 +11,7 @@ constexpr size_t kRememberedCalls = 8192;
 
 }  // namespace
 
-CallOrder::CallOrder(size_t units) : units_(units), history_(units), pass_start_(units) {
+CallOrder::CallOrder(size_t units) : units_(units), history_(units), forward_start_(units) {
   std::iota(history_.begin(), history_.end(), 0);
 }
 
@@ -23,13 +23,13 @@ void CallOrder::observe(size_t unit) {
   if (history_.size() >= units_ + 2 * kRememberedCalls) forget_oldest();
 }
 
-void CallOrder::end_pass() {
-  if (surprised_ && pass_start_ < history_.size()) cursor_ = pass_start_;
-  skip_pass();
+void CallOrder::end_forward() {
+  if (surprised_ && forward_start_ < history_.size()) cursor_ = forward_start_;
+  skip_forward();
 }
 
-void CallOrder::skip_pass() {
-  pass_start_ = history_.size();
+void CallOrder::skip_forward() {
+  forward_start_ = history_.size();
   surprised_ = false;
 }
 
@@ -53,7 +53,7 @@ void CallOrder::forget_oldest() {
   const auto oldest = history_.begin() + static_cast<std::ptrdiff_t>(units_);
   history_.erase(oldest, oldest + kRememberedCalls);
   const size_t first_kept = units_ + kRememberedCalls;
-  pass_start_ = std::max(pass_start_, first_kept) - kRememberedCalls;
+  forward_start_ = std::max(forward_start_, first_kept) - kRememberedCalls;
   cursor_ = cursor_ >= first_kept ? cursor_ - kRememberedCalls : best_precedent() + 1;
 }
 

@@ -14,9 +14,9 @@ class CallOrder {
 
   void observe(size_t unit);
   // A whole forward has ended. If it held a surprise, the next is expected to be like it.
-  void end_pass();
-  // What has been observed since the last pass is no whole forward.
-  void skip_pass();
+  void end_forward();
+  // What has been observed since the last forward is no whole forward.
+  void skip_forward();
 
   // The expected units, nearest first. Valid until the next call.
   std::span<const size_t> upcoming() const { return std::span(history_).subspan(cursor_); }
@@ -28,7 +28,7 @@ class CallOrder {
   const size_t units_;
   std::vector<size_t> history_;  // starts with each unit once, so that every unit has a precedent
   size_t cursor_ = 0;
-  size_t pass_start_;
+  size_t forward_start_;
   bool surprised_ = false;
 };
 

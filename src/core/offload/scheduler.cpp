@@ -65,7 +65,7 @@ std::vector<at::Tensor> WeightScheduler::copy_plainly(std::span<const size_t> un
   return tensors;
 }
 
-std::vector<at::Tensor> WeightScheduler::lend(std::span<const size_t> units, bool in_pass, WeightLoan& loan) {
+std::vector<at::Tensor> WeightScheduler::lend(std::span<const size_t> units, bool in_forward, WeightLoan& loan) {
   for (const size_t unit : units) TORCH_CHECK_INDEX(unit < store_->unit_count(), "There is no unit ", unit, ".");
   Lock held = lock();
   if (lane_ == nullptr) return copy_plainly(units);
@@ -80,7 +80,7 @@ std::vector<at::Tensor> WeightScheduler::lend(std::span<const size_t> units, boo
       slot->load->arrived.block(*loan.stream);
       lane_->record_stream(slot->memory->data_ptr(), *loan.stream);
     }
-    if (in_pass) {
+    if (in_forward) {
       for (const size_t unit : units) order_.observe(unit);
       load_ahead();
     }
@@ -125,7 +125,7 @@ bool WeightScheduler::try_borrow(std::span<const size_t> units, bool may_overflo
 
 // False, with the loan released, if a load has to be tried again.
 bool WeightScheduler::await_loads(Lock& lock, WeightLoan& loan) {
-  const uint64_t pass = pass_;
+  const uint64_t forward = forward_;
   lock.unlock();
   for (const SlotTable::Slot& slot : loan.slots) loader_->wait_for(*slot->load);
   lock.lock();
@@ -133,7 +133,7 @@ bool WeightScheduler::await_loads(Lock& lock, WeightLoan& loan) {
     if (!slot->load->error) continue;
     SlotTable::invalidate(*slot);
     // The slot forgets the error, which may come to refer to the caller's objects where no collector can see it.
-    if (slot->pass >= pass) {
+    if (slot->forward >= forward) {
       std::rethrow_exception(slot->borrowers == 1 ? std::exchange(slot->load->error, nullptr) : slot->load->error);
     }
     release(loan);
@@ -173,19 +173,19 @@ void WeightScheduler::give_back(WeightLoan loan, bool run_ahead) {
   if (run_ahead) load_ahead();
 }
 
-void WeightScheduler::end_pass(bool whole) {
+void WeightScheduler::end_forward(bool whole) {
   const Lock held = lock();
   if (whole) {
-    order_.end_pass();
+    order_.end_forward();
     if (table_ && !lane_->is_capturing()) load_ahead();
   } else {
-    order_.skip_pass();
+    order_.skip_forward();
   }
-  ++pass_;
+  ++forward_;
 }
 
 void WeightScheduler::start_load(WeightSlot& slot) {
-  slot.pass = pass_;
+  slot.forward = forward_;
   try {
     loader_->submit(slot.load);
   } catch (...) {

@@ -24,14 +24,14 @@ class WeightScheduler {
 
   // The weights of `units` in turn, ordered on the caller's stream and valid for as long as they are referenced. The
   // host waits only for staging and for other threads' loans. If this thread's own loans leave no room, the weights
-  // get memory beside the slots. Unless `in_pass`, the call teaches nothing and starts no other load.
-  std::vector<at::Tensor> lend(std::span<const size_t> units, bool in_pass, WeightLoan& loan);
+  // get memory beside the slots. Unless `in_forward`, the call teaches nothing and starts no other load.
+  std::vector<at::Tensor> lend(std::span<const size_t> units, bool in_forward, WeightLoan& loan);
   // Lets the slots be refilled after the work that the loan's stream has queued. Drop the tensors first: see Note
   // [Escaped weights].
   void give_back(WeightLoan loan, bool run_ahead);
   // Ends an outermost call. If it was a `whole` forward, the next is loaded ahead. A load that ran ahead and failed is
-  // reported to the call that needs it if that is in the same pass, and tried again otherwise.
-  void end_pass(bool whole);
+  // reported to the call that needs it if that is in the same forward, and tried again otherwise.
+  void end_forward(bool whole);
 
   at::Tensor read(size_t unit, size_t weight);
   // Replaces a weight with a CPU tensor. The host waits for the loads in flight.
@@ -68,7 +68,7 @@ class WeightScheduler {
   std::condition_variable released_;
   std::optional<SlotTable> table_;
   CallOrder order_;
-  uint64_t pass_ = 0;
+  uint64_t forward_ = 0;
   std::vector<std::thread::id> borrowers_;  // one for each open loan
   std::vector<WeightLoan> overdue_;         // given back, but there was no memory for their escaped weights
 };

@@ -41,7 +41,7 @@ class OffloadScheduler : public testing::TestWithParam<WeightsFrom> {
 
   bool reads_right(size_t unit) {
     WeightLoan loan;
-    std::vector<at::Tensor> weights = scheduler->lend({&unit, 1}, /*in_pass=*/true, loan);
+    std::vector<at::Tensor> weights = scheduler->lend({&unit, 1}, /*in_forward=*/true, loan);
     for (at::Tensor& weight : weights) weight = weight.clone();
     scheduler->give_back(std::move(loan), /*run_ahead=*/true);
     return weights.at(0).cpu().equal(values_of(unit, 0)) && weights.at(1).cpu().equal(values_of(unit, 1));
@@ -58,7 +58,7 @@ TEST_P(OffloadScheduler, ThreadsOnTheirOwnStreamsReadTheRightWeightsInAnyOrder) 
     int wrong = 0;
     for (int call = 1; call <= 120; ++call) {
       wrong += reads_right(seed == 0 ? call % kUnits : random() % kUnits) ? 0 : 1;
-      if (call % kUnits == 0) scheduler->end_pass(/*whole=*/true);
+      if (call % kUnits == 0) scheduler->end_forward(/*whole=*/true);
     }
     return wrong;
   };
@@ -70,7 +70,7 @@ TEST_P(OffloadScheduler, ThreadsOnTheirOwnStreamsReadTheRightWeightsInAnyOrder) 
 TEST_P(OffloadScheduler, AViewOutlivesItsLoanAndTheScheduler) {
   const size_t unit = 2;
   WeightLoan loan;
-  const at::Tensor view = scheduler->lend({&unit, 1}, /*in_pass=*/true, loan).at(1).narrow(0, 5, 10);
+  const at::Tensor view = scheduler->lend({&unit, 1}, /*in_forward=*/true, loan).at(1).narrow(0, 5, 10);
   scheduler->give_back(std::move(loan), /*run_ahead=*/true);
   for (size_t other = 0; other < kUnits; ++other) EXPECT_TRUE(reads_right(other));
   scheduler.reset();

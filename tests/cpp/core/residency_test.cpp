@@ -46,22 +46,22 @@ TEST(OffloadPlan, StaysInBudgetAndHoldsEveryStreamedBlock) {
   }
 }
 
-// How many calls of the pass were not expected.
-int surprises_in(CallOrder& order, const std::vector<size_t>& pass) {
+// How many calls of the forward were not expected.
+int surprises_in(CallOrder& order, const std::vector<size_t>& forward) {
   int surprises = 0;
-  for (const size_t unit : pass) {
+  for (const size_t unit : forward) {
     surprises += order.upcoming().front() != unit ? 1 : 0;
     order.observe(unit);
   }
-  order.end_pass();
+  order.end_forward();
   return surprises;
 }
 
 TEST(OffloadOrder, LearnsRepeatsAndLoopsInOnePassAndKeepsThem) {
   CallOrder order(6);
-  const std::vector<size_t> pass{3, 1, 2, 1, 2, 1, 2, 0, 0, 3};
-  EXPECT_GT(surprises_in(order, pass), 0);
-  for (int round = 0; round < 5000; ++round) ASSERT_EQ(surprises_in(order, pass), 0) << round;
+  const std::vector<size_t> forward{3, 1, 2, 1, 2, 1, 2, 0, 0, 3};
+  EXPECT_GT(surprises_in(order, forward), 0);
+  for (int round = 0; round < 5000; ++round) ASSERT_EQ(surprises_in(order, forward), 0) << round;
 }
 
 TEST(OffloadOrder, ExpectsADecoderToRepeatAfterItsEncoder) {
