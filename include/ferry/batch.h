@@ -1,78 +1,41 @@
 // What a batch is in C++: a copyable value in which tensors can be found.
 #pragma once
 
-#include <ATen/core/Tensor.h>
-#include <ATen/core/ivalue.h>
+#include <ferry/detail/inspect.h>
 
-#include <ranges>
 #include <string_view>
-#include <tuple>
-#include <type_traits>
+#include <variant>
 
 namespace ferry {
 
-namespace detail {
-
-template <class T>
-inline constexpr bool kIsView = std::ranges::view<T>;
-template <class T>
-inline constexpr bool kIsView<c10::ArrayRef<T>> = true;
-
-template <class T>
-inline constexpr bool kHoldsReferences = false;
-template <class... Items>
-inline constexpr bool kHoldsReferences<std::tuple<Items...>> = (std::is_reference_v<Items> || ...);
-template <class First, class Second>
-inline constexpr bool kHoldsReferences<std::pair<First, Second>> = kHoldsReferences<std::tuple<First, Second>>;
-
-}  // namespace detail
-
-// Is shown the parts of a batch. It enters tensors, c10::IValues, optionals, pairs, tuples, standard containers,
-// anything with members `data` and `target` like torch::data::Example, and any type for which there is a function
+// Visits the tensors of a batch. To have it enter a type of your own, define in that type's namespace
 //   void ferry_parts(MyBatch& batch, ferry::Parts& parts) { parts("image", batch.image); parts(batch.boxes); }
-// in its namespace. All else stays as it is.
+// A type whose tensors it cannot reach does not compile, and one that it cannot see into gets a warning.
 class Parts {
  public:
   template <class T>
   void operator()(T& part) {
-    static_assert(!std::is_same_v<T, const at::Tensor> && !std::is_same_v<T, const c10::IValue>,
-                  "A const tensor cannot be replaced by its moved one. Drop the const.");
-    static_assert(!detail::kHoldsReferences<T>, "A copy of references is no new batch. Use std::make_tuple.");
-    if constexpr (requires { ferry_parts(part, *this); }) {
+    using enum detail::Flaw;
+    constexpr detail::Flaw flaw = detail::flaw<T>();
+    static_assert(flaw != Const, "A const tensor cannot be replaced. Drop the const, or use a vector for a set.");
+    static_assert(flaw != Shared,
+                  "A copy of this type shares its tensors with the original. Use a std::vector for a view, "
+                  "std::make_tuple for references, an IValue for a c10::List or c10::Dict, and a module's own `to`.");
+    static_assert(flaw != Unlisted,
+                  "ferry cannot reach every tensor in this type. Define ferry_parts for it, and hold tensors by "
+                  "value and not through a pointer. Move a module with its own `to`.");
+    if constexpr (flaw == Opaque) {
+      TORCH_WARN_ONCE("ferry cannot see into ", c10::demangle_type<T>(), ", so a tensor there may not be moved. ",
+                      "Define ferry_parts for this type, with an empty body if it holds no tensors.");
+    }
+    if constexpr (detail::Described<T>) {
       ferry_parts(part, *this);
-    } else if constexpr (std::is_same_v<T, at::Tensor> || std::is_same_v<T, c10::IValue>) {
-      add(part);
-    } else if constexpr (
-        requires {
-          c10::IValue(part).toList();
-          typename T::iterator;
-          part.elementType();
-        } ||
-        requires {
-          part.keyType();
-          part.valueType();
-        }) {
-      static_assert(!sizeof(T), "Copies of a c10::List or c10::Dict share their items. Wrap it in a c10::IValue.");
-    } else if constexpr (requires {
-                           part.has_value();
-                           part.value();
-                           part.reset();
-                         }) {
-      if (part.has_value()) (*this)(part.value());
-    } else if constexpr (requires { part.data.defined(); } || requires { part.target; }) {
-      (*this)("data", part.data);
-      if constexpr (requires { part.target; }) (*this)("target", part.target);
-    } else if constexpr (requires { typename T::mapped_type; }) {
-      for (auto& [key, value] : part) add_entry(key, value);
-    } else if constexpr (std::ranges::forward_range<T>) {
-      add_elements(part);
-    } else if constexpr (requires { std::tuple_size<T>::value; }) {
-      int64_t index = 0;
-      std::apply([&](auto&... items) { (add_element(index++, items), ...); }, part);
+    } else if constexpr (detail::holds<T>() != detail::Holds::Nothing && (flaw == None || flaw == Opaque)) {
+      add_items(part);
     }
   }
 
-  // A part under a key, which `skip_keys` and `dtype_by_key` can name.
+  // Visits a part under a key, which `skip_keys` and `dtype_by_key` can name.
   template <class T>
   void operator()(std::string_view key, T& part) {
     if (!enter(key)) return;
@@ -91,6 +54,29 @@ class Parts {
   virtual void leave() = 0;
 
   template <class T>
+  void add_items(T& part) {
+    [[maybe_unused]] int64_t index = 0;
+    if constexpr (detail::Value<T>) {
+      add(part);
+    } else if constexpr (detail::Optional<T>) {
+      if (part.has_value()) (*this)(part.value());
+    } else if constexpr (detail::Variant<T>) {
+      std::visit([this](auto& item) { (*this)(item); }, part);
+    } else if constexpr (detail::Example<T>) {
+      (*this)("data", part.data);
+      if constexpr (requires { sizeof(part.target); }) (*this)("target", part.target);
+    } else if constexpr (detail::Map<T>) {
+      for (auto& [key, value] : part) add_entry(key, value);
+    } else if constexpr (requires { part.begin()->key(), part.begin()->pair(); }) {  // torch::OrderedDict
+      for (auto& entry : part) add_entry(entry.key(), entry.value());
+    } else if constexpr (std::ranges::forward_range<T>) {
+      for (auto&& element : part) add_element(index++, element);
+    } else if constexpr (detail::Tuple<T>) {
+      std::apply([&](auto&... items) { (add_element(index++, items), ...); }, part);
+    }
+  }
+
+  template <class T>
   void add_element(int64_t index, T& part) {
     enter(index);
     (*this)(part);
@@ -105,17 +91,6 @@ class Parts {
       add_element(static_cast<int64_t>(key), part);
     } else {
       (*this)(part);
-    }
-  }
-
-  template <class Range>
-  void add_elements(Range& range) {
-    using Element = std::ranges::range_value_t<Range>;
-    if constexpr (std::is_class_v<Element> && !std::is_same_v<Element, Range>) {
-      static_assert(!detail::kIsView<Range>,
-                    "A view does not own its items, so its copy is no new batch. Use a std::vector.");
-      int64_t index = 0;
-      for (auto& element : range) add_element(index++, element);
     }
   }
 };

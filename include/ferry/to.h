@@ -10,14 +10,15 @@ namespace ferry {
 
 namespace detail {
 
-// A span or an ArrayRef is moved into a vector, a std::tie into a tuple, and a c10::List or c10::Dict as an IValue.
+// A copy of `batch` that owns its items: a vector for a view, a tuple for a std::tie, an IValue for a c10::List or
+// Dict.
 template <class Batch>
 auto owned(const Batch& batch) {
-  if constexpr (kIsView<Batch>) {
+  if constexpr (View<Batch>) {
     return std::vector<std::ranges::range_value_t<Batch>>(batch.begin(), batch.end());
-  } else if constexpr (kHoldsReferences<Batch>) {
+  } else if constexpr (Tied<Batch>) {
     return std::apply([](const auto&... items) { return std::make_tuple(items...); }, batch);
-  } else if constexpr (requires { batch.elementType(); } || requires { batch.keyType(); }) {
+  } else if constexpr (SharedContainer<Batch>) {
     return c10::IValue(batch);
   } else {
     return batch;
@@ -30,7 +31,7 @@ using Owned = decltype(owned(std::declval<const Batch&>()));
 }  // namespace detail
 
 // Returns a copy of `batch` with every tensor on `device`: final on the host, or ordered on the caller's current
-// stream. A download waits, once for as much as fits in staging. For an upload, see Options::non_blocking.
+// stream. A download waits once, or more often if it is larger than staging. For an upload, see Options::non_blocking.
 template <class Batch>
 detail::Owned<Batch> to(const Batch& batch, c10::Device device, const Options& options = {}) {
   detail::MoveOf move(detail::owned(batch));
@@ -43,7 +44,7 @@ struct TimeoutError : std::runtime_error {
   TimeoutError() : std::runtime_error("The transfer did not finish in time.") {}
 };
 
-// A move that is under way, for one thread at a time. Dropping it unfinished is safe.
+// A move that is under way. Only one thread at a time may use it. Dropping it unfinished is safe.
 template <class Batch>
 class Transfer {
  public:
@@ -51,13 +52,13 @@ class Transfer {
 
   bool done() { return move_->is_done(); }
 
-  // The batch, final on the host or ordered on the caller's current stream. Only a download waits.
+  // Returns the batch, final on the host or ordered on the caller's current stream. Only a download waits.
   Batch result() {
     move_->finish();
     return move_->batch;
   }
 
-  // Throws TimeoutError if that would take longer than `timeout`.
+  // The same, but throws TimeoutError if the wait would take longer than `timeout`.
   Batch result(std::chrono::duration<double> timeout) {
     using Clock = std::chrono::steady_clock;
     const auto bounded = std::min<std::chrono::duration<double>>(timeout, std::chrono::years(10));
@@ -69,8 +70,8 @@ class Transfer {
   std::unique_ptr<detail::MoveOf<Batch>> move_;
 };
 
-// Starts moving `batch`, and the host does not wait for the device. What moves has the values of this moment, in stream
-// order, whatever is done to the sources next.
+// Starts moving `batch` without waiting for the device. The result has the values that the sources have after the work
+// that the caller has queued so far, so the sources may be overwritten on return.
 template <class Batch>
 Transfer<detail::Owned<Batch>> to_async(const Batch& batch, c10::Device device, const Options& options = {}) {
   auto move = std::make_unique<detail::MoveOf<detail::Owned<Batch>>>(detail::owned(batch));

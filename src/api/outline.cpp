@@ -62,6 +62,10 @@ size_t Outline::node_for(const c10::IValue& value) {
   const bool is_container = value.isTuple() || value.isList() || value.isGenericDict() ||
                             (value.isObject() && !value.isCustomClass() && !value.isModule());
   if (!is_container) {
+    if (value.isObject() || value.isFuture()) {
+      TORCH_WARN_ONCE("ferry does not enter the module, custom class or future at ", path_to(here_),
+                      ". Move its tensors yourself, or name its key in skip_keys.");
+    }
     const bool is_tensor = value.isTensor() && value.toTensor().defined();
     nodes_.push_back({.original = value, .leaf = is_tensor ? leaf_for(value.toTensor()) : kNone});
     return nodes_.size() - 1;
@@ -92,24 +96,20 @@ Outline::Node Outline::take_apart(const c10::IValue& value) {
   if (value.isTuple()) {
     const c10::ivalue::Tuple& tuple = value.toTupleRef();
     const auto type = tuple.type();
-    node.kind = Node::Kind::Tuple;
-    if (type->schema()) node.blank = c10::ivalue::Tuple::createNamed(std::vector<c10::IValue>(), type);
+    node.blank = c10::ivalue::Tuple::createNamed(std::vector<c10::IValue>(), type);
     for (size_t index = 0; index < tuple.size(); ++index) {
       add_child(node, type->schema() ? c10::IValue(type->schema()->arguments()[index].name()) : c10::IValue(),
                 tuple.elements()[index]);
     }
   } else if (value.isList()) {
-    node.kind = Node::Kind::List;
     node.blank = c10::impl::GenericList(value.toList().elementType());
     for (const c10::IValue& item : value.toListRef()) add_child(node, {}, item);
   } else if (value.isGenericDict()) {
     const c10::impl::GenericDict dict = value.toGenericDict();
-    node.kind = Node::Kind::Dict;
     node.blank = c10::impl::GenericDict(dict.keyType(), dict.valueType());
     for (const auto& entry : dict) add_child(node, node.keys.emplace_back(entry.key()), entry.value());
   } else {
     const c10::ivalue::Object& object = value.toObjectRef();
-    node.kind = Node::Kind::Object;
     node.blank = object.copy();
     for (size_t slot = 0; slot < object.slots().size(); ++slot) {
       node.blank.toObject()->setSlot(slot, {});
@@ -120,14 +120,14 @@ Outline::Node Outline::take_apart(const c10::IValue& value) {
 }
 
 c10::IValue Outline::put_together(const Node& node, std::vector<c10::IValue> items) {
-  if (node.kind == Node::Kind::Tuple) {
-    return node.blank.isNone() ? c10::ivalue::Tuple::create(std::move(items))
-                               : c10::ivalue::Tuple::createNamed(std::move(items), node.blank.toTupleRef().type());
+  if (node.blank.isTuple()) {
+    const auto type = node.blank.toTupleRef().type();
+    return c10::ivalue::Tuple::createNamed(std::move(items), type->schema() ? type : nullptr);
   }
   for (size_t index = 0; index < items.size(); ++index) {
-    if (node.kind == Node::Kind::List) {
+    if (node.blank.isList()) {
       node.blank.toList().push_back(std::move(items[index]));
-    } else if (node.kind == Node::Kind::Dict) {
+    } else if (node.blank.isGenericDict()) {
       node.blank.toGenericDict().insert(node.keys[index], std::move(items[index]));
     } else {
       node.blank.toObject()->setSlot(index, std::move(items[index]));
@@ -156,7 +156,7 @@ void Outline::fill(std::span<const at::Tensor> results, bool copy_containers) {
   }
   for (Node& node : nodes_) {
     if (node.leaf != kNone && node.replaced) node.original = results[node.leaf];
-    if (node.kind == Node::Kind::Other || !(node.replaced || copy_containers)) continue;
+    if (node.blank.isNone() || !(node.replaced || copy_containers)) continue;
     std::vector<c10::IValue> items;
     items.reserve(node.children.size());
     for (const size_t child : node.children) items.push_back(nodes_[child].original);

@@ -16,17 +16,18 @@ class Outline final : public Parts {
   explicit Outline(Options options);
 
   std::span<const core::Leaf> leaves() const { return leaves_; }
-  // Such as batch['targets'][3]
+  // Where a leaf is, such as batch['targets'][3]
   std::string path_of(size_t leaf) const { return path_to(places_[leaf]); }
 
-  // Lets go of the sources that `is_replaced` names, so that a pending transfer does not keep them alive.
+  // Drops the source of each leaf that `is_replaced`, so that a pending transfer does not keep them alive.
   void release(c10::function_ref<bool(size_t)> is_replaced);
-  // Writes each defined result into the batch. With `copy_containers`, lists, dicts and objects are new in any case.
+  // Writes each defined result into the batch. `copy_containers` also rebuilds IValues in which nothing moved.
   void fill(std::span<const at::Tensor> results, bool copy_containers);
 
  private:
   static constexpr size_t kNone = std::numeric_limits<size_t>::max();
 
+  // One key or index on the way from the batch to a part.
   struct Step {
     size_t parent;
     std::string key;
@@ -41,8 +42,7 @@ class Outline final : public Parts {
     size_t leaf = kNone;
     std::vector<c10::IValue> keys{};
     std::vector<size_t> children{};
-    enum class Kind { Other, Tuple, List, Dict, Object } kind = Kind::Other;
-    c10::IValue blank{};  // an empty container of the same type
+    c10::IValue blank{};  // an empty container of the same type, or None for any other value
     bool replaced = false;
   };
 
@@ -66,9 +66,10 @@ class Outline final : public Parts {
 
   std::deque<at::Tensor> tensors_;
   std::vector<core::Leaf> leaves_;
-  std::vector<size_t> places_;  // a step for each leaf
+  std::vector<size_t> places_;  // the last step to each leaf
   std::vector<Node> nodes_;
-  std::map<std::pair<const void*, at::ScalarType>, size_t> seen_;  // a leaf, a node, or kNone while it is entered
+  // The leaf or node for each address and cast. A container has kNone while it is being entered.
+  std::map<std::pair<const void*, at::ScalarType>, size_t> seen_;
   std::vector<std::pair<at::Tensor*, size_t>> tensor_slots_;
   std::vector<std::pair<c10::IValue*, size_t>> value_slots_;
 };

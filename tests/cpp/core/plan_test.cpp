@@ -57,10 +57,28 @@ TEST(Plan, LeavesWhatItDoesNotUnderstandToTensorTo) {
   EXPECT_TRUE(plan.sources.empty());
 }
 
-TEST(Plan, DoesNotAskTheTerrainAgainAfterALeafThatIsInPlace) {
+// A graph may neither wait nor read staging, which is refilled before the graph is replayed.
+TEST(Plan, LeavesEachCopyToTensorToDuringGraphCapture) {
+  const auto capturing = [](c10::Device) { return DeviceCaps::Access::Capturing; };
+  const auto is_pinned = [](const at::Tensor&) { return false; };
+  const DeviceCaps caps{capturing, is_pinned, kTestBlockBytes};
+  const at::Tensor small = at::empty({4});
+  const at::Tensor large = at::empty({5000});
+  const Plan upload = make_plan(std::vector<Leaf>{{&small}, {&large}}, at::kMeta, {}, caps);
+  EXPECT_EQ(upload.non_blocking.size(), 2U);
+  EXPECT_TRUE(upload.plain.empty() && upload.sources.empty());
+
+  // A download must be final on return, so it stays a blocking copy, which torch refuses to capture.
+  const at::Tensor resident = at::empty({4}, at::kMeta);
+  const Plan download = make_plan(std::vector<Leaf>{{&resident}}, at::kCPU, {}, caps);
+  EXPECT_EQ(download.plain.size(), 1U);
+  EXPECT_TRUE(download.non_blocking.empty() && download.sources.empty());
+}
+
+TEST(Plan, DoesNotAskForAccessAgainAfterALeafThatIsInPlace) {
   const at::Tensor moving = at::empty({4});
-  const at::Tensor pinned_direct = at::empty({4}, at::kMeta);
-  const std::vector<Leaf> leaves{{&moving}, {&pinned_direct}, {&moving}, {&pinned_direct}, {&moving}};
+  const at::Tensor in_place = at::empty({4}, at::kMeta);
+  const std::vector<Leaf> leaves{{&moving}, {&in_place}, {&moving}, {&in_place}, {&moving}};
   int questions = 0;
   const auto access = [&questions](c10::Device) {
     ++questions;
