@@ -1,34 +1,27 @@
-"""The walk that torch.compile traces: built-in containers, with one `Tensor.to` for each tensor."""
+"""The walk that torch.compile traces: built-in containers, with one `Tensor.to` per tensor."""
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import torch
 
 from torchferry import _C
 from torchferry._arguments import Device, DType, SkipKeys, key_tuple
+from torchferry._private_torch import graph_break, has_attributes
 
 T = TypeVar("T")
 
 MAX_DEPTH = 200
-LEAVES = (
-    type(None),
-    int,
-    float,
-    complex,
-    str,
-    bytes,
-    range,
-    slice,
-    set,
-    frozenset,
-    torch.dtype,
-    torch.device,
-    torch.Size,
-)
+_PYTHON_LEAVES = (type(None), int, float, complex, str, bytes, range, slice, set, frozenset)
+_LEAVES = (*_PYTHON_LEAVES, torch.dtype, torch.device, torch.Size)
 
 registered: dict[type, tuple[Callable[..., Any], Callable[..., Any]]] = {}
+
+
+def _is_named_tuple(cls: Any) -> bool:
+    """A named tuple with a method `to` does not count, because that method moves it."""
+    return issubclass(cls, tuple) and hasattr(cls, "_fields") and ("to" in cls._fields or not hasattr(cls, "to"))
 
 
 class _Walk:
@@ -41,14 +34,14 @@ class _Walk:
         self.non_blocking = bool(non_blocking) and self.device.type in ("cuda", "xpu")
         self.skip = skip
         self.seen: list[tuple[Any, torch.dtype | None, Any]] = []
-        self.replaced = 0  # the compiler cannot trace `is` between two containers, so changes are counted
-        self.gave_up = False
+        self.replaced = 0  # the compiler cannot trace `is` between two containers, so moved tensors are counted
+        self.gave_up = False  # on meeting an object that only the C++ walk can rebuild
 
     def move(self, obj: Any, dtype: torch.dtype | None, depth: int) -> Any:
-        if isinstance(obj, LEAVES) or self.gave_up:
+        if isinstance(obj, _LEAVES) or self.gave_up:
             return obj
         if not isinstance(obj, torch.Tensor):
-            return self.move_once(obj, dtype, depth)
+            return self.move_by_class(obj, dtype, depth)
         moved = self.move_tensor(obj, dtype if obj.is_floating_point() else None, depth)
         if moved is not obj:
             self.replaced += 1
@@ -58,46 +51,47 @@ class _Walk:
         for original, its_dtype, moved in self.seen:
             if original is tensor and its_dtype == dtype:
                 return moved
-        moved = self.move_once(tensor, dtype, depth)
+        moved = self.move_by_class(tensor, dtype, depth)
         self.seen.append((tensor, dtype, moved))
         return moved
 
-    def move_once(self, obj: Any, dtype: torch.dtype | None, depth: int) -> Any:
+    def move_by_class(self, obj: Any, dtype: torch.dtype | None, depth: int) -> Any:
         cls = type(obj)
         if cls in registered:
             flatten, unflatten = registered[cls]
             children, context = flatten(obj)
-            values = self.move_all([(None, child) for child in children], False, dtype, depth)
+            values = self.move_items(None, children, dtype, depth)
             return obj if values is None else unflatten(values, context)
         if isinstance(obj, torch.Tensor):
             return obj.to(self.device, dtype=dtype, non_blocking=self.non_blocking)
         if cls in (list, tuple):  # not a deque, whose maxlen the compiler loses
-            values = self.move_all([(None, item) for item in obj], False, dtype, depth)
+            values = self.move_items(None, obj, dtype, depth)
             return obj if values is None else cls(values)
-        if cls in (dict, OrderedDict, defaultdict):
-            values = self.move_all(list(obj.items()), True, dtype, depth)
+        if cls in (dict, defaultdict) or (cls is OrderedDict and not has_attributes(obj)):
+            values = self.move_items(list(obj), obj.values(), dtype, depth)
             if values is None:
                 return obj
             moved: Any = defaultdict(obj.default_factory) if cls is defaultdict else cls()
             for key, value in zip(obj, values):  # noqa: B905
                 moved[key] = value
             return moved
-        if isinstance(obj, tuple) and hasattr(cls, "_fields") and ("to" in cls._fields or not hasattr(cls, "to")):
-            values = self.move_all(list(zip(cls._fields, obj)), True, dtype, depth)  # noqa: B905
-            return obj if values is None else cls(*values)
+        if _is_named_tuple(cls) and not (cls.__dictoffset__ and has_attributes(obj)):
+            values = self.move_items(cls._fields, obj, dtype, depth)
+            return obj if values is None else cls._make(values)
         self.gave_up = True
         return obj
 
-    def move_all(self, entries: list[Any], keyed: bool, dtype: torch.dtype | None, depth: int) -> list[Any] | None:
-        """The moved values, or None if all are the originals."""
+    def move_items(self, keys: Any, items: Iterable[Any], dtype: torch.dtype | None, depth: int) -> list[Any] | None:
+        """Returns the moved items, or None if none has changed. `keys` is None for a sequence."""
         if depth >= MAX_DEPTH:
             self.gave_up = True
         values, replaced = [], self.replaced
-        for key, value in entries:
-            moved = value
-            if not (keyed and key in self.skip) and not isinstance(value, LEAVES):
-                moved = self.move(value, self.by_key.get(key, dtype) if keyed else dtype, depth + 1)
-            values.append(moved)
+        for index, item in enumerate(items):
+            if keys is None:
+                item = self.move(item, dtype, depth + 1)
+            elif keys[index] not in self.skip:
+                item = self.move(item, self.by_key.get(keys[index], dtype), depth + 1)
+            values.append(item)
         return values if self.replaced > replaced else None
 
 
@@ -111,6 +105,5 @@ def traced_to(obj: T, device: Device, dtype: DType, non_blocking: bool | None, s
     moved: T = walk.move(obj, everywhere, 0)
     if not walk.gave_up:
         return moved
-    # Any other structure, and any error, is left to the engine at the price of a graph break.
-    torch._dynamo.graph_break()
+    graph_break()  # the C++ walk moves any other structure, and raises the error for a bad argument
     return _C.to(obj, device, dtype, non_blocking, skip_keys, packed)

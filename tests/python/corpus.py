@@ -83,6 +83,25 @@ def tuple_subclass(value):
     return sealed(pair, "__new__")
 
 
+def named_subclass(value):
+    class Noted(Named):
+        pass
+
+    named = Noted(value)
+    named.note = "kept"
+    return named
+
+
+def named_with_constructor(value):
+    class Labelled(collections.namedtuple("Fields", "x label")):
+        __slots__ = ()
+
+        def __new__(cls, x, label):
+            return super().__new__(cls, x, f"constructed {label}")
+
+    return Labelled(value, "once")
+
+
 def slotted_list(value):
     class Clip(list):
         __slots__ = ("__fps", "unset")
@@ -114,6 +133,12 @@ def reordered(value):
     return items
 
 
+def state_dict(value):
+    items = collections.OrderedDict(x=value)
+    items.note = "kept, as a state dict's _metadata must be"
+    return items
+
+
 def dataclass_with(**options):
     def make(value):
         @dataclasses.dataclass(**options)
@@ -129,6 +154,14 @@ def dataclass_with(**options):
 @dataclasses.dataclass
 class Failure(Exception):
     x: object
+
+
+def outline(obj):
+    """All that must survive a move, apart from the tensors."""
+    keys = list(obj) if isinstance(obj, collections.abc.Mapping) else None
+    size = len(obj) if isinstance(obj, collections.abc.Sized) else None
+    extras = [getattr(obj, name, None) for name in ("note", "_Clip__fps", "maxlen", "default_factory", "size", "label")]
+    return type(obj), keys, size, extras, hasattr(obj, "unset")
 
 
 def by_index(obj):
@@ -148,6 +181,8 @@ CONTAINERS = {
     "list": (lambda value: [value, None], by_index, "[0]", False),
     "tuple": (lambda value: (value,), by_index, "[0]", False),
     "named tuple": (Named, by_name, ".x", True),
+    "named tuple with attributes": (named_subclass, by_name, ".x", True),
+    "named tuple with a constructor": (named_with_constructor, by_name, ".x", True),
     "tuple subclass": (tuple_subclass, by_index, "[0]", False),
     "slotted list": (slotted_list, by_index, "[0]", False),
     "deque": (deque_subclass, by_index, "[0]", False),
@@ -155,6 +190,7 @@ CONTAINERS = {
     "read-only dict": (read_only_dict, by_key, "['x']", True),
     "attribute dict": (lambda value: AttributeDict(x=value), by_name, "['x']", True),
     "ordered dict": (reordered, by_key, "['x']", True),
+    "ordered dict with attributes": (state_dict, by_key, "['x']", True),
     "default dict": (lambda value: collections.defaultdict(list, x=value), by_key, "['x']", True),
     "counter": (lambda value: collections.Counter({"x": value}), by_key, "['x']", True),
     "user dict": (lambda value: collections.UserDict(x=value, data=1), by_key, "['x']", True),

@@ -3,7 +3,7 @@ import dataclasses
 
 import pytest
 import torch
-from corpus import Named
+from corpus import CONTAINERS, Named, outline
 from support import DEVICE, numbers
 
 import torchferry as ferry
@@ -35,6 +35,29 @@ def test_built_in_containers_trace_in_one_graph(backend):
     assert moved["raw"] is batch["raw"] and moved["named"].x.device == DEVICE
     rest = moved["rest"]
     assert type(rest) is collections.OrderedDict and rest["a"][0] is rest["b"][0] and rest["names"] is names
+
+
+@pytest.mark.parametrize(("wrap", "unwrap", "path", "keyed"), CONTAINERS.values(), ids=CONTAINERS)
+def test_each_container_comes_back_as_without_the_compiler(wrap, unwrap, path, keyed):
+    def move(batch):
+        return ferry.to(batch, DEVICE, dtype={"x": torch.half})
+
+    tensor = numbers()
+    batch = wrap(tensor)
+    before = outline(batch)
+    moved = torch.compile(move, backend="eager")(batch)
+    assert outline(moved) == outline(batch) == before and unwrap(batch) is tensor
+    assert (unwrap(moved).device, unwrap(moved).dtype) == (DEVICE, torch.half if keyed else torch.float)
+    assert torch.equal(unwrap(moved).cpu().float(), tensor)
+
+
+@pytest.mark.parametrize("cls", [collections.OrderedDict, type("Noted", (Named,), {})])
+def test_an_attribute_moves_although_code_was_compiled_for_a_container_without_it(cls):
+    move = torch.compile(lambda batch: ferry.to(batch, DEVICE), backend="eager")
+    batch = cls(x=numbers())
+    assert vars(move(batch)) == {}
+    batch.mask = numbers(3)
+    assert move(batch).mask.device == DEVICE and batch.mask.is_cpu
 
 
 def test_a_download_is_final_whatever_non_blocking_says():

@@ -1,11 +1,10 @@
 """One corpus of containers, crossed with every way to move and every option that depends on keys."""
 
-import collections.abc
 import re
 
 import pytest
 import torch
-from corpus import CONTAINERS
+from corpus import CONTAINERS, outline
 from support import DEVICE, numbers
 
 import torchferry as ferry
@@ -27,14 +26,6 @@ MOVERS = {
     "prefetch": lambda obj: next(iter(ferry.prefetch([obj], DEVICE))),
     "sink": through_sink,
 }
-
-
-def outline(obj):
-    """All that must survive a move, apart from the tensors."""
-    keys = list(obj) if isinstance(obj, collections.abc.Mapping) else None
-    size = len(obj) if isinstance(obj, collections.abc.Sized) else None
-    extras = [getattr(obj, name, None) for name in ("note", "_Clip__fps", "maxlen", "default_factory", "size", "label")]
-    return type(obj), keys, size, extras, hasattr(obj, "unset")
 
 
 @each_container
