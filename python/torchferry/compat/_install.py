@@ -20,8 +20,7 @@ class _Target:
     module: str
     name: str
     drop_in: Callable[..., Any]
-    versions: tuple[str, ...]
-    """The releases with which the drop-in has been compared."""
+    versions: tuple[str, ...]  # the releases with which the drop-in has been compared
 
     @property
     def package(self) -> str:
@@ -100,15 +99,8 @@ def install() -> None:
         replaced.update({(target.module, target.name): function for target, function in found})
 
 
-def _chose_drop_in(module: str) -> bool:
-    """Whether a module that was imported after `install` has its drop-in from torchferry, and not from a library."""
-    try:
-        return "from torchferry.compat import" in inspect.getsource(sys.modules[module])
-    except (OSError, TypeError):
-        return False
-
-
 def _original_for(module: str, target: _Target) -> object:
+    """Lightning's two packages each have a function of the same name, and a module gets that of its own package."""
     package = module.partition(".")[0].replace("pytorch_lightning", "lightning_fabric")
     candidates = {
         home.partition(".")[0]: function for (home, name), function in replaced.items() if name == target.name
@@ -122,11 +114,7 @@ def uninstall() -> None:
         installed = [target for target in _TARGETS if (target.module, target.name) in replaced]
         for module, namespace in _namespaces():
             for target in installed:
-                if namespace.get(target.name) is not target.drop_in:
-                    continue
-                if (module, target.name) in _before:
-                    namespace[target.name] = _before[module, target.name]
-                elif not _chose_drop_in(module):
-                    namespace[target.name] = _original_for(module, target)
+                if namespace.get(target.name) is target.drop_in:
+                    namespace[target.name] = _before.get((module, target.name)) or _original_for(module, target)
         _before.clear()
         replaced.clear()

@@ -51,8 +51,8 @@ def test_install_reaches_every_module_and_uninstall_undoes_it():
 
 @pytest.mark.parametrize("early", [True, False])
 @pytest.mark.parametrize("source", ["accelerate.utils", "torchferry.compat"])
-def test_a_users_module_gets_back_what_it_imported(tmp_path, monkeypatch, source, early):
-    imported = importlib.import_module(source).send_to_device
+def test_uninstall_leaves_a_drop_in_only_where_it_was_before_install(tmp_path, monkeypatch, source, early):
+    expected = importlib.import_module(source if early else "accelerate.utils").send_to_device
     (tmp_path / "users_module.py").write_text(f"from {source} import send_to_device\n")
     monkeypatch.syspath_prepend(tmp_path)
     if early:
@@ -62,7 +62,7 @@ def test_a_users_module_gets_back_what_it_imported(tmp_path, monkeypatch, source
     try:
         assert module.send_to_device is compat.send_to_device
         compat.uninstall()
-        assert module.send_to_device is imported
+        assert module.send_to_device is expected
     finally:
         del sys.modules["users_module"]
 
