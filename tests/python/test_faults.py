@@ -70,6 +70,8 @@ def test_a_failure_at_each_step_is_reported_and_survived(start, transfer, fault)
                 break
     finally:
         ferry.set_staging_limit(128 << 20)
+    takes_such_a_step = (start, fault) != ("sim:2", Fault.PINNED_ALLOCATION)  # nothing is staged between devices
+    assert (nth > 1) == takes_such_a_step
 
 
 def test_running_out_of_memory_names_the_leaf():

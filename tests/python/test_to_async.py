@@ -87,9 +87,23 @@ def test_many_threads_get_one_result():
 def test_each_stream_that_takes_the_result_is_ordered():
     batch = {**mixed(3), "image": mixed(3)["image"].to("sim:2")}
     transfer = ferry.to_async(batch, DEVICE)
-    for _ in range(2):
-        with torch.sim.stream(torch.sim.Stream(DEVICE)):
-            assert_holds(transfer.result(), 3, DEVICE)
+    first, second = torch.sim.Stream(DEVICE), torch.sim.Stream(DEVICE)
+    with torch.sim.stream(first), busy(DEVICE):
+        transfer.result()  # its last kernel is queued behind the busy one
+        with torch.sim.stream(second):
+            transfer.result()
+        assert not second.query()
+    with torch.sim.stream(second):
+        assert_holds(transfer.result(), 3, DEVICE)
+
+
+def test_the_first_stream_that_takes_the_result_waits_for_copies_on_the_callers_stream():
+    resident, taker = numbers().to("sim:2"), torch.sim.Stream(DEVICE)
+    with busy(DEVICE):
+        transfer = ferry.to_async(resident, DEVICE)
+        with torch.sim.stream(taker):
+            transfer.result()
+        assert not taker.query()
 
 
 def test_results_have_the_mode_of_the_call():
