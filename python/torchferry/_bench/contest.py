@@ -37,7 +37,7 @@ class Contest:
 
 
 def pinned_copy(machine: Machine, nbytes: int, direction: str) -> Contender:
-    """The limit: the same bytes in one copy, between buffers that exist already."""
+    """The fastest that a transfer can be: the same bytes in one copy, between buffers that exist already."""
     host = torch.randint(256, (nbytes,), dtype=torch.uint8).pin_memory()
     resident = host.to(machine.device)
     to, source = (resident, host) if direction == "up" else (host, resident)
@@ -48,17 +48,11 @@ def hold(contest: Contest, machine: Machine, *, seconds: float, fewest_rounds: i
     for contender in contest.contenders:
         _check(contender, contest, machine)
     running = [contender for contender in contest.contenders if contender.values != "failed"]
-
-    rounds = 0
     with machine.timing():
-        deadline = time.perf_counter() + seconds
-        while rounds < fewest_rounds or time.perf_counter() < deadline:
-            for turn in range(len(running)):
-                _sample(running[(rounds + turn) % len(running)], machine)
-            rounds += 1
+        rounds = time_in_turns(running, machine, seconds=seconds, fewest_rounds=fewest_rounds)
         for contender in running:
             contender.calls = _count_calls(contender, machine)
-    if machine.kind != "stand-in":  # there, whatever was loaded ahead during the timing is garbage
+    if machine.kind != "stand-in":  # a stand-in skips copies while timing, so prefetched data is garbage
         for contender in running:
             if contender.values == "right":
                 _check(contender, contest, machine)
@@ -71,6 +65,16 @@ def hold(contest: Contest, machine: Machine, *, seconds: float, fewest_rounds: i
         "rounds": rounds,
         "rows": _rows(contest.contenders, machine),
     }
+
+
+def time_in_turns(contenders: list[Contender], machine: Machine, *, seconds: float, fewest_rounds: int) -> int:
+    """Adds one sample per round to each contender, and returns the number of rounds. Call it in `machine.timing()`."""
+    rounds, deadline = 0, time.perf_counter() + seconds
+    while rounds < fewest_rounds or time.perf_counter() < deadline:
+        for turn in range(len(contenders)):
+            _sample(contenders[(rounds + turn) % len(contenders)], machine)
+        rounds += 1
+    return rounds
 
 
 def _check(contender: Contender, contest: Contest, machine: Machine) -> None:
@@ -107,7 +111,7 @@ def _sample(contender: Contender, machine: Machine) -> None:
     del result
 
     contender.samples.setdefault("returned", []).append(returned - start)
-    if machine.kind != "stand-in":  # nothing arrives there
+    if machine.kind != "stand-in":  # a stand-in has no link to wait for
         contender.samples.setdefault("arrived", []).append(arrived - start)
     if modelled_start is not None and modelled_end is not None:
         contender.samples.setdefault("modelled", []).append(modelled_end - modelled_start)
@@ -132,15 +136,15 @@ def _spread(samples: list[float] | None) -> Spread | None:
     return {"median": median, "lower_quartile": lower, "upper_quartile": upper}
 
 
-def _counts(contender: Contender, machine: Machine) -> bool:
-    """A stand-in drops the whole of a download into pinned memory, so that one's time compares with no other's."""
+def _is_ranked(contender: Contender, machine: Machine) -> bool:
+    """Whether the contender is ranked. A download into pinned memory is not on a stand-in, which skips that copy."""
     if contender.role == "limit" or contender.values in ("wrong", "failed"):
         return False
     return not (contender.leaves_pinned and machine.kind == "stand-in")
 
 
 def _rows(contenders: list[Contender], machine: Machine) -> list[Row]:
-    ranked = [contender for contender in contenders if _counts(contender, machine)]
+    ranked = [contender for contender in contenders if _is_ranked(contender, machine)]
     medians = {contender.name: statistics.median(contender.samples[machine.compared_by]) for contender in ranked}
     best_peer = min((medians[contender.name] for contender in ranked if contender.role == "peer"), default=None)
     return [
