@@ -28,7 +28,7 @@ core::WeightReader python_reader(py::object read) {
   };
 }
 
-// The scheduler may take the GIL while it holds its own lock, so nobody enters it, or destroys it, with the GIL.
+// The scheduler may take the GIL while it holds its own lock, so each call into it releases the GIL first.
 std::shared_ptr<WeightScheduler> make_scheduler(py::handle device, const UnitArguments& units, py::object read,
                                                 size_t slab_bytes) {
   std::vector<core::UnitSpec> specs;
@@ -48,7 +48,7 @@ std::shared_ptr<WeightScheduler> make_scheduler(py::handle device, const UnitArg
   return {new WeightScheduler(target, specs, std::move(reader), slab_bytes), destroy};
 }
 
-// It is made before it borrows, so that Python can have its `finally` in place by then.
+// Construction and `borrow` are two steps, so that Python can enter a `try` between them and survive Ctrl-C.
 class PythonLoan {
  public:
   explicit PythonLoan(std::shared_ptr<WeightScheduler> scheduler) : scheduler_(std::move(scheduler)) {}
@@ -100,14 +100,14 @@ void write_weight(WeightScheduler& scheduler, size_t unit, size_t weight, py::ha
   scheduler.write(unit, weight, tensor);
 }
 
-// Makes a read of a wrapper subclass's null pointer an error. No hook sees `tensor.data = wrapper` pass that pointer
-// on.
+// Makes reading a wrapper subclass's null data pointer an error. `tensor.data = wrapper` copies that pointer, and no
+// Python hook sees it.
 void forbid_memory(py::handle wrapper, std::string reason) {
   c10::StorageImpl& storage = *tensor_in(wrapper).storage().unsafeGetStorageImpl();
   storage.release_data_and_set_meta_custom_data_ptr_error_msg_(std::move(reason));
 }
 
-// The walk of `torchferry.to`, with `function` in the place of each move.
+// Walks `object` as `torchferry.to` does, but replaces each leaf with `function(leaf)` and moves nothing.
 py::object map_leaves(py::handle object, py::object function, py::handle skip_keys) {
   Request request(py::str("cpu"), {}, skip_keys, /*packed=*/false);
   request.use_engine = false;
@@ -124,7 +124,7 @@ void bind_offload(py::module_& module) {
       .def("open", &WeightScheduler::open, without_gil)
       .def("close", &WeightScheduler::close, without_gil)
       .def("end_forward", &WeightScheduler::end_forward, without_gil)
-      .def("drain", &WeightScheduler::drain, without_gil)
+      .def("wait_for_loads", &WeightScheduler::wait_for_loads, without_gil)
       .def("invalidate", &WeightScheduler::invalidate, without_gil)
       .def("discard_before", &WeightScheduler::discard_before, without_gil)
       .def("read", read_weight)

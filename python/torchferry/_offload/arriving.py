@@ -15,7 +15,7 @@ from torchferry._transfer import Transfer, to_async
 
 _PROPERTIES = ("device", "dtype", "is_cpu", "is_cuda", "layout", "ndim", "requires_grad", "shape")
 _METHODS = ("__len__", "dim", "is_floating_point", "numel", "size")
-_KNOWN_EARLY = frozenset(
+_KNOWN_EARLY = frozenset(  # these need no values, so they do not wait
     [getattr(torch.Tensor, name).__get__ for name in _PROPERTIES] + [getattr(torch.Tensor, name) for name in _METHODS]
 )
 
@@ -53,14 +53,15 @@ def _values(tensor: ArrivingTensor) -> torch.Tensor:
 
 
 def _land(tensor: ArrivingTensor) -> bool:
+    """Waits for the download, and turns `tensor` into a plain tensor. Returns False if another thread has done so."""
     arrival = vars(tensor).get("_ferry_arrival")
     if arrival is None:
-        return False  # another thread has landed it
+        return False
     download, index = arrival
     results = download.transfer.result()
     with download.lock:
         if "_ferry_arrival" in vars(tensor):
-            # The download keeps an alias, for whatever in torch still refers to the placeholder.
+            # Torch may still refer to the old tensor, which `other` becomes. It reads its values from the download.
             other = results[index].detach()
             swap(tensor, other)
             vars(other)["_ferry_arrival"] = vars(tensor).pop("_ferry_arrival")

@@ -11,7 +11,7 @@ from torch import nn
 from torchferry._arguments import key_tuple
 from torchferry._offload import members, resident
 from torchferry._offload.blocks import Matcher, is_callable
-from torchferry._offload.calls import Forward, Route, Shared
+from torchferry._offload.calls import CallPlan, Forward, ModelState
 from torchferry._offload.checkpoint import Tensors
 from torchferry._offload.inventory import Inventory
 from torchferry._offload.layout import Layout, Tier
@@ -21,6 +21,8 @@ from torchferry._offload.streamer import Running, Streamer
 
 
 class Attachment:
+    """What `offload` or `dispatch` has changed on one model, as a stack of steps that undo it."""
+
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self.running = Running()
@@ -30,7 +32,7 @@ class Attachment:
         self._steps.append(step)
 
     def undo(self) -> None:
-        """After an error, another call takes up where this one stopped."""
+        """Runs the steps in reverse. If one raises, the next call resumes with that step."""
         if self.running.active:
             raise RuntimeError("An offloaded model cannot be restored while it is running.")
         with torch.inference_mode(False), torch.no_grad():
@@ -58,9 +60,13 @@ def attachment_of(module: nn.Module) -> Attachment | None:
     return table.attachment if isinstance(table, members.ParameterTable) else None
 
 
-def require_detached(model: nn.Module) -> None:
+def require_module(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"Expected a torch.nn.Module, but got a {type(model).__name__}.")
+
+
+def require_detached(model: nn.Module) -> None:
+    require_module(model)
     for name, module in model.named_modules():
         what = f"The module {name!r}" if name else "The model"
         if isinstance(module, torch.jit.ScriptModule):
@@ -85,32 +91,32 @@ def attach(model: nn.Module, layout: Layout, budget: int | None, checkpoint: Ten
 
 def _carry_out(attachment: Attachment, inventory: Inventory, layout: Layout, plan: Plan) -> None:
     model = attachment.model
-    routes = _routes(model, inventory, layout, plan)
+    call_plans = _call_plans(model, inventory, layout, plan)
     devices = {entry.device for entry in inventory.weights + inventory.buffers}
-    shared = Shared(
+    state = ModelState(
         running=attachment.running,
         streamer=None,
         skip_keys=key_tuple(getattr(model, "_skip_keys_device_placement", None)),
-        spans_devices=len((devices | {route.device for _, route in routes}) - {None}) > 1,
+        spans_devices=len((devices | {call_plan.device for _, call_plan in call_plans}) - {None}) > 1,
         allows_backward=layout.is_mapped and all(entry.tier is Tier.DEVICE for entry in inventory.weights),
     )
-    attachment.on_undo(partial(setattr, shared, "attached", False))
-    for module, route in routes:
-        _take_over(attachment, module, shared, route)
+    attachment.on_undo(partial(setattr, state, "attached", False))
+    for module, call_plan in call_plans:
+        _take_over(attachment, module, state, call_plan)
     attachment.on_undo(model.register_load_state_dict_pre_hook(members.check_load).remove)
 
     resident.place_buffers(model, inventory, attachment.on_undo)
     resident.untie_across_devices(inventory.weights, attachment.on_undo)
     resident.place_weights(inventory, plan.resident, attachment.on_undo)
     if plan.units:
-        shared.streamer = Streamer(layout.main_device, inventory, plan.units, attachment.running)
-        attachment.on_undo(shared.streamer.return_weights)
-        shared.streamer.take_weights()  # first, since they may be what fills the device
-        shared.streamer.scheduler.open(plan.slot_bytes)
+        state.streamer = Streamer(layout.main_device, inventory, plan.units, attachment.running)
+        attachment.on_undo(state.streamer.return_weights)
+        state.streamer.take_weights()  # before the slots are allocated, since the weights may be filling the device
+        state.streamer.scheduler.open(plan.slot_bytes)
         attachment.on_undo(partial(members.fill_later_parameters, model))
 
 
-def _take_over(attachment: Attachment, module: nn.Module, shared: Shared, route: Route) -> None:
+def _take_over(attachment: Attachment, module: nn.Module, state: ModelState, call_plan: CallPlan) -> None:
     original = module._parameters
     table = members.ParameterTable(original, attachment)
 
@@ -127,17 +133,17 @@ def _take_over(attachment: Attachment, module: nn.Module, shared: Shared, route:
             module, "_save_to_state_dict", partial(members.save_real_weights, module._save_to_state_dict)
         )
     if is_callable(module):
-        attachment.override(module, "forward", Forward(module, shared, route))
+        attachment.override(module, "forward", Forward(module, state, call_plan))
 
 
-def _routes(model: nn.Module, inventory: Inventory, layout: Layout, plan: Plan) -> list[tuple[nn.Module, Route]]:
-    """A route for each module that holds tensors, or that the map puts somewhere else than its parent."""
+def _call_plans(model: nn.Module, inventory: Inventory, layout: Layout, plan: Plan) -> list[tuple[nn.Module, CallPlan]]:
+    """Plans the call of each module that holds tensors, or that the map puts on another device than its parent."""
     own: dict[int, list[torch.device]] = {}
     for entry in chain(inventory.weights, inventory.buffers):
         for site in entry.sites:
             own.setdefault(id(site.module), []).append(entry.device)
 
-    routes = []
+    call_plans = []
     for name, module in model.named_modules():
         devices = [device for inner in module.modules() for device in own.get(id(inner), ())]
         home = layout.find(name)
@@ -150,9 +156,9 @@ def _routes(model: nn.Module, inventory: Inventory, layout: Layout, plan: Plan) 
         elif home is not None or not name:
             device = home.device if home else layout.main_device
         is_whole_forward = not name or (id(module) not in plan.blocks and _holds_blocks(module, plan))
-        route = Route(device, plan.blocks.get(id(module), []), is_whole_forward, layout.is_mapped and not name)
-        routes.append((module, route))
-    return routes
+        call_plan = CallPlan(device, plan.blocks.get(id(module), []), is_whole_forward, layout.is_mapped and not name)
+        call_plans.append((module, call_plan))
+    return call_plans
 
 
 def _holds_blocks(module: nn.Module, plan: Plan) -> bool:

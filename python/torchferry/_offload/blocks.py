@@ -1,4 +1,4 @@
-"""Finds the modules whose weights travel together."""
+"""Finds the blocks of a model: the modules whose weights are copied to the device together."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -59,7 +59,7 @@ class BlockFinder:
         two_fit = 2 * self._bytes(module) <= self._budget
         stacked = [layer for inner in module.modules() for layer in self._like_layers(inner)]
         if listed:
-            # To split a block into single layers, with a copy for each, is a last resort.
+            # Splitting a block into single layers costs one copy per layer, so it is the last resort.
             fits = two_fit if any(map(self._is_composite, stacked)) else self._bytes(module) <= self._budget
             return fits or not stacked
         if stacked:
@@ -72,7 +72,8 @@ class BlockFinder:
         return any(map(self._bytes, module.children()))
 
     def _like_layers(self, module: nn.Module) -> list[nn.Module]:
-        """The elements of a list whose class repeats in it. The two linear layers of a perceptron do not count."""
+        """The elements of a list that share their class with another. A Sequential needs three, if they are single
+        layers, so that a two-layer perceptron stays whole."""
         layers = [child for child in module.children() if self._bytes(child)] if isinstance(module, _LISTS) else []
         repeats = Counter(map(type, layers))
         in_a_chain = is_callable(module)

@@ -18,23 +18,25 @@ from torchferry._offload.streamer import Running, Streamer
 
 
 @dataclass
-class Shared:
+class ModelState:
     """What all calls of one model have in common."""
 
     running: Running
     streamer: Streamer | None
     skip_keys: tuple[Hashable, ...]
-    spans_devices: bool  # then every call places its inputs, and not only the outermost
+    spans_devices: bool  # if so, every call moves its inputs, and not only the outermost
     allows_backward: bool
     attached: bool = True
 
 
 @dataclass
-class Route:
-    device: torch.device | None  # of the inputs; None leaves them to the module's children
+class CallPlan:
+    """What the call of one module needs."""
+
+    device: torch.device | None  # where its inputs go; None leaves that to the module's children
     units: list[int]
-    is_whole_forward: bool  # an outermost call shows the order of several blocks
-    returns_outputs: bool
+    is_whole_forward: bool  # the module holds several blocks, so its call shows the scheduler their order
+    returns_outputs: bool  # to the device of the first input
 
 
 def _first_device(inputs: Any, skip_keys: tuple[Hashable, ...]) -> torch.device | None:
@@ -48,21 +50,21 @@ def _fetch_if_offloaded(leaf: Any) -> Any:
 
 
 def _clone_views(output: Any, loan: _C.WeightLoan) -> Any:
-    """Note [Escaped weights] covers any view, but copies the whole of its weight."""
+    """Clones outputs that view a lent weight. Otherwise the loan copies that whole weight: Note [Escaped weights]."""
     if type(output) is tuple:
         return tuple([_clone_views(item, loan) for item in output])
     return output.clone() if loan.holds(output) else output
 
 
 class Forward:
-    """Stands in for a module's `forward`. Unlike hooks, it also sees direct calls, and ends after Ctrl-C."""
+    """Stands in for a module's `forward`. Unlike hooks, it sees direct calls too, and cleans up after Ctrl-C."""
 
-    def __init__(self, module: nn.Module, shared: Shared, route: Route) -> None:
+    def __init__(self, module: nn.Module, state: ModelState, call_plan: CallPlan) -> None:
         forward: Callable[..., Any] = module.forward
         functools.update_wrapper(self, forward, updated=())
         self._forward = _with_flat_weights(module, forward) if isinstance(module, nn.RNNBase) else forward
-        self._shared = shared
-        self._route = route
+        self._state = state
+        self._call_plan = call_plan
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
@@ -70,43 +72,43 @@ class Forward:
         return self._call(args, kwargs)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not self._shared.attached:
+        if not self._state.attached:
             return self.__wrapped__(*args, **kwargs)  # type: ignore[attr-defined]
-        if self._shared.running.active:
-            return self._run(args, kwargs, place=self._shared.spans_devices)
+        if self._state.running.active:
+            return self._run(args, kwargs, place=self._state.spans_devices)
         return self._run_outermost(args, kwargs)
 
     def _run_outermost(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        shared, streamer = self._shared, self._shared.streamer
-        origin = _first_device((args, kwargs), shared.skip_keys) if self._route.returns_outputs else None
+        state, streamer = self._state, self._state.streamer
+        origin = _first_device((args, kwargs), state.skip_keys) if self._call_plan.returns_outputs else None
         whole = False
         try:
-            shared.running.active = True
+            state.running.active = True
             if streamer is not None:
                 streamer.collect_writes()
-            with saving_nothing(unless=shared.allows_backward):
+            with saving_nothing(unless=state.allows_backward):
                 output = self._run(args, kwargs, place=True)
                 if streamer is not None:
                     output = _C.map_leaves(output, _fetch_if_offloaded, ())
-            whole = self._route.is_whole_forward
+            whole = self._call_plan.is_whole_forward
         finally:
-            shared.running.active = False
+            state.running.active = False
             if streamer is not None:
                 streamer.scheduler.end_forward(whole)
-        return output if origin is None else send_back(output, origin, shared.skip_keys)
+        return output if origin is None else send_back(output, origin, state.skip_keys)
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], place: bool) -> Any:
-        route, streamer = self._route, self._shared.streamer
-        if place and route.device is not None:
-            args, kwargs = _C.overlapped_to((args, kwargs), route.device, self._shared.skip_keys)
-        if not route.units or streamer is None:
+        call_plan, streamer = self._call_plan, self._state.streamer
+        if place and call_plan.device is not None:
+            args, kwargs = _C.overlapped_to((args, kwargs), call_plan.device, self._state.skip_keys)
+        if not call_plan.units or streamer is None:
             return self._forward(*args, **kwargs)
-        with streamer.lend(route.units) as loan:
+        with streamer.lend(call_plan.units) as loan:
             return _clone_views(self._forward(*args, **kwargs), loan)
 
 
 def _with_flat_weights(module: nn.RNNBase, forward: Callable[..., Any]) -> Callable[..., Any]:
-    """A recurrent layer keeps a list of its weights, which must neither miss a loan nor outlast it."""
+    """A recurrent layer caches a list of its weights. That list must hold the lent ones, and only during the call."""
     lock = threading.RLock()
 
     def run(*args: Any, **kwargs: Any) -> Any:

@@ -29,7 +29,7 @@ def _entry_file(path: Path) -> Path:
         raise FileNotFoundError(f"The checkpoint {path} does not exist.")
     if not path.is_dir():
         return path
-    # Where an earlier save has left both behind, transformers too takes the single file.
+    # If a folder holds both a single file and shards, the single file wins, as in transformers.
     for pattern in ("model.safetensors", "model.safetensors.index.json", "*.safetensors.index.json", "*.safetensors"):
         found = sorted(file for file in path.glob(pattern) if not file.name.startswith("."))
         if len(found) == 1:
@@ -105,7 +105,7 @@ class _Shards(Tensors):
             return tensor
 
     def close(self) -> None:
-        """Have the next read map its file anew, so that it does not see what is written to earlier tensors."""
+        """Makes the next read map its file again, so that it does not see writes to tensors that were read earlier."""
         with self._lock:
             self._open = None
 

@@ -1,10 +1,10 @@
-"""Changes what a tensor object is, so that every reference to it follows: ties, lists and the user's own."""
+"""Replaces a tensor's contents and class in place, so that ties, lists and the user's references see the change."""
 
 import torch
 
 
 def swap(first: torch.Tensor, second: torch.Tensor) -> None:
-    """As `torch.utils.swap_tensors`, but attributes stay, and so may weak references and an old autograd graph."""
+    """Like `torch.utils.swap_tensors`, but each keeps its attributes, and may have weak references or a graph."""
     torch._C._swap_tensor_impl(first, second)
     first.__class__, second.__class__ = second.__class__, first.__class__
 
@@ -27,7 +27,7 @@ class Exchange:
             self._original.data = self._original.new_empty(0)
 
     def undo(self, values: torch.Tensor | None) -> None:
-        """`values` are on `device`, and needed if the original was freed."""
+        """Puts the original back. If it was freed, `values` refill it, and must be on `self.device`."""
         if values is not None:
             with torch.inference_mode(self._original.is_inference()):
                 self._original.data = values.clone() if self._original.is_inference() else values

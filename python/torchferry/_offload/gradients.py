@@ -30,6 +30,6 @@ class _RefuseGradient(torch.autograd.Function):
 
 
 def refuse_gradient(values: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
-    """`values` for a parameter that was thawed again, whose gradient would otherwise be missing without a word."""
+    """Returns `values` with a backward that raises, so that an unfrozen parameter does not silently lack a gradient."""
     result: torch.Tensor = _RefuseGradient.apply(values, parameter)
     return result

@@ -23,7 +23,7 @@ class Site:
 
 @dataclass(eq=False)
 class Entry:
-    """One set of values on one device, with every site that is tied to it."""
+    """One weight or buffer on one device. Tied tensors are one entry with several sites."""
 
     sites: list[Site]
     device: torch.device
@@ -70,7 +70,7 @@ def _aliases(sites: list[Site]) -> dict[int, list[str]]:
 
 
 def _identity(tensor: torch.Tensor, key: str | None) -> Hashable:
-    """Equal for tensors that are tied, even if they are different objects."""
+    """A key that is equal for tied tensors, even if they are different objects."""
     if not is_plain(tensor) or tensor.numel() == 0:
         return id(tensor)
     values = key if key is not None else (tensor.device, tensor.data_ptr(), tensor.is_conj(), tensor.is_neg())

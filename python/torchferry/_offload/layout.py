@@ -12,20 +12,20 @@ from torchferry import _C
 from torchferry._arguments import Device
 
 
-class Tier(enum.IntEnum):
+class Tier(enum.IntEnum):  # where a weight is kept between calls
     DEVICE = 0
     HOST = 1
     DISK = 2
 
 
 class Home(NamedTuple):
-    device: torch.device
+    device: torch.device  # where a tensor is used
     tier: Tier
 
 
 class Layout(Protocol):
     main_device: torch.device  # where streamed weights are used
-    is_mapped: bool
+    is_mapped: bool  # by the device map of `dispatch`
 
     def find(self, name: str) -> Home | None:
         """The home of the module or tensor `name`, or None if the layout leaves it out."""
@@ -38,16 +38,12 @@ def _usable_device(device: Device) -> torch.device:
     return resolved
 
 
-def _streamed_home(device: torch.device, tier: Tier) -> Home:
-    return Home(device, Tier.DEVICE if tier is Tier.HOST and device.type == "cpu" else tier)
-
-
 class OffloadLayout:
     is_mapped = False
 
     def __init__(self, device: Device, from_disk: bool) -> None:
         self.main_device = _usable_device(device)
-        self._home = _streamed_home(self.main_device, Tier.DISK if from_disk else Tier.HOST)
+        self._home = Home(self.main_device, Tier.DISK if from_disk else Tier.HOST)
 
     def find(self, name: str) -> Home:
         return self._home
@@ -77,7 +73,7 @@ class MappedLayout:
         devices = (target for target in targets.values() if isinstance(target, torch.device))
         self.main_device = next(devices, torch.device("cpu"))
         self._homes = {
-            name: _streamed_home(self.main_device, target) if isinstance(target, Tier) else Home(target, Tier.DEVICE)
+            name: Home(self.main_device, target) if isinstance(target, Tier) else Home(target, Tier.DEVICE)
             for name, target in targets.items()
         }
 

@@ -1,4 +1,4 @@
-"""Members that an offloaded model's modules get in the place of torch's own."""
+"""Replacements for members of nn.Module, which each module of an offloaded model gets."""
 
 from collections.abc import Callable
 from itertools import chain
@@ -13,7 +13,7 @@ from torchferry._offload.streamer import StreamedWeight, lent
 
 
 class ParameterTable(dict[str, Any]):
-    """A module's `_parameters`. A thread that has borrowed a weight finds it here, and any other its placeholder."""
+    """A module's `_parameters`. The thread that borrowed a weight gets that, and any other gets the placeholder."""
 
     def __init__(self, parameters: dict[str, Any], attachment: Any) -> None:
         super().__init__(parameters)
@@ -24,7 +24,7 @@ class ParameterTable(dict[str, Any]):
         return lent.tensors.get(id(parameter), parameter)
 
     def __setitem__(self, name: str, value: Any) -> None:
-        if isinstance(value, LentWeight):  # a forward that ties weights means the parameter, which outlasts the loan
+        if isinstance(value, LentWeight):  # a forward is tying weights: store the parameter, which outlasts the loan
             tables = (dict.values(module._parameters) for module in self.attachment.model.modules())
             value = next((own for own in chain.from_iterable(tables) if lent.tensors.get(id(own)) is value), value)
         super().__setitem__(name, value)
@@ -45,7 +45,7 @@ class ParameterTable(dict[str, Any]):
 
 
 def refuse_conversion(module: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-    """For `_apply`, behind `to`, `half` and the like. A conversion that would change nothing is allowed."""
+    """Replaces `_apply`, which `to` and `half` call. It allows only a conversion that would change nothing."""
     tensors = chain(module.parameters(recurse), module.buffers(recurse))
     for device, dtype in {(tensor.device, tensor.dtype) for tensor in tensors}:
         converted = convert(torch.empty(0, device=device, dtype=dtype))
@@ -63,7 +63,7 @@ def _streamed(tensor: Any) -> StreamedWeight | None:
 
 
 def save_real_weights(save: Callable[..., None], destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-    """For `_save_to_state_dict`, so that the user's state-dict hooks see real weights too."""
+    """Replaces `_save_to_state_dict`, so that the user's state-dict hooks see real weights too."""
     saved: dict[str, Any] = {}
     save(saved, prefix, keep_vars)
     for name, tensor in saved.items():
@@ -74,7 +74,7 @@ def save_real_weights(save: Callable[..., None], destination: dict[str, Any], pr
 
 
 def fill_later_parameters(model: nn.Module) -> None:
-    """Give values of its own to each parameter that was made from a view of a streamed one, as `weight_norm` does."""
+    """Gives real values to parameters that were made from views of streamed weights, such as by `weight_norm`."""
     for parameter in model.parameters():
         if isinstance(parameter, OffloadedWeight) and id(parameter) in parameter._ferry_source.weight.views:
             swap(parameter, nn.Parameter(parameter.on_host().clone(), parameter.requires_grad))

@@ -13,7 +13,8 @@ class CheckpointNames:
             keys = set(checkpoint.keys())
         except (OSError, ValueError) as error:
             raise naming(names[0] if names else "", error) from error
-        # One reading holds for all names. Taken name by name, a head's `norm` could be given the base model's.
+        # The keys are the names as they are, or with the base model's prefix added, or with it removed. One rule must
+        # serve all names, or a head's `norm` could get the values of the base model's `norm`.
         readings = [{name: name for name in names}]
         if base := getattr(model, "base_model_prefix", None):
             prefix = f"{base}."

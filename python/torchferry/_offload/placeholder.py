@@ -1,4 +1,4 @@
-"""What a streamed parameter is outside its block, and inside it."""
+"""The two forms of a streamed parameter: a placeholder outside its block's call, and a lent weight inside it."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -16,7 +16,9 @@ aten = torch.ops.aten
 
 class Source(NamedTuple):
     weight: Weight
-    views: tuple[Callable[[torch.Tensor], torch.Tensor], ...] = ()  # lead from the weight to this tensor
+    views: tuple[
+        Callable[[torch.Tensor], torch.Tensor], ...
+    ] = ()  # applied in turn, they make this tensor from the weight
 
     def select(self, whole: torch.Tensor) -> torch.Tensor:
         for view in self.views:
@@ -25,7 +27,7 @@ class Source(NamedTuple):
 
 
 class _Watched(nn.Parameter):
-    """A weight whose `data` is no way to change it unseen."""
+    """A weight that notices writes through `.data`, which torch's version counter does not."""
 
     @property
     def data(self) -> torch.Tensor:
@@ -40,7 +42,7 @@ class _Watched(nn.Parameter):
         self._rebind(values)
 
     def _rebind(self, values: torch.Tensor) -> None:
-        """As in torch, earlier views keep the old values."""
+        """Does `self.data = values`. As in torch, earlier views keep the old values."""
         raise NotImplementedError
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
@@ -58,7 +60,7 @@ class LentWeight(_Watched):
 
 
 class OffloadedWeight(_Watched):
-    """A weight, or a view of one, that is not on its device. Any operation on it fetches it."""
+    """The placeholder for a weight, or for a view of one, that is off its device. Any operation fetches the weight."""
 
     _ferry_source: Source
 
@@ -78,7 +80,7 @@ class OffloadedWeight(_Watched):
     def _rebind(self, values: torch.Tensor) -> None:
         weight = self._ferry_source.weight
         if isinstance(values, OffloadedWeight) and values._ferry_source == self._ferry_source:
-            return  # the end of `weight.data += ...`
+            return  # `weight.data += ...` ends by assigning the weight to itself
         values = values.detach().to("cpu", copy=True)
         if weight.views.pop(id(self), None) is not None:
             self.view_of(
@@ -114,7 +116,7 @@ class OffloadedWeight(_Watched):
         kwargs = kwargs or {}
         first = args[0] if args and isinstance(args[0], cls) else None
         if func.is_view and (parts := func.decompose(*args, **kwargs)) is not NotImplemented:
-            return parts  # `to` and `reshape` arrive whole in inference mode, and may or may not be views
+            return parts  # in inference mode, `to` and `reshape` arrive undecomposed, and need not be views
         if first is not None:
             if func is aten.detach_.default:
                 return first
@@ -124,18 +126,14 @@ class OffloadedWeight(_Watched):
                 return _view(func, first, args[1:], kwargs)
             if func is aten._to_copy.default and kwargs.get("device") == torch.device("cpu"):
                 return func(first.on_host(), **kwargs)
-            if func is aten.copy_.default and args[1].shape == first.shape and _is_whole(first):
+            if func is aten.copy_.default and args[1].shape == first.shape and not first._ferry_source.views:
                 first._ferry_source.weight.write(args[1])
                 return first
         return _run_on_device(func, args, kwargs)
 
 
-def _is_whole(tensor: OffloadedWeight) -> bool:
-    return not tensor._ferry_source.views
-
-
 def _view(func: Any, base: OffloadedWeight, args: Any, kwargs: Any) -> Any:
-    """Views fetch nothing, and writes through them reach the weight."""
+    """Returns the view as another placeholder. Nothing is fetched, and a write through it reaches the weight."""
     weight, views = source = base._ferry_source
 
     def make(meta: torch.Tensor, *view: Callable[[torch.Tensor], torch.Tensor]) -> OffloadedWeight:
@@ -183,6 +181,6 @@ def _run_on_device(func: Any, args: Any, kwargs: Any) -> Any:
                 result = tree_map_only(torch.Tensor, lambda tensor: wrappers.get(id(tensor), tensor), result)
         finally:
             real.clear()  # Note [Escaped weights]
-            for operand in written:  # torch counts no writes below this level
+            for operand in written:  # torch does not count writes made inside __torch_dispatch__
                 torch.autograd.graph.increment_version(lent[operand._ferry_source.weight]())
     return result

@@ -35,6 +35,7 @@ def _padded(nbytes: int) -> int:
 def _group(
     model: nn.Module, entries: list[Entry], matches: Matcher, budget: int
 ) -> tuple[list[list[Entry]], list[_Block]]:
+    """Returns the units and the blocks. A unit is the weights of one tier that the same blocks use."""
     own: dict[int, list[Entry]] = {}
     for entry in entries:
         for site in entry.sites:
@@ -101,7 +102,7 @@ def make_plan(model: nn.Module, inventory: Inventory, layout: Layout, budget: in
         hint = "" if layout.is_mapped else " Raise it, or name smaller modules in `blocks`."
         raise ValueError(f"{stated}, but {worst.label} alone needs {needed:,}.{hint}")
 
-    # What is on the device in any case takes the place of resident weights, but under a map not that of the slots.
+    # Buffers and fixed weights count against the budget. Under a device map, they do not shrink the two slots.
     slot = max(sum(padded[unit] for unit in block.units) for block in blocks)
     room = limit - sum(entry.nbytes for entry in here)
     if budget is None and (layout.is_mapped or limit == UNLIMITED):

@@ -1,4 +1,4 @@
-"""Puts on their devices the weights and buffers that stay there."""
+"""Moves the buffers and the resident weights, which are those that stay on their device."""
 
 from collections.abc import Callable
 from functools import partial
@@ -18,7 +18,7 @@ def parameters_of(entry: Entry) -> list[torch.Tensor]:
 
 
 def untie_across_devices(weights: list[Entry], on_undo: OnUndo) -> None:
-    """Give a parameter that is used on several devices an object for each."""
+    """Splits a parameter that is used on several devices into one object per device."""
     owners: dict[int, Entry] = {}
     for entry in weights:
         twins: dict[int, nn.Parameter] = {}
@@ -35,7 +35,8 @@ def _put(site: Site, parameter: torch.Tensor) -> None:
 
 
 def _upload(inventory: Inventory, entry: Entry) -> torch.Tensor:
-    """Alone, because a batch passes through a buffer beyond the budget, and complete, for a forward on any stream."""
+    """Uploads one tensor and waits for it. A batched upload would need a device buffer beyond the budget, and the
+    first forward may run on any stream."""
     return to(inventory.values_of(entry), entry.device, non_blocking=False)
 
 
@@ -66,7 +67,7 @@ def _bring_back(entry: Entry, exchanges: list[Exchange]) -> None:
 
 
 def _place_unusual(entry: Entry, on_undo: OnUndo) -> None:
-    """A sparse or quantized parameter, or a subclass with ways of its own, moves as `Module.to` would move it."""
+    """A sparse or quantized parameter, or a subclass with its own `to`, moves as `Module.to` would move it."""
 
     def move(device: torch.device, requires_grad: bool) -> None:
         moved = nn.ParameterList([entry.tensor]).to(device)[0]
@@ -80,7 +81,7 @@ def _place_unusual(entry: Entry, on_undo: OnUndo) -> None:
 
 
 def place_buffers(model: nn.Module, inventory: Inventory, on_undo: OnUndo) -> None:
-    """Buffers come back with the values that they have by then, unless they were read from the checkpoint."""
+    """After `restore` a buffer has its latest values, or its original ones if the checkpoint had replaced them."""
     devices = (entry.tensor.device for entry in inventory.buffers + inventory.weights if not entry.tensor.is_meta)
     homes = {
         (id(site.module), site.attribute): site.tensor.device for entry in inventory.buffers for site in entry.sites

@@ -98,6 +98,7 @@ class Streamer:
     def __init__(self, device: torch.device, inventory: Inventory, units: list[list[Entry]], running: Running) -> None:
         finish_at_exit("offload")
         self.running = running
+        # For each weight in a state dict: the tensor given out, an alias that sees writes to it, and its version.
         self.exports: dict[StreamedWeight, tuple[weakref.ref[torch.Tensor], torch.Tensor | None, int]] = {}
         self._device = device
         self._inventory = inventory
@@ -118,7 +119,7 @@ class Streamer:
         return self._scheduler
 
     def take_weights(self) -> None:
-        """Move each weight to the store, and make its parameter a placeholder. `return_weights` also undoes a part."""
+        """Moves each weight to the store, and leaves a placeholder. `return_weights` undoes it, even halfway."""
         for unit in self._units:
             for weight in unit:
                 if not weight.on_disk:
@@ -147,7 +148,7 @@ class Streamer:
 
     @contextlib.contextmanager
     def lend(self, units: Iterable[int]) -> Iterator[_C.WeightLoan]:
-        """Within the block, the calling thread finds the weights of `units` in `lent`."""
+        """Inside the `with`, the calling thread finds the weights of `units` in `lent`."""
         tensors = lent.tensors
         missing = [unit for unit in units if id(self._units[unit][0].parameters[0]) not in tensors]
         weights = [weight for unit in missing for weight in self._units[unit]]
@@ -185,7 +186,7 @@ class Streamer:
             weight.write(tensor)
 
     def export(self, weight: StreamedWeight) -> torch.Tensor:
-        """The weight for a state dict: on the host, and the same tensor for as long as anyone holds it."""
+        """Returns the weight on the host, for a state dict. It is the same tensor for as long as anyone holds it."""
         if weight in self.exports and (tensor := self.exports[weight][0]()) is not None:
             return tensor
         self._collect_write(weight)
@@ -195,14 +196,14 @@ class Streamer:
                 values = read_tensor(self._inventory.checkpoint, weight.entry.key, weight.like, private=True)
                 tensor, watched = values.to(weight.like.dtype), None
             else:
-                self.scheduler.drain()  # the caller may write to the slab
+                self.scheduler.wait_for_loads()  # the caller may write to the slab
                 watched = self.scheduler.read(weight.unit, weight.index)
                 tensor = watched.detach()
         self.exports[weight] = (weakref.ref(tensor), watched, tensor._version)
         return tensor
 
     def collect_writes(self) -> None:
-        """Take over what has been written to the tensors of a state dict."""
+        """Copies into the store whatever has been written to the tensors of a state dict."""
         for weight in list(self.exports):
             self._collect_write(weight)
 

@@ -1,4 +1,4 @@
-"""What a placeholder needs of the values behind it."""
+"""The interface through which a placeholder reads, writes and borrows its values."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +9,7 @@ import torch
 
 from torchferry._move import to
 
-Lent = Callable[[], torch.Tensor]  # no tensor, because one that is still held at the end of a loan has to be copied
+Lent = Callable[[], torch.Tensor]  # a getter, because a tensor that outlives its loan has to be copied
 
 
 class Weight(Protocol):
@@ -18,17 +18,17 @@ class Weight(Protocol):
     views: WeakValueDictionary[int, Any]  # its placeholders other than parameters, by id
 
     def read(self) -> torch.Tensor:
-        """The values on the host, not to be changed."""
+        """Returns the values on the host. The caller must not change them."""
 
     def write(self, values: torch.Tensor) -> None: ...
 
     def replace(self, values: torch.Tensor) -> None:
-        """As `write`, but a state dict keeps the old values."""
+        """Like `write`, but an earlier state dict keeps the old values."""
 
     def require_writable(self) -> None: ...
 
     def on_device(self, others: Sequence["Weight"]) -> contextlib.AbstractContextManager[Lent]:
-        """Lends this weight, and makes room at the same time for `others`, which are needed with it."""
+        """Lends this weight. `others` belong to the same operation, and are borrowed in the same loan."""
 
 
 class LooseWeight:

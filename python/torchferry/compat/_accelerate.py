@@ -54,9 +54,13 @@ def _is_class_with_method(obj: object) -> bool:
 def send_to_device(tensor: Any, device: Any, non_blocking: bool = False, skip_keys: SkipKeys = None) -> Any:
     """accelerate's `send_to_device`: moves the tensors and objects with a `to` in nested lists, tuples and mappings.
 
-    Towards the CPU the values are final on return, whatever `non_blocking` says. An upload from pageable memory never
-    waits for compute. A pinned source is read after the caller's queued work; with `non_blocking` the host does not
-    wait for that, and the caller leaves the source alone meanwhile.
+    Returns new containers. On the CPU the values are final, whatever `non_blocking` says. An upload from pageable
+    memory never waits for compute. A pinned source is read after the caller's queued work. With `non_blocking` the host
+    does not wait for that, and the caller must leave the source alone meanwhile. A cycle raises ValueError.
+
+    >>> import torch, torchferry as ferry
+    >>> ferry.compat.send_to_device({"x": torch.ones(2)}, "sim:0")["x"].device
+    device(type='sim', index=0)
     """
     non_blocking = non_blocking and not _is_host(device)
     if is_dynamo_compiling() and (traceable := original("send_to_device", MODULE)) is not None:

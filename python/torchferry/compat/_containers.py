@@ -1,4 +1,4 @@
-"""The originals rebuild a container by calling its class. That is followed here wherever it loses nothing."""
+"""The originals rebuild a container by calling its class. The drop-ins do the same wherever that loses nothing."""
 
 import array
 import copy
@@ -43,9 +43,10 @@ def _alike(old: Any, new: Any, owners: tuple[Any, Any] = (None, None)) -> bool:
 
 
 def _lossless(obj: Any, construct: Build, items: list[Any]) -> Build | None:
-    """`construct`, followed by the attributes that it leaves at a default; None if more than that would be lost.
+    """Returns a function that calls `construct` and restores the simple attributes that it leaves at a default.
 
-    It is tried on the object's own items, or on copies of those that it might adopt by setting a parent.
+    Returns None if `construct` would lose more than that. To find out, it is tried on the object's own items. An item
+    with attributes is copied first, because the constructor might set itself as that item's parent.
     """
     try:
         twin = construct([copy.copy(x) if isinstance(x, dict | list) and attributes(x) else x for x in items])

@@ -55,9 +55,13 @@ def _move(inputs: Any, device: torch.device, side_stream: bool) -> Any:
 def recursive_to(inputs: Any, target_device: torch.device, use_side_stream_for_tensor_copies: bool) -> Any:
     """DDP's `_recursive_to`: moves only the tensors and packed sequences in nested tuples, lists and dicts.
 
-    The result is the one item of a tuple if `inputs` is a tensor or a packed sequence, and of a list otherwise. With
-    the flag, pageable CPU inputs cross on a side stream while earlier compute runs. For a pinned source the host first
-    waits for its queued work, which may still be writing there. Every source may be overwritten on return.
+    Returns `(moved,)` for a tensor or a packed sequence, and `[moved]` otherwise. With the flag, pageable CPU inputs
+    are copied on a side stream while earlier compute runs. For a pinned source the host first waits for its queued
+    work, which may still be writing there. Every source may be overwritten on return. A cycle raises ValueError.
+
+    >>> import torch, torchferry as ferry
+    >>> ferry.compat.recursive_to(torch.ones(2), torch.device("sim:0"), True)[0].device
+    device(type='sim', index=0)
     """
     moved = _move(inputs, target_device, use_side_stream_for_tensor_copies)
     return (moved,) if isinstance(inputs, torch.Tensor | PackedSequence) else [moved]
@@ -69,7 +73,12 @@ def to_kwargs(
     target_device: torch.device,
     use_side_stream_for_tensor_copies: bool,
 ) -> tuple[tuple[Any, ...], tuple[dict[str, Any], ...]]:
-    """DDP's `_to_kwargs`: `((inputs,), (kwargs,))` after one transfer as in `recursive_to`; `((), ())` for none."""
+    """DDP's `_to_kwargs`: moves both as `recursive_to` does. Returns `((inputs,), (kwargs,))`, or `((), ())` for none.
+
+    >>> import torch, torchferry as ferry
+    >>> ferry.compat.to_kwargs((torch.ones(1),), {"scale": 2}, torch.device("sim:0"), True)
+    (((tensor([1.], device='sim:0'),),), ({'scale': 2},))
+    """
     if not inputs and not kwargs:
         return (), ()
     args, keywords = _move((inputs or (), kwargs or {}), target_device, use_side_stream_for_tensor_copies)

@@ -44,7 +44,7 @@ _before: dict[tuple[str, str], object] = {}
 
 
 def _namespaces() -> Iterator[tuple[str, dict[str, Any]]]:
-    """The globals of every other package's modules, read so that no lazy module is woken."""
+    """The globals of every other package's modules, read without triggering a lazy module's imports."""
     for name, module in sys.modules.copy().items():
         if issubclass(type(module), ModuleType) and name.partition(".")[0] != "torchferry":
             yield name, object.__getattribute__(module, "__dict__")
@@ -56,7 +56,7 @@ def _parameters(function: Callable[..., Any]) -> inspect.Signature:
 
 
 def _examine(target: _Target) -> tuple[Callable[..., Any] | None, str | None]:
-    """The function to replace, if there is one, and what the user should be told."""
+    """Returns the function to replace and a warning for the user. Either may be None."""
     if sys.modules.get(target.package) is None and importlib.util.find_spec(target.package) is None:
         return None, None
     left_alone = f"torchferry leaves {target.module}.{target.name} as it is"
@@ -82,6 +82,12 @@ def install() -> None:
 
     That includes every module that has imported one of the functions by its name, or does so later. An unknown version
     gives a warning. So does a function with an unknown signature, which is not replaced. Calling it again is harmless.
+
+    >>> import torch, torchferry as ferry
+    >>> ferry.compat.install()
+    >>> torch.distributed.utils._to_kwargs is ferry.compat.to_kwargs
+    True
+    >>> ferry.compat.uninstall()
     """
     with _lock:
         examined = [(target, *_examine(target)) for target in _TARGETS]
@@ -109,7 +115,11 @@ def _original_for(module: str, target: _Target) -> object:
 
 
 def uninstall() -> None:
-    """Undo `install`, also in the modules that were imported since. Without an `install` it does nothing."""
+    """Undo `install`. Modules that were imported since get the originals too. Without an `install` it does nothing.
+
+    >>> import torchferry as ferry
+    >>> ferry.compat.uninstall()
+    """
     with _lock:
         installed = [target for target in _TARGETS if (target.module, target.name) in replaced]
         for module, namespace in _namespaces():

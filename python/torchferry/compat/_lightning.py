@@ -63,8 +63,12 @@ _POLICY = _C.Policy(own_to=_C.OwnTo.OF_CLASS, deques=True, all_mappings=True, co
 def move_data_to_device(batch: Any, device: Any) -> Any:
     """Lightning's `move_data_to_device`: moves the tensors and objects with a `to` in collections and dataclasses.
 
-    Towards the CPU the values are final on return. Towards a device the host does not wait: a pinned source is read
-    after the caller's queued work, and the caller leaves it alone meanwhile.
+    Returns new containers. On the CPU the values are final. An upload does not make the host wait: a pinned source is
+    read after the caller's queued work, and the caller must leave it alone meanwhile. A cycle raises ValueError.
+
+    >>> import torch, torchferry as ferry
+    >>> ferry.compat.move_data_to_device([torch.ones(2)], "sim:0")[0].device
+    device(type='sim', index=0)
     """
     if is_dynamo_compiling() and (traceable := original("move_data_to_device", *MODULES)) is not None:
         return traceable(batch, device)

@@ -9,7 +9,7 @@ replaced: dict[tuple[str, str], Callable[..., Any]] = {}
 
 
 def original(name: str, *modules: str) -> Callable[..., Any] | None:
-    """The function from the first of the modules that is imported."""
+    """Returns the library's own function `name` from the first of `modules` that is imported, or None."""
     for module in modules:
         if (module, name) in replaced:
             return replaced[module, name]

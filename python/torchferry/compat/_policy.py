@@ -9,10 +9,10 @@ from torchferry import _C
 
 Build = Callable[[list[Any]], Any]
 Parts = tuple[list[Any] | dict[Any, Any], Build]
-"""An object's children, and the function that builds its like from the moved children."""
+"""An object's children, and the function that rebuilds the object from the moved children."""
 
 Answer = Parts | Literal[True] | None
-"""True has the object moved by its own `to`, and None leaves it to the walk's own rules."""
+"""What an adapter tells the walk: the object's parts, True to call its own `to`, or None for the default rules."""
 
 
 def engine_device(device: Any) -> torch.device | None:
@@ -28,6 +28,6 @@ def engine_device(device: Any) -> torch.device | None:
 
 
 def adapt_tensor(tensor: torch.Tensor) -> Answer:
-    """A subclass's own `__torch_function__` decides what `to` returns. torchvision's agree with the engine."""
+    """A subclass with its own `__torch_function__` moves by its `to`, except torchvision's, which match the engine."""
     owner = next(base for base in type(tensor).__mro__ if "__torch_function__" in vars(base))
     return None if owner is torch.Tensor or owner.__module__.startswith("torchvision.tv_tensors") else True

@@ -16,7 +16,7 @@ def _enters_lists(cls: type) -> bool:
 
 
 def _library_class(obj: object) -> type | None:
-    """The class of transformers whose `to` the object has, if it has one of the two."""
+    """Returns BatchEncoding or BatchFeature if the object uses that class's `to`, and otherwise None."""
     owner = next((base for base in type(obj).__mro__ if "to" in vars(base)), object)
     is_known = owner.__name__ in ("BatchEncoding", "BatchFeature") and owner.__module__.startswith("transformers.")
     return owner if is_known and "to" not in vars(obj) else None
@@ -31,7 +31,7 @@ def coalesce_tokenizer_output(obj: Any, device: torch.device | None, non_blockin
 
     That call then finds them in place, and treats all else in its own way.
     """
-    owner = None if device is None else _library_class(obj)
+    owner = _library_class(obj)
     if owner is None or device is None:
         return
     lists = (list, tuple) if owner.__name__ == "BatchFeature" and _enters_lists(owner) else ()

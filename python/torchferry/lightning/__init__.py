@@ -1,4 +1,4 @@
-"""Classes for a Lightning `Trainer`, be it that of `lightning.pytorch` or that of `pytorch_lightning`."""
+"""Classes for a Lightning `Trainer`, from either `lightning.pytorch` or `pytorch_lightning`."""
 
 from torchferry.lightning._prefetch import Prefetch
 from torchferry.lightning._sim import SimAccelerator

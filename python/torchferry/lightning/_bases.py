@@ -14,9 +14,8 @@ def _installed() -> list[types.ModuleType]:
         except ImportError as error:
             errors.append(error)
     if not packages:
-        raise ImportError("torchferry.lightning needs Lightning. Install it with `pip install lightning`.") from errors[
-            0
-        ]
+        message = "torchferry.lightning needs Lightning. Install it with `pip install lightning`."
+        raise ImportError(message) from errors[0]
     return packages
 
 

@@ -10,7 +10,7 @@ from torchferry.lightning._bases import Callback, classes
 
 
 class _ReadAhead(Iterator[Any]):
-    """Stands between a loop's fetcher and its CombinedLoader, which the user and Lightning go on seeing as it is."""
+    """Prefetches between a loop's fetcher and its CombinedLoader. The user and Lightning still see that loader."""
 
     def __init__(self, fetcher: Any, start: Callable[[Iterable[Any]], Prefetcher[Any]]) -> None:
         self._fetcher = fetcher
@@ -27,7 +27,7 @@ class _ReadAhead(Iterator[Any]):
         return self
 
     def __next__(self) -> Any:
-        # Not before now: Lightning sets the sampler's epoch, and a resumed count of batches, after calling `iter`.
+        # Starts here and not in `iter`, after which Lightning still sets the sampler's epoch and a resumed batch count.
         if self._running is None:
             prefetcher = self._start(self._rest_of_epoch())
             self._running = prefetcher, iter(prefetcher)
@@ -74,6 +74,9 @@ class Prefetch(Callback):  # type: ignore[misc]
 
     It reads from the loaders as Lightning has prepared them, so each rank keeps its own shard. Where reading ahead
     would change what the program does, it warns and leaves that loop alone. The arguments are those of `prefetch`.
+
+    >>> import lightning, torchferry as ferry
+    >>> trainer = lightning.Trainer(callbacks=[ferry.lightning.Prefetch(depth=3)], barebones=True)
     """
 
     def __init__(self, *, depth: int = 2, thread: bool = True, packed: bool = False) -> None:
@@ -112,7 +115,7 @@ class Prefetch(Callback):  # type: ignore[misc]
         return trainer.fit_loop.epoch_loop.val_loop if trainer.state.fn == "fit" else trainer.validate_loop
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self._attach(trainer, trainer.fit_loop, "training_step")  # an epoch that is resumed has no start
+        self._attach(trainer, trainer.fit_loop, "training_step")  # a resumed epoch gets no on_train_epoch_start
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         self._attach(trainer, trainer.fit_loop, "training_step")  # the loaders may have been reloaded

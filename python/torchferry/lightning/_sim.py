@@ -14,11 +14,16 @@ def _wrap_in_ddp(strategy: Any, model: torch.nn.Module) -> DistributedDataParall
     return DistributedDataParallel(model, device_ids=strategy.determine_ddp_device_ids(), **strategy._ddp_kwargs)
 
 
-# Lightning's automatic strategy runs any other kind of accelerator on the CPU, without saying so.
+# The base is CUDAAccelerator because Lightning's automatic strategy silently runs any other kind on the CPU.
 class SimAccelerator(CUDAAccelerator):  # type: ignore[misc]
     """Runs a `Trainer` on the simulator, which it enables: `Trainer(accelerator=SimAccelerator(), devices=2)`.
 
-    `devices` is a count or a list of indices, and one by default. Several devices train with DDP on gloo.
+    `devices` is a count or a list of indices, and one by default. Several devices train with DDP on gloo. A bad
+    `devices`, or a strategy on another kind of device, raises ValueError.
+
+    >>> import lightning, torchferry as ferry
+    >>> lightning.Trainer(accelerator=ferry.lightning.SimAccelerator(), barebones=True).strategy.root_device
+    device(type='sim', index=0)
     """
 
     def __init__(self) -> None:

@@ -14,6 +14,10 @@ class PredictionWriter(BasePredictionWriter):  # type: ignore[misc]
     batch's samples, or is None if the loader has no batch sampler. All is written before `Trainer.predict` returns,
     and an error in `write` is raised from there. Pass `return_predictions=False`, or Lightning downloads each
     prediction again and waits for it. The other arguments are those of `Sink`.
+
+    >>> import lightning, torch, torchferry as ferry
+    >>> writer = ferry.lightning.PredictionWriter(lambda rows, indices, batch, loader: torch.save(rows, f"{batch}.pt"))
+    >>> trainer = lightning.Trainer(callbacks=[writer], barebones=True)
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-// Large allocations that many tensors lie in, each with a storage of its own.
+// An arena is one large allocation that holds many tensors. Each tensor has its own storage object: a window on it.
 #pragma once
 
 #include <memory>
@@ -9,8 +9,8 @@ namespace ferry::core {
 
 using Arena = std::shared_ptr<const c10::Storage>;
 
-// Memory that any thread may be the last to drop: it is freed under a guard for `lane`'s device, and not at all after
-// a fork or during exit. Without a lane it is ordinary host memory.
+// Takes over `memory`, so that any thread may drop it last. It is freed under a guard for `lane`'s device, and leaked
+// after a fork or during exit. A null `lane` means ordinary host memory.
 Arena make_arena(const Lane* lane, c10::Storage memory);
 
 // A storage for a range of `memory`, which it keeps alive.

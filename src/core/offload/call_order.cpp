@@ -17,24 +17,20 @@ CallOrder::CallOrder(size_t units) : units_(units), history_(units), forward_sta
 
 void CallOrder::observe(size_t unit) {
   const bool expected = history_[cursor_] == unit;
-  surprised_ |= !expected || cursor_ < units_;
+  mispredicted_ |= !expected || cursor_ < units_;
   history_.push_back(unit);
-  cursor_ = (expected ? cursor_ : best_precedent()) + 1;
+  cursor_ = (expected ? cursor_ : best_match()) + 1;
   if (history_.size() >= units_ + 2 * kRememberedCalls) forget_oldest();
 }
 
-void CallOrder::end_forward() {
-  if (surprised_ && forward_start_ < history_.size()) cursor_ = forward_start_;
-  skip_forward();
-}
-
-void CallOrder::skip_forward() {
+void CallOrder::end_forward(bool whole) {
+  if (whole && mispredicted_ && forward_start_ < history_.size()) cursor_ = forward_start_;
   forward_start_ = history_.size();
-  surprised_ = false;
+  mispredicted_ = false;
 }
 
-// The earlier call of the last unit whose run-up is most like the present one; the latest of equals.
-size_t CallOrder::best_precedent() const {
+// The position where the longest run of calls ends that equals the most recent calls. The latest wins a tie.
+size_t CallOrder::best_match() const {
   const size_t last = history_.size() - 1;
   size_t best = history_[last];
   size_t best_length = 0;
@@ -54,7 +50,7 @@ void CallOrder::forget_oldest() {
   history_.erase(oldest, oldest + kRememberedCalls);
   const size_t first_kept = units_ + kRememberedCalls;
   forward_start_ = std::max(forward_start_, first_kept) - kRememberedCalls;
-  cursor_ = cursor_ >= first_kept ? cursor_ - kRememberedCalls : best_precedent() + 1;
+  cursor_ = cursor_ >= first_kept ? cursor_ - kRememberedCalls : best_match() + 1;
 }
 
 }  // namespace ferry::core

@@ -57,13 +57,13 @@ void UnitLoader::serve() {
   changed_.notify_all();
 }
 
-// Even an unwanted load waits for the earlier readers, because later loads into the same memory rely on that.
+// Even an unwanted load waits for the earlier last_reads, because later loads into the same memory rely on that.
 void UnitLoader::queue(UnitLoad& load) const {
   const Arena memory = std::move(load.memory);
   try {
     const ProfilerScope scope("ferry::load_weights");
     const c10::StreamGuard guard(lane_.weight_stream);
-    for (const Event& reader : std::exchange(load.readers, {})) reader.block(lane_.weight_stream);
+    for (const Event& reader : std::exchange(load.last_reads, {})) reader.block(lane_.weight_stream);
     if (load.unwanted) return;
     store_->send(load.unit, {*memory, lane_.keys, load.offset});
     load.arrived.record(lane_, lane_.weight_stream);
@@ -77,7 +77,7 @@ void UnitLoader::wait_for(const UnitLoad& load) {
   changed_.wait(lock, [&] { return load.queued; });
 }
 
-void UnitLoader::drain() {
+void UnitLoader::wait_for_loads() {
   {
     std::unique_lock lock(mutex_);
     changed_.wait(lock, [this] { return waiting_.empty(); });

@@ -15,7 +15,7 @@ struct UnitLoad {
   size_t unit = 0;
   Arena memory;
   size_t offset = 0;
-  std::vector<Event> readers;  // of what lay there before
+  std::vector<Event> last_reads;  // of what lay there before
   std::atomic<bool> unwanted{false};
 
   // Final once the loader has waited for the load.
@@ -34,7 +34,7 @@ class UnitLoader final : public Task, public std::enable_shared_from_this<UnitLo
   // The host waits until the load has failed or its copies are queued, not for the copies.
   void wait_for(const UnitLoad& load);
   // The host waits until nothing reads the store, on the host or on the device.
-  void drain();
+  void wait_for_loads();
   // Ends the thread once it has seen to what is submitted. The owner calls it before it lets go.
   void finish_work() override;
 

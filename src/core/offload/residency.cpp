@@ -7,7 +7,7 @@
 namespace ferry::core {
 namespace {
 
-// A unit this many times smaller than a slot would cost more in driver calls than it saves in memory.
+// Streaming a unit this many times smaller than a slot costs more in driver calls than it saves in memory.
 constexpr size_t kMinorUnitRatio = 16;
 
 class ResidencyPlanner {
@@ -19,7 +19,7 @@ class ResidencyPlanner {
   size_t streamed_bytes() const { return std::reduce(unit_bytes_.begin(), unit_bytes_.end()) - kept_bytes_; }
   const std::vector<bool>& resident() const { return resident_; }
 
-  // What each block has to stream, largest first.
+  // The bytes that each block has to stream, largest first.
   std::vector<size_t> block_sizes() const {
     std::vector<size_t> sizes;
     sizes.reserve(blocks_.size());
@@ -35,7 +35,7 @@ class ResidencyPlanner {
     }
   }
 
-  // Keeps more units, up to `limit` bytes in all.
+  // Makes more units resident, up to `limit` bytes in all: tiny ones, then an even spread, then any that still fit.
   void fill(size_t limit, size_t slot) {
     const auto keep_if_fits = [&](size_t unit) {
       if (kept_bytes_ + unit_bytes_[unit] <= limit) keep(unit);
@@ -43,13 +43,13 @@ class ResidencyPlanner {
     for (size_t unit = 0; unit < resident_.size(); ++unit) {
       if (unit_bytes_[unit] <= slot / kMinorUnitRatio) keep_if_fits(unit);
     }
-    // Spread evenly, resident blocks give the link time to catch up. In a row, they would leave it idle.
-    const double share = static_cast<double>(limit - kept_bytes_) / static_cast<double>(streamed_bytes() + 1);
+    // Copies catch up while a resident block computes. Several such blocks in a row would leave the link idle.
+    const double fraction = static_cast<double>(limit - kept_bytes_) / static_cast<double>(streamed_bytes() + 1);
     double credit = 0;
     for (size_t unit = 0; unit < resident_.size(); ++unit) {
       if (resident_[unit]) continue;
       const auto bytes = static_cast<double>(unit_bytes_[unit]);
-      credit += share * bytes;
+      credit += fraction * bytes;
       if (credit < bytes) continue;
       credit -= bytes;
       keep_if_fits(unit);

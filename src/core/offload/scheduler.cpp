@@ -8,7 +8,7 @@
 namespace ferry::core {
 namespace {
 
-// The thread that holds the slots may itself be waiting for this one, so the wait for them has to end.
+// The thread that holds the slots may itself be waiting for this one, so the wait for them has a limit.
 constexpr std::chrono::seconds kPatienceWithBorrowers{5};
 
 }  // namespace
@@ -47,7 +47,7 @@ void WeightScheduler::close() {
   TORCH_CHECK(borrowers_.empty(), "An offloaded model cannot be restored while it is running.");
   if (!table_) return;
   table_->clear();
-  loader_->drain();
+  loader_->wait_for_loads();
   loader_->finish_work();
   overdue_.clear();
   table_.reset();
@@ -98,7 +98,7 @@ void WeightScheduler::borrow(Lock& lock, std::span<const size_t> units, WeightLo
     released_.wait_for(lock, kPatienceWithBorrowers, borrowed);
     if (!loan.slots.empty()) return;
   }
-  table_->clear();  // there may be room, but in pieces
+  table_->clear();  // the free memory may be fragmented
   try_borrow(units, /*may_overflow=*/true, loan);
 }
 
@@ -123,7 +123,7 @@ bool WeightScheduler::try_borrow(std::span<const size_t> units, bool may_overflo
   return true;
 }
 
-// False, with the loan released, if a load has to be tried again.
+// Waits until the loan's copies are queued. Releases the loan and returns false if a load has to be tried again.
 bool WeightScheduler::await_loads(Lock& lock, WeightLoan& loan) {
   const uint64_t forward = forward_;
   lock.unlock();
@@ -132,7 +132,7 @@ bool WeightScheduler::await_loads(Lock& lock, WeightLoan& loan) {
   for (const SlotTable::Slot& slot : loan.slots) {
     if (!slot->load->error) continue;
     SlotTable::invalidate(*slot);
-    // The slot forgets the error, which may come to refer to the caller's objects where no collector can see it.
+    // The last borrower takes the error out, or its traceback would hide a cycle from Python's garbage collector.
     if (slot->forward >= forward) {
       std::rethrow_exception(slot->borrowers == 1 ? std::exchange(slot->load->error, nullptr) : slot->load->error);
     }
@@ -149,7 +149,7 @@ void WeightScheduler::release(WeightLoan& loan) {
   released_.notify_all();
 }
 
-// Until this succeeds, the slots stay borrowed and whatever escaped stays valid.
+// Ends a loan that was given back. If that fails, its slots stay borrowed, so that escaped weights stay valid.
 bool WeightScheduler::try_finish(WeightLoan& loan) {
   try {
     loan.move_escaped(*lane_);
@@ -175,12 +175,8 @@ void WeightScheduler::give_back(WeightLoan loan, bool run_ahead) {
 
 void WeightScheduler::end_forward(bool whole) {
   const Lock held = lock();
-  if (whole) {
-    order_.end_forward();
-    if (table_ && !lane_->is_capturing()) load_ahead();
-  } else {
-    order_.skip_forward();
-  }
+  order_.end_forward(whole);
+  if (whole && table_ && !lane_->is_capturing()) load_ahead();
   ++forward_;
 }
 
@@ -190,7 +186,7 @@ void WeightScheduler::start_load(WeightSlot& slot) {
     loader_->submit(slot.load);
   } catch (...) {
     slot.valid = false;
-    for (Event& reader : slot.load->readers) slot.readers.emplace_back(lane_->weight_stream, std::move(reader));
+    for (Event& reader : slot.load->last_reads) slot.last_reads.emplace_back(lane_->weight_stream, std::move(reader));
     throw;
   }
 }
@@ -219,14 +215,14 @@ void WeightScheduler::write(size_t unit, size_t weight, const at::Tensor& values
   const Lock held = lock();
   if (table_) {
     if (const SlotTable::Slot slot = table_->find(unit)) SlotTable::invalidate(*slot);
-    loader_->drain();
+    loader_->wait_for_loads();
   }
   store_->write(unit, weight, values);
 }
 
-void WeightScheduler::drain() {
+void WeightScheduler::wait_for_loads() {
   const Lock held = lock();
-  if (table_) loader_->drain();
+  if (table_) loader_->wait_for_loads();
 }
 
 void WeightScheduler::invalidate(size_t unit) {

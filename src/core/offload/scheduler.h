@@ -5,16 +5,17 @@
 
 namespace ferry::core {
 
-// Streams units of weights through slots on one device, ahead of the calls that need them. Any thread may use it, on
-// any stream. On a device without a lane, each loan is a plain copy.
+// Copies units of weights into slots on one device, ahead of the calls that need them. A call borrows its units with
+// `lend` and returns them with `give_back`. Any thread may do so, on any stream. On a device without a lane, each loan
+// is a plain copy.
 class WeightScheduler {
  public:
-  // Every weight that is not on disk is to be written before the first loan.
+  // The caller must `write` every weight that is not on disk before the first loan.
   WeightScheduler(c10::Device device, std::span<const UnitSpec> units, WeightReader reader,
                   size_t slab_bytes = kLargestSlab);
   WeightScheduler(const WeightScheduler&) = delete;
   WeightScheduler& operator=(const WeightScheduler&) = delete;
-  // Not in a forked child, where the owner leaks it: see Note [Fork].
+  // In a forked child, the owner must leak the scheduler instead: see Note [Fork].
   ~WeightScheduler();
 
   // Allocates the slots, once and before the first loan.
@@ -22,25 +23,25 @@ class WeightScheduler {
   // Frees the slots, and waits until nothing reads the store. Weights can still be read.
   void close();
 
-  // The weights of `units` in turn, ordered on the caller's stream and valid for as long as they are referenced. The
-  // host waits only for staging and for other threads' loans. If this thread's own loans leave no room, the weights
-  // get memory beside the slots. Unless `in_forward`, the call teaches nothing and starts no other load.
+  // Returns the weights of `units`, ordered on the caller's stream and valid for as long as they are referenced. The
+  // host waits only for staging and for other threads' loans. If this thread's own loans fill the slots, the weights
+  // get extra memory. Only a loan `in_forward` is recorded in the call order and starts loading the next units.
   std::vector<at::Tensor> lend(std::span<const size_t> units, bool in_forward, WeightLoan& loan);
   // Lets the slots be refilled after the work that the loan's stream has queued. Drop the tensors first: see Note
   // [Escaped weights].
   void give_back(WeightLoan loan, bool run_ahead);
-  // Ends an outermost call. If it was a `whole` forward, the next is loaded ahead. A load that ran ahead and failed is
-  // reported to the call that needs it if that is in the same forward, and tried again otherwise.
+  // Ends an outermost call. After a `whole` forward, the first units of the next are loaded. A load that failed is
+  // reported if its unit is needed in the forward that started it, and is tried again in a later one.
   void end_forward(bool whole);
 
   at::Tensor read(size_t unit, size_t weight);
   // Replaces a weight with a CPU tensor. The host waits for the loads in flight.
   void write(size_t unit, size_t weight, const at::Tensor& values);
   // The host waits for the loads in flight.
-  void drain();
-  // Has the next loan of the unit load it again.
+  void wait_for_loads();
+  // Makes the next loan of the unit load it again.
   void invalidate(size_t unit);
-  // After `close`, frees the host memory of earlier units.
+  // After `close`, frees the host memory of the units before `unit`.
   void discard_before(size_t unit);
 
   const ForkGuard fork_guard;
@@ -70,7 +71,7 @@ class WeightScheduler {
   CallOrder order_;
   uint64_t forward_ = 0;
   std::vector<std::thread::id> borrowers_;  // one for each open loan
-  std::vector<WeightLoan> overdue_;         // given back, but there was no memory for their escaped weights
+  std::vector<WeightLoan> overdue_;         // given back, but their escaped weights found no memory yet
 };
 
 }  // namespace ferry::core

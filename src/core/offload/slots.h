@@ -10,7 +10,7 @@ namespace ferry::core {
 
 // A range of device memory that holds one unit, or soon will.
 struct WeightSlot {
-  // Notes that `stream` reads the slot up to the end of the work that it has queued.
+  // Records that the work queued so far on `stream` may read the slot.
   void mark_read(Lane& lane, c10::Stream stream);
 
   size_t unit = 0;
@@ -18,11 +18,11 @@ struct WeightSlot {
   size_t offset = 0;
   size_t bytes = 0;
   std::shared_ptr<UnitLoad> load;
-  uint64_t forward = 0;  // in which the load was started
+  uint64_t forward = 0;  // the number of the forward that started the load
   uint64_t last_use = 0;
   size_t borrowers = 0;
   bool valid = true;
-  std::vector<std::pair<c10::Stream, Event>> readers;
+  std::vector<std::pair<c10::Stream, Event>> last_reads;  // one per stream
 };
 
 // Divides one allocation into slots of any size.
@@ -31,8 +31,8 @@ struct WeightSlot {
 // The host runs far ahead of the device, so a block has returned long before its kernels read the slot:
 //   caller's stream: [block 1 reads the slot, queued]
 //   weight stream:   copy block 3 into the slot, at once
-// So each load first has the weight stream wait for the readers of whatever it displaces. The part of a displaced slot
-// that it leaves free needs no record, since every later load is behind it on that stream.
+// So the weight stream waits for the last reads of every slot that a load displaces. If the load covers only part of
+// such a slot, the rest is safe too, because every later load is behind this one on the weight stream.
 class SlotTable {
  public:
   using Slot = std::shared_ptr<WeightSlot>;
@@ -42,18 +42,18 @@ class SlotTable {
   // Null unless a valid slot holds the unit.
   Slot find(size_t unit) const;
 
-  // A new slot, with a load to submit, in the range that has been idle longest. It displaces neither borrowed slots
-  // nor those of `wanted` units, and is null if that leaves no room.
+  // Makes a slot in the range that has been idle longest. The caller submits its load. Borrowed slots and those of
+  // `wanted` units are never displaced, and the result is null if that leaves no room.
   Slot claim(size_t unit, size_t bytes, c10::function_ref<bool(size_t)> wanted);
 
-  // Makes a slot's contents count for nothing. Its borrowers keep it.
+  // Marks a slot's contents as stale, so that `find` skips it. Its current borrowers keep it.
   static void invalidate(WeightSlot& slot);
   // Displaces every slot that is not borrowed.
   void clear();
 
   void touch(WeightSlot& slot) { slot.last_use = ++clock_; }
 
-  // A slot that is all of `memory`, in no table.
+  // A slot outside any table that covers all of `memory`.
   static Slot standalone(size_t unit, Arena memory);
 
  private:
@@ -61,8 +61,8 @@ class SlotTable {
   void displace(size_t begin, size_t end);
 
   const Arena memory_;
-  std::vector<Slot> slots_;     // by offset
-  std::vector<Event> readers_;  // of displaced slots, for the next load to wait for
+  std::vector<Slot> slots_;        // by offset
+  std::vector<Event> last_reads_;  // of displaced slots, for the next load to wait for
   uint64_t clock_ = 0;
 };
 

@@ -19,7 +19,7 @@ at::Tensor host_tensor_like(const at::Tensor& like, c10::Storage storage) {
   return shaped_like(like, like.scalar_type(), std::move(storage), kHostKeys);
 }
 
-// `values` with its elements in the order in which `like` has them in memory.
+// Returns `values` with the memory order of `like`, as a copy if the two orders differ.
 at::Tensor in_layout_of(const at::Tensor& like, const at::Tensor& values) {
   TORCH_CHECK_VALUE(values.is_cpu() && values.layout() == at::kStrided && values.sizes() == like.sizes(),
                     "An offloaded weight needs a CPU tensor of shape ", like.sizes(), ", but got one of shape ",
@@ -76,7 +76,7 @@ void WeightStore::add_slab() {
   slabs_.push_back({make_arena(nullptr, allocate_host(bytes, /*aligned=*/true)), false});
 }
 
-// Staging needs pinned memory too, so the last slab gives its own up.
+// Pinned memory has run out. Staging needs some too, so the last slab moves to pageable memory.
 void WeightStore::stop_pinning() {
   pinning_ = false;
   if (slabs_.empty()) return;
@@ -102,7 +102,7 @@ void WeightStore::write(size_t unit, size_t weight, const at::Tensor& values) {
   while (slabs_.size() * slab_bytes_ < start + like.nbytes()) add_slab();
   for_each_piece(start, like.nbytes(), [&](const Slab& slab, size_t offset, size_t done, size_t bytes) {
     std::byte* to = bytes_in(*slab.memory) + offset;
-    if (to == source.const_data_ptr()) return;  // what `read` gave, changed in place
+    if (to == source.const_data_ptr()) return;  // the caller changed the result of `read` in place
     pack_on_host(to, like.scalar_type(), source, static_cast<int64_t>(done / like.itemsize()),
                  static_cast<int64_t>(bytes / like.itemsize()));
   });
@@ -133,7 +133,7 @@ void WeightStore::discard_before(size_t unit) {
   for (size_t index = 0; index < std::min(count, slabs_.size()); ++index) {
     unpinned |= std::exchange(slabs_[index], {nullptr, false}).pinned;
   }
-  if (unpinned) release_pinned_cache();  // torch would keep the slab, and the host hold the weights twice
+  if (unpinned) release_pinned_cache();  // or torch would cache the slab, and the host hold the weights twice
 }
 
 void WeightStore::send(size_t unit, const Place& to) const {

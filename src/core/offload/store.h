@@ -11,20 +11,21 @@ namespace ferry::core {
 inline constexpr size_t kLargestSlab = size_t{256} << 20U;
 
 struct UnitSpec {
-  std::vector<at::Tensor> weights;  // dense, not empty, and read only for their shapes, strides and dtypes
+  std::vector<at::Tensor> weights;  // dense and not empty; only their shapes, strides and dtypes are used
   bool on_disk = false;
 };
 
-// Gives a weight of a unit on disk as a CPU tensor of the right shape. Any thread may call it.
+// Reads one weight of a unit that is on disk, as a CPU tensor of the right shape. Any thread may call it.
 using WeightReader = std::function<at::Tensor(size_t unit, size_t weight)>;
 
-// Where streamed weights live while they are not on the device: end to end in pinned slabs, or behind a reader.
-// A unit has the same layout here and in a slot. Only `send` and `read` may run at the same time as each other.
+// Holds streamed weights while they are off the device. They lie end to end in slabs, which are large blocks of pinned
+// host memory, or they stay on disk behind a reader. A unit has the same layout here as in a slot.
+// Calls of `send` and `read` may run concurrently. Any other call must run alone.
 class WeightStore {
  public:
   struct Weight {
-    at::Tensor like;
-    size_t offset;  // in its unit
+    at::Tensor like;  // has the weight's shape, strides and dtype
+    size_t offset;    // in its unit
   };
 
   // Without a lane nothing is pinned. `slab_bytes` is a power of two.
@@ -33,7 +34,7 @@ class WeightStore {
   size_t unit_count() const { return units_.size(); }
   size_t bytes_of(size_t unit) const { return units_.at(unit).bytes; }
   std::span<const Weight> weights_of(size_t unit) const { return units_.at(unit).weights; }
-  // Whether `send` has work for the host, and may make it wait.
+  // Whether `send` copies through staging, which takes host time and may wait.
   bool needs_staging() const { return has_disk_ || (lane_ != nullptr && !pinning_); }
 
   // Copies a CPU tensor in. Slabs are allocated as they are reached, so the caller can free its weights one by one.
@@ -41,10 +42,10 @@ class WeightStore {
   void write(size_t unit, size_t weight, const at::Tensor& values);
   // A CPU tensor with the weight's layout. It aliases the store if the weight lies within one slab.
   at::Tensor read(size_t unit, size_t weight) const;
-  // Frees the slabs that hold only earlier units.
+  // Frees the slabs that hold only units before `unit`.
   void discard_before(size_t unit);
 
-  // Queues the copies of a unit on the weight stream, which is current.
+  // Queues the copies of a unit on the weight stream. The caller has made that stream current.
   void send(size_t unit, const Place& to) const;
 
  private:

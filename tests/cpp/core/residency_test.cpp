@@ -53,7 +53,7 @@ int surprises_in(CallOrder& order, const std::vector<size_t>& forward) {
     surprises += order.upcoming().front() != unit ? 1 : 0;
     order.observe(unit);
   }
-  order.end_forward();
+  order.end_forward(/*whole=*/true);
   return surprises;
 }
 
