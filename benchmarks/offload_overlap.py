@@ -1,6 +1,6 @@
 """A warm forward of an offloaded model on the simulator's virtual clock: python benchmarks/offload_overlap.py.
 
-The times are modelled. They show what overlaps what, and are no GPU's. It exits with 1 if a target is missed.
+The times are modelled. They show what overlaps what, and are not a GPU's. It exits with 1 if a target is missed.
 """
 
 import sys
@@ -66,7 +66,9 @@ def main() -> int:
     pinned = torch.empty(BLOCK_BYTES, dtype=torch.uint8).pin_memory()
     copy = modelled_ms(lambda: [pinned.to(DEVICE, non_blocking=True) for _ in range(BLOCKS)])
     print(f"Modelled ms for {BLOCKS} blocks of {BLOCK_BYTES / 2**20:.1f} MiB in two slots; {ferry.sim.configure()}\n")
-    print("| Copy | Compute | `ferry.offload` | Over the larger | `accelerate.cpu_offload` | Saving |")
+    print(
+        "| Copies alone | Compute alone | `ferry.offload` | Ratio to the larger | `accelerate.cpu_offload` | Saving |"
+    )
     print("|---|---|---|---|---|---|")
     missed = False
     for ratio in (0.5, 1, 2):
