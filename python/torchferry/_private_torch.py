@@ -1,4 +1,4 @@
-"""Every private name of torch that the package uses."""
+"""Every use of torch's private Python API. Look here first when a new release of torch breaks the package."""
 
 import torch
 
