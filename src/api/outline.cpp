@@ -7,18 +7,13 @@
 #include <algorithm>
 
 namespace ferry::api {
-namespace {
-
-constexpr int kMaxDepth = 200;
-
-}  // namespace
 
 Outline::Outline(Options options) : options_(std::move(options)) {
   steps_.push_back({kNone, {}, -1, options_.dtype.value_or(at::ScalarType::Undefined), 0});
 }
 
 void Outline::descend(Step step) {
-  TORCH_CHECK_VALUE(step.depth <= kMaxDepth, "The batch is nested more than ", kMaxDepth, " levels deep.");
+  TORCH_CHECK_VALUE(step.depth <= core::kMaxDepth, "The batch is nested more than ", core::kMaxDepth, " levels deep.");
   here_ = steps_.size();
   steps_.push_back(std::move(step));
 }

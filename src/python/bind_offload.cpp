@@ -3,6 +3,7 @@
 
 #include "core/offload/residency.h"
 #include "core/offload/scheduler.h"
+#include "core/runtime/private_torch.h"
 #include "python/bindings.h"
 #include "python/move.h"
 
@@ -103,8 +104,7 @@ void write_weight(WeightScheduler& scheduler, size_t unit, size_t weight, py::ha
 // Makes reading a wrapper subclass's null data pointer an error. `tensor.data = wrapper` copies that pointer, and no
 // Python hook sees it.
 void forbid_memory(py::handle wrapper, std::string reason) {
-  c10::StorageImpl& storage = *tensor_in(wrapper).storage().unsafeGetStorageImpl();
-  storage.release_data_and_set_meta_custom_data_ptr_error_msg_(std::move(reason));
+  core::forbid_data_access(tensor_in(wrapper).storage(), std::move(reason));
 }
 
 // Walks `object` as `torchferry.to` does, but replaces each leaf with `function(leaf)` and moves nothing.

@@ -1,10 +1,7 @@
 #include "core/offload/loader.h"
 
 #include <c10/core/StreamGuard.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 
-#include "core/runtime/counters.h"
-#include "core/runtime/language.h"
 #include "core/runtime/profiler_scope.h"
 
 namespace ferry::core {
@@ -13,60 +10,43 @@ namespace {
 // A reader that is stuck must not keep the process from exiting.
 constexpr std::chrono::seconds kPatienceWithReader{5};
 
-thread_local const UnitLoader* loader_of_this_thread = nullptr;
-
 }  // namespace
 
-void UnitLoader::submit(std::shared_ptr<UnitLoad> load) {
-  std::unique_lock lock(mutex_);
-  if (!running_ && !stopped_ && store_->needs_staging() && !is_exiting()) {
-    language().start_thread("ferry-offload", [self = shared_from_this()] {
-      loader_of_this_thread = self.get();
-      c10::impl::VirtualGuardImpl(self->lane_.device.type()).uncheckedSetDevice(self->lane_.device);
-      mark_background_thread();
-      self->serve();
-    });
-    running_ = true;
-    finish_at_exit(Stage::Readers, weak_from_this());
-  }
-  if (running_) {
-    waiting_.push_back(std::move(load));
-    changed_.notify_all();
-    return;
-  }
-  lock.unlock();
-  queue(*load);
-  lock.lock();
-  load->queued = true;
+UnitLoader::UnitLoader(Lane& lane, std::shared_ptr<const WeightStore> store)
+    : lane_(lane),
+      store_(std::move(store)),
+      worker_(std::make_shared<Worker>(Worker::Settings{"ferry-offload", lane.device, /*runs_user_code=*/true})) {}
+
+void UnitLoader::start() {
+  uses_worker_ = store_->needs_staging() && !is_exiting();
+  if (!uses_worker_) return;
+  finish_at_exit(Stage::Readers, weak_from_this());
+  worker_->start();
 }
 
-void UnitLoader::serve() {
-  std::unique_lock lock(mutex_);
-  while (true) {
-    changed_.wait(lock, [this] { return stopped_ || !waiting_.empty(); });
-    if (waiting_.empty()) break;
-    std::shared_ptr<UnitLoad> load = waiting_.front();
-    lock.unlock();
-    queue(*load);
-    lock.lock();
-    load->queued = true;
-    waiting_.pop_front();
-    changed_.notify_all();
-    lock.unlock();
-    load.reset();  // its error may take a language's lock when it dies
-    lock.lock();
+void UnitLoader::submit(const std::shared_ptr<UnitLoad>& load) {
+  const auto promise = std::make_shared<std::promise<void>>();
+  load->queued = promise->get_future();
+  const auto job = [self = shared_from_this(), load, promise] {
+    self->queue(*load);
+    promise->set_value();
+  };
+  if (uses_worker_ && !is_exiting()) {
+    worker_->submit(job);
+    latest_ = load->queued;
+  } else {
+    if (latest_.valid()) latest_.wait();
+    job();
   }
-  running_ = false;
-  changed_.notify_all();
 }
 
-// Even an unwanted load waits for the earlier last_reads, because later loads into the same memory rely on that.
+// Even an unwanted load waits for the last reads, because later loads into the same memory rely on that.
 void UnitLoader::queue(UnitLoad& load) const {
   const Arena memory = std::move(load.memory);
   try {
     const ProfilerScope scope("ferry::load_weights");
     const c10::StreamGuard guard(lane_.weight_stream);
-    for (const Event& reader : std::exchange(load.last_reads, {})) reader.block(lane_.weight_stream);
+    for (const Event& read : std::exchange(load.last_reads, {})) read.block(lane_.weight_stream);
     if (load.unwanted) return;
     store_->send(load.unit, {*memory, lane_.keys, load.offset});
     load.arrived.record(lane_, lane_.weight_stream);
@@ -75,26 +55,18 @@ void UnitLoader::queue(UnitLoad& load) const {
   }
 }
 
-void UnitLoader::wait_for(const UnitLoad& load) {
-  std::unique_lock lock(mutex_);
-  changed_.wait(lock, [&] { return load.queued; });
-}
-
 void UnitLoader::wait_for_loads() {
-  {
-    std::unique_lock lock(mutex_);
-    changed_.wait(lock, [this] { return waiting_.empty(); });
-  }
+  if (latest_.valid()) latest_.wait();
   Event end;
   end.record(lane_, lane_.weight_stream);
   end.synchronize();
 }
 
-void UnitLoader::finish_work() {
-  std::unique_lock lock(mutex_);
-  stopped_ = true;
-  changed_.notify_all();
-  if (loader_of_this_thread != this) changed_.wait_for(lock, kPatienceWithReader, [this] { return !running_; });
+void UnitLoader::stop() {
+  worker_->stop();
+  if (latest_.valid() && !worker_->is_current_thread()) latest_.wait_for(kPatienceWithReader);
 }
+
+void UnitLoader::finish_work() { worker_->wait_for(worker_->submitted(), Clock::now() + kPatienceWithReader); }
 
 }  // namespace ferry::core

@@ -1,12 +1,10 @@
 #pragma once
 
 #include <atomic>
-#include <chrono>
-#include <condition_variable>
-#include <deque>
-#include <mutex>
+#include <future>
 
 #include "core/offload/store.h"
+#include "core/runtime/worker.h"
 
 namespace ferry::core {
 
@@ -15,40 +13,39 @@ struct UnitLoad {
   size_t unit = 0;
   Arena memory;
   size_t offset = 0;
-  std::vector<Event> last_reads;  // of what lay there before
+  std::vector<Event> last_reads;  // of the slots that this load overwrites
   std::atomic<bool> unwanted{false};
 
-  // Final once the loader has waited for the load.
+  std::shared_future<void> queued;  // ready once the copies are queued or have failed; then the next two are final
   Event arrived;
   std::exception_ptr error;
-  bool queued = false;
 };
 
-// Queues loads on the weight stream, in the order given. Those from pinned slabs cost the host nothing and are queued
-// at once. If any weight needs staging, a thread does it all, so that reading overlaps the caller's own work.
+// Queues loads on the weight stream, in the order given. A load from pinned slabs takes no host time, so the caller
+// queues it. If any weight needs staging, a worker queues all loads, so that reading overlaps the caller's own work.
+// Only `finish_work` may run concurrently with another call.
 class UnitLoader final : public Task, public std::enable_shared_from_this<UnitLoader> {
  public:
-  UnitLoader(Lane& lane, std::shared_ptr<const WeightStore> store) : lane_(lane), store_(std::move(store)) {}
+  UnitLoader(Lane& lane, std::shared_ptr<const WeightStore> store);
 
-  void submit(std::shared_ptr<UnitLoad> load);
-  // The host waits until the load has failed or its copies are queued, not for the copies.
-  void wait_for(const UnitLoad& load);
+  // Starts the worker if the store needs one. That may take the language's lock, so the caller holds no mutex.
+  void start();
+  void submit(const std::shared_ptr<UnitLoad>& load);
   // The host waits until nothing reads the store, on the host or on the device.
   void wait_for_loads();
-  // Ends the thread once it has seen to what is submitted. The owner calls it before it lets go.
+  // Ends the worker after the submitted loads. The owner calls it before it drops the loader.
+  void stop();
   void finish_work() override;
 
  private:
-  void serve();
   void queue(UnitLoad& load) const;
 
   Lane& lane_;
   const std::shared_ptr<const WeightStore> store_;
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  std::deque<std::shared_ptr<UnitLoad>> waiting_;  // the first may be under way
-  bool running_ = false;
-  bool stopped_ = false;
+  const std::shared_ptr<Worker> worker_;
+  bool uses_worker_ = false;
+  // The latest load of the worker. Worker::wait_for would run signal handlers under the scheduler's mutex.
+  std::shared_future<void> latest_;
 };
 
 }  // namespace ferry::core

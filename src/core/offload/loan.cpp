@@ -23,7 +23,7 @@ std::vector<at::Tensor> WeightLoan::make_tensors(const Lane& lane, const WeightS
 bool WeightLoan::holds(const at::Tensor& tensor) const {
   if (!tensor.has_storage()) return false;
   const c10::StorageImpl* storage = tensor.storage().unsafeGetStorageImpl();
-  return std::ranges::any_of(storages, [&](const auto& lent) { return lent._unsafe_get_target() == storage; });
+  return std::ranges::any_of(storages, [&](const auto& lent) { return lent.lock().get() == storage; });
 }
 
 void WeightLoan::move_escaped(const Lane& lane) {

@@ -23,7 +23,7 @@ WeightScheduler::WeightScheduler(c10::Device device, std::span<const UnitSpec> u
 
 WeightScheduler::~WeightScheduler() {
   if (table_) table_->clear();
-  if (loader_) loader_->finish_work();
+  if (loader_) loader_->stop();
 }
 
 WeightScheduler::Lock WeightScheduler::lock() {
@@ -38,6 +38,7 @@ Arena WeightScheduler::allocate_slots(size_t bytes) const {
 }
 
 void WeightScheduler::open(size_t slot_bytes) {
+  if (loader_) loader_->start();
   const Lock held = lock();
   if (lane_ != nullptr) table_.emplace(allocate_slots(slot_bytes / kAlignment * kAlignment));
 }
@@ -48,7 +49,7 @@ void WeightScheduler::close() {
   if (!table_) return;
   table_->clear();
   loader_->wait_for_loads();
-  loader_->finish_work();
+  loader_->stop();
   overdue_.clear();
   table_.reset();
 }
@@ -127,7 +128,7 @@ bool WeightScheduler::try_borrow(std::span<const size_t> units, bool may_overflo
 bool WeightScheduler::await_loads(Lock& lock, WeightLoan& loan) {
   const uint64_t forward = forward_;
   lock.unlock();
-  for (const SlotTable::Slot& slot : loan.slots) loader_->wait_for(*slot->load);
+  for (const SlotTable::Slot& slot : loan.slots) slot->load->queued.wait();
   lock.lock();
   for (const SlotTable::Slot& slot : loan.slots) {
     if (!slot->load->error) continue;
@@ -186,7 +187,7 @@ void WeightScheduler::start_load(WeightSlot& slot) {
     loader_->submit(slot.load);
   } catch (...) {
     slot.valid = false;
-    for (Event& reader : slot.load->last_reads) slot.last_reads.emplace_back(lane_->weight_stream, std::move(reader));
+    for (Event& read : slot.load->last_reads) slot.last_reads.emplace_back(lane_->weight_stream, std::move(read));
     throw;
   }
 }

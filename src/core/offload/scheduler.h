@@ -10,7 +10,7 @@ namespace ferry::core {
 // is a plain copy.
 class WeightScheduler {
  public:
-  // The caller must `write` every weight that is not on disk before the first loan.
+  // The caller must `write` every weight that is not on disk before `open`.
   WeightScheduler(c10::Device device, std::span<const UnitSpec> units, WeightReader reader,
                   size_t slab_bytes = kLargestSlab);
   WeightScheduler(const WeightScheduler&) = delete;

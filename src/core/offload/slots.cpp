@@ -18,9 +18,9 @@ SlotTable::Slot make_slot(size_t unit, Arena memory, size_t offset, size_t bytes
 }  // namespace
 
 void WeightSlot::mark_read(Lane& lane, c10::Stream stream) {
-  auto reader = std::ranges::find_if(last_reads, [&](const auto& entry) { return entry.first == stream; });
-  if (reader == last_reads.end()) reader = last_reads.emplace(reader, stream, Event());
-  reader->second.record(lane, stream);
+  auto read = std::ranges::find_if(last_reads, [&](const auto& entry) { return entry.first == stream; });
+  if (read == last_reads.end()) read = last_reads.emplace(read, stream, Event());
+  read->second.record(lane, stream);
 }
 
 SlotTable::Slot SlotTable::find(size_t unit) const {

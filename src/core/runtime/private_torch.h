@@ -50,4 +50,9 @@ inline void leave_profiler() {
   c10::ThreadLocalDebugInfo::_forceCurrentDebugInfo(nullptr);
 }
 
+// Frees the storage's memory, and makes any later read of its data pointer an error with the message `reason`.
+inline void forbid_data_access(const c10::Storage& storage, std::string reason) {
+  storage.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(std::move(reason));
+}
+
 }  // namespace ferry::core
