@@ -1,6 +1,22 @@
 """Every use of torch's private Python API. Look here first when a new release of torch breaks the package."""
 
+from collections.abc import Iterator
+from typing import Any
+
 import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
+
+DisableTorchFunctionSubclass = torch._C.DisableTorchFunctionSubclass
+make_subclass = torch.Tensor._make_subclass
+make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
+swap_tensor_impl = torch._C._swap_tensor_impl
+set_tensor_data = vars(torch._C.TensorBase)["data"].__set__  # bypasses a subclass's own `data`
+TO_COPY = torch.ops.aten._to_copy.default
+
+# The members of nn.Module that offload replaces.
+PARAMETERS, APPLY, SAVE_TO_STATE_DICT = "_parameters", "_apply", "_save_to_state_dict"
 
 
 def _traced_container_has_attributes() -> bool:
@@ -31,3 +47,32 @@ def has_attributes(container: object) -> bool:
 
 def graph_break() -> None:
     torch._dynamo.graph_break()
+
+
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def buffer_table(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    return buffer not in module._non_persistent_buffers_set
+
+
+def rnn_weight_cache(module: nn.RNNBase) -> dict[str, Any]:
+    """The attributes in which a recurrent layer caches its weights, filled with the weights that it has now."""
+    weights = [getattr(module, name, None) for name in module._flat_weights_names]
+    return {"_flat_weights": weights, "_flat_weight_refs": [None] * len(weights)}
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """How often the tensor has been changed in place."""
+    return tensor._version
+
+
+def written_arguments(operator: Any, args: Any, kwargs: Any) -> Iterator[Any]:
+    for position, formal in enumerate(operator._schema.arguments):
+        if formal.alias_info is not None and formal.alias_info.is_write:
+            yield args[position] if position < len(args) else kwargs.get(formal.name)

@@ -12,7 +12,6 @@ from torchferry._private_torch import graph_break, has_attributes
 
 T = TypeVar("T")
 
-MAX_DEPTH = 200
 _PYTHON_LEAVES = (type(None), int, float, complex, str, bytes, range, slice, set, frozenset)
 _LEAVES = (*_PYTHON_LEAVES, torch.dtype, torch.device, torch.Size)
 
@@ -83,7 +82,7 @@ class _Walk:
 
     def move_items(self, keys: Any, items: Iterable[Any], dtype: torch.dtype | None, depth: int) -> list[Any] | None:
         """Returns the moved items, or None if none has changed. `keys` is None for a sequence."""
-        if depth >= MAX_DEPTH:
+        if depth >= _C.MAX_DEPTH:
             self.gave_up = True
         values, replaced = [], self.replaced
         for index, item in enumerate(items):

@@ -5,9 +5,9 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torchferry import _C
+from torchferry import _private_torch as private
 from torchferry._move import to
 from torchferry._offload.exchange import swap
 from torchferry._offload.inventory import is_plain
@@ -35,15 +35,15 @@ class ArrivingTensor(torch.Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func not in _KNOWN_EARLY:
-            landed = [_land(leaf) for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls)]
+            landed = [_land(leaf) for leaf in private.tree_leaves((args, kwargs)) if isinstance(leaf, cls)]
             if any(landed):
                 return func(*args, **kwargs)
-        with torch._C.DisableTorchFunctionSubclass():
+        with private.DisableTorchFunctionSubclass():
             return func(*args, **kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        args, kwargs = tree_map_only(cls, _values, (args, kwargs or {}))
+        args, kwargs = private.tree_map_only(cls, _values, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
@@ -77,7 +77,7 @@ def send_back(outputs: Any, device: torch.device, skip_keys: tuple[Hashable, ...
     def defer(leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor) or not is_plain(leaf) or leaf.is_cpu or leaf.requires_grad:
             return to(leaf, device)
-        arriving = torch.Tensor._make_wrapper_subclass(ArrivingTensor, leaf.shape, dtype=leaf.dtype, device=device)
+        arriving = private.make_wrapper_subclass(ArrivingTensor, leaf.shape, dtype=leaf.dtype, device=device)
         vars(arriving)["_ferry_arrival"] = (download, len(sources))
         sources.append(leaf)
         _C.forbid_memory(arriving, "A dispatched model's output has no memory before its first use. Call .cpu().")

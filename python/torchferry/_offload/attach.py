@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from torchferry import _private_torch as private
 from torchferry._arguments import key_tuple
 from torchferry._offload import members, resident
 from torchferry._offload.blocks import Matcher, is_callable
@@ -56,7 +57,7 @@ class Attachment:
 
 
 def attachment_of(module: nn.Module) -> Attachment | None:
-    table = module._parameters
+    table = private.parameter_table(module)
     return table.attachment if isinstance(table, members.ParameterTable) else None
 
 
@@ -71,7 +72,9 @@ def require_detached(model: nn.Module) -> None:
         what = f"The module {name!r}" if name else "The model"
         if isinstance(module, torch.jit.ScriptModule):
             raise TypeError(f"{what} is TorchScript, whose weights cannot be offloaded.")
-        if attachment_of(module) or any(isinstance(own, OffloadedWeight) for own in module._parameters.values()):
+        if attachment_of(module) or any(
+            isinstance(own, OffloadedWeight) for own in private.parameter_table(module).values()
+        ):
             raise ValueError(f"{what} is offloaded or dispatched already. Call torchferry.restore on it first.")
         if getattr(module, "_hf_hook", None) is not None:
             raise ValueError(f"{what} has accelerate's hooks. Call accelerate.hooks.remove_hook_from_submodules first.")
@@ -117,21 +120,20 @@ def _carry_out(attachment: Attachment, inventory: Inventory, layout: Layout, pla
 
 
 def _take_over(attachment: Attachment, module: nn.Module, state: ModelState, call_plan: CallPlan) -> None:
-    original = module._parameters
+    original = private.parameter_table(module)
     table = members.ParameterTable(original, attachment)
 
     def put_back() -> None:
         original.clear()
         original.update(dict.items(table))
-        vars(module)["_parameters"] = original
+        vars(module)[private.PARAMETERS] = original
 
     attachment.on_undo(put_back)
-    vars(module)["_parameters"] = table
-    attachment.override(module, "_apply", partial(members.refuse_conversion, module))
+    vars(module)[private.PARAMETERS] = table
+    attachment.override(module, private.APPLY, partial(members.refuse_conversion, module))
     if original:
-        attachment.override(
-            module, "_save_to_state_dict", partial(members.save_real_weights, module._save_to_state_dict)
-        )
+        save = getattr(module, private.SAVE_TO_STATE_DICT)
+        attachment.override(module, private.SAVE_TO_STATE_DICT, partial(members.save_real_weights, save))
     if is_callable(module):
         attachment.override(module, "forward", Forward(module, state, call_plan))
 

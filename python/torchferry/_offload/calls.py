@@ -11,6 +11,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from torchferry import _C
+from torchferry import _private_torch as private
 from torchferry._offload.arriving import send_back
 from torchferry._offload.gradients import saving_nothing
 from torchferry._offload.placeholder import OffloadedWeight
@@ -113,9 +114,9 @@ def _with_flat_weights(module: nn.RNNBase, forward: Callable[..., Any]) -> Calla
 
     def run(*args: Any, **kwargs: Any) -> Any:
         with lock:
-            kept = {name: vars(module)[name] for name in ("_flat_weights", "_flat_weight_refs")}
-            weights = [getattr(module, name, None) for name in module._flat_weights_names]
-            vars(module).update(_flat_weights=weights, _flat_weight_refs=[None] * len(weights))
+            cache = private.rnn_weight_cache(module)
+            kept = {name: vars(module)[name] for name in cache}
+            vars(module).update(cache)
             try:
                 return forward(*args, **kwargs)
             finally:

@@ -2,10 +2,12 @@
 
 import torch
 
+from torchferry import _private_torch as private
+
 
 def swap(first: torch.Tensor, second: torch.Tensor) -> None:
     """Like `torch.utils.swap_tensors`, but each keeps its attributes, and may have weak references or a graph."""
-    torch._C._swap_tensor_impl(first, second)
+    private.swap_tensor_impl(first, second)
     first.__class__, second.__class__ = second.__class__, first.__class__
 
 

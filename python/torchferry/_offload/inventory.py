@@ -1,11 +1,14 @@
 """Lists a model's weights and buffers, checks them against the layout and the checkpoint, and changes nothing."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import nn
 
+from torchferry import _C
+from torchferry import _private_torch as private
 from torchferry._offload.checkpoint import Tensors, read_tensor
 from torchferry._offload.layout import Home, Layout, Tier
 from torchferry._offload.names import CheckpointNames
@@ -44,15 +47,14 @@ class Entry:
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether the tensor is strided memory and nothing more."""
-    ordinary = type(tensor) in (nn.Parameter, torch.Tensor) and tensor.layout == torch.strided
-    return ordinary and not (tensor.is_quantized or tensor.is_nested)
+    """Whether the tensor is of no subclass, and passes the engine's test for plain data."""
+    return type(tensor) in (nn.Parameter, torch.Tensor) and _C.is_plain_data(tensor)
 
 
-def _sites(model: nn.Module, kind: str) -> list[Site]:
+def _sites(model: nn.Module, table_of: Callable[[nn.Module], dict[str, Any]]) -> list[Site]:
     sites: dict[tuple[int, str], Site] = {}
     for prefix, module in model.named_modules(remove_duplicate=False):
-        for attribute, tensor in getattr(module, kind).items():
+        for attribute, tensor in table_of(module).items():
             if tensor is None:
                 continue
             name = f"{prefix}.{attribute}" if prefix else attribute
@@ -73,7 +75,7 @@ def _identity(tensor: torch.Tensor, key: str | None) -> Hashable:
     """A key that is equal for tied tensors, even if they are different objects."""
     if not is_plain(tensor) or tensor.numel() == 0:
         return id(tensor)
-    values = key if key is not None else (tensor.device, tensor.data_ptr(), tensor.is_conj(), tensor.is_neg())
+    values = key if key is not None else (tensor.device, tensor.data_ptr())
     return values, tensor.shape, tensor.stride(), tensor.dtype
 
 
@@ -83,7 +85,7 @@ def _first_home(layout: Layout, site: Site) -> Home | None:
 
 class Inventory:
     def __init__(self, model: nn.Module, layout: Layout, checkpoint: Tensors | None) -> None:
-        parameters, buffers = _sites(model, "_parameters"), _sites(model, "_buffers")
+        parameters, buffers = _sites(model, private.parameter_table), _sites(model, private.buffer_table)
         self.checkpoint = checkpoint
         self._layout = layout
         self._names = None
@@ -132,7 +134,7 @@ class Inventory:
                 )
             home = _first_home(self._layout, site)
             device = home.device if home else beside.get(id(site.module), self._layout.main_device)
-            saved = site.attribute not in site.module._non_persistent_buffers_set
+            saved = private.is_persistent(site.module, site.attribute)
             key = self._names.find(aliases[id(site.tensor)]) if self._names and saved else None
             entries.setdefault((id(site.tensor), device), Entry([], device, Tier.DEVICE, key)).sites.append(site)
         return list(entries.values())

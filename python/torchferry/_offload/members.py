@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
+from torchferry import _private_torch as private
 from torchferry._offload.exchange import swap
 from torchferry._offload.placeholder import LentWeight, OffloadedWeight
 from torchferry._offload.streamer import StreamedWeight, lent
@@ -25,7 +26,7 @@ class ParameterTable(dict[str, Any]):
 
     def __setitem__(self, name: str, value: Any) -> None:
         if isinstance(value, LentWeight):  # a forward is tying weights: store the parameter, which outlasts the loan
-            tables = (dict.values(module._parameters) for module in self.attachment.model.modules())
+            tables = (dict.values(private.parameter_table(module)) for module in self.attachment.model.modules())
             value = next((own for own in chain.from_iterable(tables) if lent.tensors.get(id(own)) is value), value)
         super().__setitem__(name, value)
 

@@ -1,14 +1,14 @@
 """The two forms of a streamed parameter: a placeholder outside its block's call, and a lent weight inside it."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torchferry import _C
+from torchferry import _private_torch as private
 from torchferry._offload.weight import LooseWeight, Weight
 
 aten = torch.ops.aten
@@ -53,9 +53,7 @@ class LentWeight(_Watched):
     """A weight in a slot: ordinary device memory, for the length of a block's call."""
 
     def _rebind(self, values: torch.Tensor) -> None:
-        vars(torch._C.TensorBase)["data"].__set__(
-            self, values.clone() if isinstance(values, OffloadedWeight) else values
-        )
+        private.set_tensor_data(self, values.clone() if isinstance(values, OffloadedWeight) else values)
         torch.autograd.graph.increment_version(self)  # its loan writes it back
 
 
@@ -67,7 +65,7 @@ class OffloadedWeight(_Watched):
     @staticmethod
     def like(meta: torch.Tensor, device: torch.device) -> "OffloadedWeight":
         with torch.inference_mode(False):  # or it could not be a view of a parameter
-            placeholder = torch.Tensor._make_wrapper_subclass(
+            placeholder = private.make_wrapper_subclass(
                 OffloadedWeight, meta.shape, meta.stride(), meta.storage_offset(), dtype=meta.dtype, device=device
             )
         _C.forbid_memory(placeholder, "An offloaded weight has no memory outside its module's call. Clone it first.")
@@ -124,7 +122,7 @@ class OffloadedWeight(_Watched):
                 raise RuntimeError(f"{func} cannot reshape {first!r}. Call torchferry.restore(model) first.")
             if func.is_view:
                 return _view(func, first, args[1:], kwargs)
-            if func is aten._to_copy.default and kwargs.get("device") == torch.device("cpu"):
+            if func is private.TO_COPY and kwargs.get("device") == torch.device("cpu"):
                 return func(first.on_host(), **kwargs)
             if func is aten.copy_.default and args[1].shape == first.shape and not first._ferry_source.views:
                 first._ferry_source.weight.write(args[1])
@@ -152,17 +150,14 @@ def _view(func: Any, base: OffloadedWeight, args: Any, kwargs: Any) -> Any:
     return [make(meta, part(index)) for index, meta in enumerate(shaped)]
 
 
-def _written(func: Any, args: Any, kwargs: Any) -> Iterator[OffloadedWeight]:
-    for position, formal in enumerate(func._schema.arguments):
-        if formal.alias_info is not None and formal.alias_info.is_write:
-            actual = args[position] if position < len(args) else kwargs.get(formal.name)
-            yield from (leaf for leaf in tree_leaves(actual) if isinstance(leaf, OffloadedWeight))
+def _placeholders_in(tree: Any) -> list[OffloadedWeight]:
+    return [leaf for leaf in private.tree_leaves(tree) if isinstance(leaf, OffloadedWeight)]
 
 
 def _run_on_device(func: Any, args: Any, kwargs: Any) -> Any:
-    operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, OffloadedWeight)]
+    operands = _placeholders_in((args, kwargs))
     weights = [operand._ferry_source.weight for operand in operands]
-    written = list(_written(func, args, kwargs))
+    written = _placeholders_in(list(private.written_arguments(func, args, kwargs)))
     for operand in written:
         operand._ferry_source.weight.require_writable()
     with contextlib.ExitStack() as loans:
@@ -174,11 +169,12 @@ def _run_on_device(func: Any, args: Any, kwargs: Any) -> Any:
 
         try:
             result = func(
-                *tree_map_only(OffloadedWeight, substitute, args), **tree_map_only(OffloadedWeight, substitute, kwargs)
+                *private.tree_map_only(OffloadedWeight, substitute, args),
+                **private.tree_map_only(OffloadedWeight, substitute, kwargs),
             )
             if written:
                 wrappers = {id(real[id(operand)]): operand for operand in written}
-                result = tree_map_only(torch.Tensor, lambda tensor: wrappers.get(id(tensor), tensor), result)
+                result = private.tree_map_only(torch.Tensor, lambda tensor: wrappers.get(id(tensor), tensor), result)
         finally:
             real.clear()  # Note [Escaped weights]
             for operand in written:  # torch does not count writes made inside __torch_dispatch__

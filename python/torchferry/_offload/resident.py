@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import nn
 
+from torchferry import _private_torch as private
 from torchferry._move import to
 from torchferry._offload.exchange import Exchange
 from torchferry._offload.inventory import Entry, Inventory, Site, is_plain
@@ -31,7 +32,7 @@ def untie_across_devices(weights: list[Entry], on_undo: OnUndo) -> None:
 
 
 def _put(site: Site, parameter: torch.Tensor) -> None:
-    site.module._parameters[site.attribute] = parameter  # type: ignore[assignment]
+    private.parameter_table(site.module)[site.attribute] = parameter
 
 
 def _upload(inventory: Inventory, entry: Entry) -> torch.Tensor:
@@ -55,7 +56,7 @@ def place_weights(inventory: Inventory, entries: list[Entry], on_undo: OnUndo) -
         exchanges: list[Exchange] = []
         on_undo(partial(_bring_back, entry, exchanges))
         for parameter in parameters_of(entry):
-            exchanges.append(Exchange(parameter, torch.Tensor._make_subclass(type(parameter), values, False)))
+            exchanges.append(Exchange(parameter, private.make_subclass(type(parameter), values, False)))
             if entry.key is None:
                 exchanges[-1].free_original()
 
@@ -91,16 +92,16 @@ def place_buffers(model: nn.Module, inventory: Inventory, on_undo: OnUndo) -> No
         values = _upload(inventory, entry)
         for site in entry.sites:
             if entry.key is not None:
-                on_undo(partial(site.module._buffers.__setitem__, site.attribute, site.tensor))
-            site.module._buffers[site.attribute] = values
+                on_undo(partial(private.buffer_table(site.module).__setitem__, site.attribute, site.tensor))
+            private.buffer_table(site.module)[site.attribute] = values
 
 
 def _return_buffers(model: nn.Module, homes: dict[tuple[int, str], torch.device], home_of_new: torch.device) -> None:
     returned: dict[torch.Tensor, torch.Tensor] = {}  # so that ties hold
     for module in model.modules():
-        for name, buffer in module._buffers.items():
+        for name, buffer in private.buffer_table(module).items():
             if buffer is None:
                 continue
             if buffer not in returned:
                 returned[buffer] = to(buffer, homes.get((id(module), name), home_of_new))
-            module._buffers[name] = returned[buffer]
+            private.buffer_table(module)[name] = returned[buffer]

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from torchferry import _C
+from torchferry import _private_torch as private
 from torchferry._exit import finish_at_exit
 from torchferry._move import to
 from torchferry._offload.checkpoint import Tensors, read_tensor
@@ -47,7 +48,7 @@ class StreamedWeight:
         return self.entry.tier is Tier.DISK
 
     def read(self) -> torch.Tensor:
-        if (tensor := lent.tensors.get(id(self.parameters[0]))) is not None and tensor._version:
+        if (tensor := lent.tensors.get(id(self.parameters[0]))) is not None and private.version_of(tensor):
             return to(tensor.detach(), "cpu")
         self.streamer.collect_writes()
         return self.streamer.scheduler.read(self.unit, self.index)
@@ -179,7 +180,7 @@ class Streamer:
         for weight in weights:
             for parameter in weight.parameters:
                 tensor = lent.tensors.pop(id(parameter), None)
-            if tensor is not None and tensor._version:
+            if tensor is not None and private.version_of(tensor):
                 changed.append((weight, tensor))
                 self.scheduler.invalidate(weight.unit)
         for weight, tensor in changed:
@@ -199,7 +200,7 @@ class Streamer:
                 self.scheduler.wait_for_loads()  # the caller may write to the slab
                 watched = self.scheduler.read(weight.unit, weight.index)
                 tensor = watched.detach()
-        self.exports[weight] = (weakref.ref(tensor), watched, tensor._version)
+        self.exports[weight] = (weakref.ref(tensor), watched, private.version_of(tensor))
         return tensor
 
     def collect_writes(self) -> None:
@@ -212,8 +213,8 @@ class Streamer:
         if export is None:
             return
         given, watched, version = export
-        if watched is not None and watched._version != version:
-            version = watched._version
+        if watched is not None and private.version_of(watched) != version:
+            version = private.version_of(watched)
             self.scheduler.write(weight.unit, weight.index, watched)
         if given() is not None:
             self.exports[weight] = (given, watched, version)

@@ -7,6 +7,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
+from torchferry import _private_torch as private
 from torchferry._move import to
 
 Lent = Callable[[], torch.Tensor]  # a getter, because a tensor that outlives its loan has to be copied
@@ -57,5 +58,5 @@ class LooseWeight:
         with torch.inference_mode(False):
             tensor = to(self._values.clone(), self._device)
         yield lambda: tensor
-        if tensor._version:
+        if private.version_of(tensor):
             self.write(tensor)
