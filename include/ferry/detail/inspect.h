@@ -54,32 +54,31 @@ template <class T, class... Outer>
 constexpr Holds holds_unlisted();
 
 // C++20 cannot list a struct's members, but it can try to initialize them. A Probe initializes only a member of T that
-// holds at least `Least`. The deleted conversion keeps the compiler from trying that member's own members.
-template <Holds Least, class T, class... Outer>
+// holds at least `Least`, or a base that is an Example. With `InBases`, it looks only for unlisted members of that
+// base.
+template <Holds Least, bool InBases, class T, class... Outer>
 struct Probe {
   template <class Member>
   static constexpr bool matches() {
     if constexpr (Least == Holds::Nothing) {
       return true;
     } else if constexpr (Example<Member> && std::derived_from<T, Member>) {
-      return holds_unlisted<Member, T, Outer...>() >= Least;
+      return !InBases || holds_unlisted<Member, T, Outer...>() >= Least;
     } else {
-      return holds<Member, T, Outer...>() >= Least;
+      return !InBases && holds<Member, T, Outer...>() >= Least;
     }
   }
   Probe(const Probe&) = delete;  // or a std::any would store it
   template <class Member>
     requires(matches<Member>())
   operator Member&() const;
-  template <class Member>
-  operator Member&() const = delete;
 };
 
 // How many members of the aggregate T `Wanted` initializes, or -1 if the members cannot be counted. Each call tries one
 // more initializer, until T takes them all and has no room for another.
 template <class T, class Wanted, size_t... Index>
 constexpr int count_members() {
-  using Any = Probe<Holds::Nothing, T>;
+  using Any = Probe<Holds::Nothing, false, T>;
   if constexpr (!std::is_aggregate_v<T> || sizeof...(Index) > 64) {
     return -1;
   } else if constexpr (
@@ -105,25 +104,30 @@ constexpr Holds arguments_hold(const void* /*type*/) {
   return Holds::Nothing;
 }
 
-// What the class T holds beside the members `data` and `target` of an Example.
+// What the class T holds in unlisted members: any but the `data` and `target` of an Example.
 template <class T, class... Outer>
 constexpr Holds holds_unlisted() {
-  int tensors = count_members<T, Probe<Holds::Tensors, T, Outer...>>();
-  int unknown = count_members<T, Probe<Holds::Unknown, T, Outer...>>();
+  int tensors = count_members<T, Probe<Holds::Tensors, false, T, Outer...>>();
+  int unknown = count_members<T, Probe<Holds::Unknown, false, T, Outer...>>();
   const bool is_counted = tensors >= 0;
+  int listed_bases = 0;
   size_t other_bytes = sizeof(T);
   const auto leave_out = [&]<class Member, class Owner>(Member Owner::* /*member*/)
     requires std::is_object_v<Member>
   {
     other_bytes -= sizeof(Member);
+    if (!std::is_same_v<T, Owner> && Example<Owner>) listed_bases = 1;
     tensors -= std::is_same_v<T, Owner> && holds<Member, T, Outer...>() == Holds::Tensors;
     unknown -= std::is_same_v<T, Owner> && holds<Member, T, Outer...>() != Holds::Nothing;
   };
   if constexpr (Example<T> && requires { leave_out(&T::data); }) leave_out(&T::data);
   if constexpr (Example<T> && requires { leave_out(&T::target); }) leave_out(&T::target);
-  if (is_counted) return tensors > 0 ? Holds::Tensors : unknown > 0 ? Holds::Unknown : Holds::Nothing;
-  const bool may_own_tensor = !std::is_trivially_destructible_v<T> && other_bytes >= sizeof(at::Tensor);
-  return may_own_tensor ? Holds::Unknown : Holds::Nothing;
+  if (!is_counted) {
+    return !std::is_trivially_destructible_v<T> && other_bytes >= sizeof(at::Tensor) ? Holds::Unknown : Holds::Nothing;
+  }
+  if (tensors + count_members<T, Probe<Holds::Tensors, true, T, Outer...>>() > listed_bases) return Holds::Tensors;
+  if (unknown + count_members<T, Probe<Holds::Unknown, true, T, Outer...>>() > listed_bases) return Holds::Unknown;
+  return Holds::Nothing;
 }
 
 template <class Qualified, class... Outer>
@@ -178,7 +182,7 @@ constexpr Flaw flaw() {
     return flaw_for(holds_unlisted<T>());
   } else if constexpr (RangeStruct<T>) {
     const int iterated = holds<std::ranges::range_value_t<T>>() == Holds::Tensors ? 1 : 0;
-    return count_members<T, Probe<Holds::Tensors, T>>() > iterated ? Flaw::Opaque : Flaw::None;
+    return count_members<T, Probe<Holds::Tensors, false, T>>() > iterated ? Flaw::Opaque : Flaw::None;
   } else if constexpr (Value<T> || Optional<T> || Variant<T> || Map<T> || std::ranges::forward_range<T> || Tuple<T>) {
     return Flaw::None;
   } else {

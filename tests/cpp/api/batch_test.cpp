@@ -40,6 +40,8 @@ struct DerivedAnd : DataAnd<Extra> {
   int id;
 };
 
+struct Grandchild : ExampleAnd<Tensor> {};
+
 template <class Item, class Extra>
 struct VectorAnd : std::vector<Item> {
   Extra extra;
@@ -89,9 +91,9 @@ static_assert(
     kAll<None, Notes, const Notes, LongName, DataAnd<Notes>, ExampleAnd<std::string>, DerivedAnd<int>, Listed,
          torch::data::Example<Tensor, int>, torch::data::TensorExample, Members<int&>, Incomplete*,
          std::unique_ptr<Notes>, std::set<std::string>, std::string_view, c10::IntArrayRef, VectorAnd<Tensor, int>>);
-static_assert(kAll<Unlisted, DataAnd<Tensor>, ExampleAnd<Tensor>, DerivedAnd<Tensor>, Tree<Tensor>, Members<Tensor>,
-                   Members<Notes, Members<int, std::vector<Tensor>>>, Members<int, Tensor[2]>, Members<Tensor&>,
-                   Members<std::optional<Tensor>>, Members<std::any, c10::IValue>, Members<Listed>>);
+static_assert(kAll<Unlisted, DataAnd<Tensor>, ExampleAnd<Tensor>, DerivedAnd<Tensor>, Grandchild, Tree<Tensor>,
+                   Members<Tensor>, Members<Notes, Members<int, std::vector<Tensor>>>, Members<int, Tensor[2]>,
+                   Members<Tensor&>, Members<std::optional<Tensor>>, Members<std::any, c10::IValue>, Members<Listed>>);
 static_assert(kAll<Unlisted, Tensor*, const Listed*, std::shared_ptr<Tensor>, std::unique_ptr<Members<Tensor>>,
                    std::reference_wrapper<Tensor>, std::queue<Tensor>, torch::nn::Linear, torch::nn::Sequential>);
 static_assert(kAll<Shared, std::span<Tensor>, at::TensorList, std::tuple<int, Tensor&>, c10::List<Tensor>,
