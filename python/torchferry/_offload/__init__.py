@@ -10,7 +10,7 @@ from torchferry._offload.attach import attach, attachment_of, require_detached, 
 from torchferry._offload.blocks import BlockClasses, block_matcher
 from torchferry._offload.budget import Budget, parse_budget
 from torchferry._offload.checkpoint import Checkpoint, open_checkpoint
-from torchferry._offload.layout import MappedLayout, OffloadLayout
+from torchferry._offload.layout import mapped_layout, offload_layout
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -48,7 +48,7 @@ def offload(
     device(type='sim', index=0)
     """
     require_detached(model)
-    layout = OffloadLayout(device, from_disk=checkpoint is not None)
+    layout = offload_layout(device, from_disk=checkpoint is not None)
     attach(model, layout, parse_budget(budget), open_checkpoint(checkpoint), block_matcher(model, blocks))
     return model
 
@@ -75,7 +75,7 @@ def dispatch(model: M, device_map: Mapping[str, Any], *, budget: Budget = None, 
     device(type='cpu')
     """
     require_detached(model)
-    layout = MappedLayout(model, device_map, has_checkpoint=checkpoint is not None)
+    layout = mapped_layout(model, device_map, has_checkpoint=checkpoint is not None)
     attach(model, layout, parse_budget(budget), open_checkpoint(checkpoint), block_matcher(model, None))
     return model
 

@@ -144,10 +144,7 @@ class Inventory:
         if self.checkpoint is None or entry.key is None:
             return entry.tensor.detach()
         values = read_tensor(self.checkpoint, entry.key, entry.tensor)
-        if (
-            entry.device.type != "cpu"
-            and values.dtype == entry.tensor.dtype
-            and values.stride() == entry.tensor.stride()
-        ):
+        is_alike = values.dtype == entry.tensor.dtype and values.stride() == entry.tensor.stride()
+        if entry.device.type != "cpu" and is_alike:
             return values
         return torch.empty_like(entry.tensor, device="cpu").copy_(values)

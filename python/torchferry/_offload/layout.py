@@ -1,9 +1,8 @@
 """Where each tensor of a model lives, and on which device it is used."""
 
 import enum
-import itertools
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -23,12 +22,16 @@ class Home(NamedTuple):
     tier: Tier
 
 
-class Layout(Protocol):
+class Layout(NamedTuple):
     main_device: torch.device  # where streamed weights are used
+    homes: dict[str, Home]  # by the name of a module or tensor; "" is the whole model
     is_mapped: bool  # by the device map of `dispatch`
 
     def find(self, name: str) -> Home | None:
         """The home of the module or tensor `name`, or None if the layout leaves it out."""
+        while name and name not in self.homes:
+            name = name.rpartition(".")[0]
+        return self.homes.get(name)
 
 
 def _usable_device(device: Device) -> torch.device:
@@ -38,56 +41,36 @@ def _usable_device(device: Device) -> torch.device:
     return resolved
 
 
-class OffloadLayout:
-    is_mapped = False
-
-    def __init__(self, device: Device, from_disk: bool) -> None:
-        self.main_device = _usable_device(device)
-        self._home = Home(self.main_device, Tier.DISK if from_disk else Tier.HOST)
-
-    def find(self, name: str) -> Home:
-        return self._home
+def offload_layout(device: Device, from_disk: bool) -> Layout:
+    main = _usable_device(device)
+    return Layout(main, {"": Home(main, Tier.DISK if from_disk else Tier.HOST)}, is_mapped=False)
 
 
-class MappedLayout:
-    is_mapped = True
+def _parse_target(name: str, target: Any) -> torch.device | Tier:
+    if target == "disk":
+        return Tier.DISK
+    try:
+        device = _usable_device(target)
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise ValueError(f"device_map puts {name!r} on {target!r}: {error}") from error
+    return Tier.HOST if device.type == "cpu" else device
 
-    def __init__(self, model: nn.Module, device_map: Mapping[str, Any], has_checkpoint: bool) -> None:
-        if not isinstance(device_map, Mapping):
-            raise TypeError(
-                f"device_map must map names to devices, but is {device_map!r}. "
-                "accelerate.infer_auto_device_map makes such a map."
-            )
-        known = itertools.chain(
-            model.named_modules(remove_duplicate=False),
-            model.named_parameters(remove_duplicate=False),
-            model.named_buffers(remove_duplicate=False),
+
+def mapped_layout(model: nn.Module, device_map: Mapping[str, Any], has_checkpoint: bool) -> Layout:
+    if not isinstance(device_map, Mapping):
+        raise TypeError(
+            f"device_map must map names to devices, but is {device_map!r}. "
+            "accelerate.infer_auto_device_map makes such a map."
         )
-        names = {name for name, _ in known}
-        targets = {name: self._parse(name, target) for name, target in device_map.items()}
-        for name, target in targets.items():
-            if name not in names:
-                raise ValueError(f"device_map names {name!r}, which is no module or tensor of the model.")
-            if target is Tier.DISK and not has_checkpoint:
-                raise ValueError(f"device_map puts {name!r} on 'disk', which needs a checkpoint to read it from.")
-        devices = (target for target in targets.values() if isinstance(target, torch.device))
-        self.main_device = next(devices, torch.device("cpu"))
-        self._homes = {
-            name: Home(self.main_device, target) if isinstance(target, Tier) else Home(target, Tier.DEVICE)
-            for name, target in targets.items()
-        }
-
-    @staticmethod
-    def _parse(name: str, target: Any) -> torch.device | Tier:
-        if target == "disk":
-            return Tier.DISK
-        try:
-            device = _usable_device(target)
-        except (RuntimeError, TypeError, ValueError) as error:
-            raise ValueError(f"device_map puts {name!r} on {target!r}: {error}") from error
-        return Tier.HOST if device.type == "cpu" else device
-
-    def find(self, name: str) -> Home | None:
-        while name and name not in self._homes:
-            name = name.rpartition(".")[0]
-        return self._homes.get(name)
+    listings = (model.named_modules, model.named_parameters, model.named_buffers)
+    names = {name for listing in listings for name, _ in listing(remove_duplicate=False)}
+    targets = {name: _parse_target(name, target) for name, target in device_map.items()}
+    main = next((target for target in targets.values() if isinstance(target, torch.device)), torch.device("cpu"))
+    homes = {}
+    for name, target in targets.items():
+        if name not in names:
+            raise ValueError(f"device_map names {name!r}, which is no module or tensor of the model.")
+        if target is Tier.DISK and not has_checkpoint:
+            raise ValueError(f"device_map puts {name!r} on 'disk', which needs a checkpoint to read it from.")
+        homes[name] = Home(main, target) if isinstance(target, Tier) else Home(target, Tier.DEVICE)
+    return Layout(main, homes, is_mapped=True)
