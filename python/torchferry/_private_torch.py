@@ -1,15 +1,88 @@
 """Every use of torch's private Python API. Look here first when a new release of torch breaks the package."""
 
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
 import torch
+from torch import nn
 from torch._tensor import _rebuild_from_type_v2
 from torch._utils import _get_obj_state
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
 from torch.utils.data._utils.collate import collate_tensor_fn as collate_tensor_fn
 from torch.utils.data._utils.collate import default_collate_fn_map as default_collate_fn_map
 from torch.utils.data._utils.fetch import _BaseDatasetFetcher
 from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+DisableTorchFunctionSubclass = torch._C.DisableTorchFunctionSubclass
+make_subclass = torch.Tensor._make_subclass
+make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
+swap_tensor_impl = torch._C._swap_tensor_impl
+set_tensor_data = vars(torch._C.TensorBase)["data"].__set__  # bypasses a subclass's own `data`
+TO_COPY = torch.ops.aten._to_copy.default
+
+# The members of nn.Module that offload replaces.
+PARAMETERS, APPLY, SAVE_TO_STATE_DICT = "_parameters", "_apply", "_save_to_state_dict"
+
+
+def _traced_container_has_attributes() -> bool:
+    """Runs while dynamo traces `has_attributes`, and guards the compiled code on the answer."""
+    from torch._dynamo.guards import GuardBuilder, _get_closure_vars, install_guard
+    from torch._dynamo.source import AttrSource
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    output = InstructionTranslator.current_tx().output
+    variable = output.current_tx.symbolic_locals["container"].realize()
+    if variable in output.side_effects.store_attr_mutations or getattr(variable, "dynamic_attributes", None):
+        return True  # the traced code has set one
+    if variable.source is None:
+        return False  # the traced code has made the container
+    guard = AttrSource(variable.source, "__dict__").make_guard(GuardBuilder.SEQUENCE_LENGTH)
+    install_guard(guard)
+    return bool(eval(guard.name, {"G": output.global_scope, "L": output.local_scope}, _get_closure_vars()))
+
+
+# As torch.compiler.assume_constant_result, which would import dynamo.
+_traced_container_has_attributes._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def has_attributes(container: object) -> bool:
+    """`bool(vars(container))`, which dynamo cannot trace for an OrderedDict and does not guard for a named tuple."""
+    return _traced_container_has_attributes() if torch.compiler.is_dynamo_compiling() else bool(vars(container))
+
+
+def graph_break() -> None:
+    torch._dynamo.graph_break()
+
+
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def buffer_table(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    return buffer not in module._non_persistent_buffers_set
+
+
+def rnn_weight_cache(module: nn.RNNBase) -> dict[str, Any]:
+    """The attributes in which a recurrent layer caches its weights, filled with the weights that it has now."""
+    weights = [getattr(module, name, None) for name in module._flat_weights_names]
+    return {"_flat_weights": weights, "_flat_weight_refs": [None] * len(weights)}
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """How often the tensor has been changed in place."""
+    return tensor._version
+
+
+def written_arguments(operator: Any, args: Any, kwargs: Any) -> Iterator[Any]:
+    for position, formal in enumerate(operator._schema.arguments):
+        if formal.alias_info is not None and formal.alias_info.is_write:
+            yield args[position] if position < len(args) else kwargs.get(formal.name)
 
 
 def fetcher_of(frame: FrameType | None) -> Any:

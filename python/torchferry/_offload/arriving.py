@@ -5,9 +5,9 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torchferry import _C
+from torchferry import _private_torch as private
 from torchferry._move import to
 from torchferry._offload.exchange import swap
 from torchferry._offload.inventory import is_plain
@@ -15,7 +15,7 @@ from torchferry._transfer import Transfer, to_async
 
 _PROPERTIES = ("device", "dtype", "is_cpu", "is_cuda", "layout", "ndim", "requires_grad", "shape")
 _METHODS = ("__len__", "dim", "is_floating_point", "numel", "size")
-_KNOWN_EARLY = frozenset(
+_KNOWN_EARLY = frozenset(  # these need no values, so they do not wait
     [getattr(torch.Tensor, name).__get__ for name in _PROPERTIES] + [getattr(torch.Tensor, name) for name in _METHODS]
 )
 
@@ -35,15 +35,15 @@ class ArrivingTensor(torch.Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func not in _KNOWN_EARLY:
-            landed = [_land(leaf) for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls)]
+            landed = [_land(leaf) for leaf in private.tree_leaves((args, kwargs)) if isinstance(leaf, cls)]
             if any(landed):
                 return func(*args, **kwargs)
-        with torch._C.DisableTorchFunctionSubclass():
+        with private.DisableTorchFunctionSubclass():
             return func(*args, **kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        args, kwargs = tree_map_only(cls, _values, (args, kwargs or {}))
+        args, kwargs = private.tree_map_only(cls, _values, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
@@ -53,14 +53,15 @@ def _values(tensor: ArrivingTensor) -> torch.Tensor:
 
 
 def _land(tensor: ArrivingTensor) -> bool:
+    """Waits for the download, and turns `tensor` into a plain tensor. Returns False if another thread has done so."""
     arrival = vars(tensor).get("_ferry_arrival")
     if arrival is None:
-        return False  # another thread has landed it
+        return False
     download, index = arrival
     results = download.transfer.result()
     with download.lock:
         if "_ferry_arrival" in vars(tensor):
-            # The download keeps an alias, for whatever in torch still refers to the placeholder.
+            # Torch may still refer to the old tensor, which `other` becomes. It reads its values from the download.
             other = results[index].detach()
             swap(tensor, other)
             vars(other)["_ferry_arrival"] = vars(tensor).pop("_ferry_arrival")
@@ -76,7 +77,7 @@ def send_back(outputs: Any, device: torch.device, skip_keys: tuple[Hashable, ...
     def defer(leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor) or not is_plain(leaf) or leaf.is_cpu or leaf.requires_grad:
             return to(leaf, device)
-        arriving = torch.Tensor._make_wrapper_subclass(ArrivingTensor, leaf.shape, dtype=leaf.dtype, device=device)
+        arriving = private.make_wrapper_subclass(ArrivingTensor, leaf.shape, dtype=leaf.dtype, device=device)
         vars(arriving)["_ferry_arrival"] = (download, len(sources))
         sources.append(leaf)
         _C.forbid_memory(arriving, "A dispatched model's output has no memory before its first use. Call .cpu().")

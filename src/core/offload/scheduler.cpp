@@ -8,7 +8,7 @@
 namespace ferry::core {
 namespace {
 
-// The thread that holds the slots may itself be waiting for this one, so the wait for them has to end.
+// The thread that holds the slots may itself be waiting for this one, so the wait for them has a limit.
 constexpr std::chrono::seconds kPatienceWithBorrowers{5};
 
 }  // namespace
@@ -23,7 +23,7 @@ WeightScheduler::WeightScheduler(c10::Device device, std::span<const UnitSpec> u
 
 WeightScheduler::~WeightScheduler() {
   if (table_) table_->clear();
-  if (loader_) loader_->finish_work();
+  if (loader_) loader_->stop();
 }
 
 WeightScheduler::Lock WeightScheduler::lock() {
@@ -38,6 +38,7 @@ Arena WeightScheduler::allocate_slots(size_t bytes) const {
 }
 
 void WeightScheduler::open(size_t slot_bytes) {
+  if (loader_) loader_->start();
   const Lock held = lock();
   if (lane_ != nullptr) table_.emplace(allocate_slots(slot_bytes / kAlignment * kAlignment));
 }
@@ -47,8 +48,8 @@ void WeightScheduler::close() {
   TORCH_CHECK(borrowers_.empty(), "An offloaded model cannot be restored while it is running.");
   if (!table_) return;
   table_->clear();
-  loader_->drain();
-  loader_->finish_work();
+  loader_->wait_for_loads();
+  loader_->stop();
   overdue_.clear();
   table_.reset();
 }
@@ -65,7 +66,7 @@ std::vector<at::Tensor> WeightScheduler::copy_plainly(std::span<const size_t> un
   return tensors;
 }
 
-std::vector<at::Tensor> WeightScheduler::lend(std::span<const size_t> units, bool in_pass, WeightLoan& loan) {
+std::vector<at::Tensor> WeightScheduler::lend(std::span<const size_t> units, bool in_forward, WeightLoan& loan) {
   for (const size_t unit : units) TORCH_CHECK_INDEX(unit < store_->unit_count(), "There is no unit ", unit, ".");
   Lock held = lock();
   if (lane_ == nullptr) return copy_plainly(units);
@@ -80,7 +81,7 @@ std::vector<at::Tensor> WeightScheduler::lend(std::span<const size_t> units, boo
       slot->load->arrived.block(*loan.stream);
       lane_->record_stream(slot->memory->data_ptr(), *loan.stream);
     }
-    if (in_pass) {
+    if (in_forward) {
       for (const size_t unit : units) order_.observe(unit);
       load_ahead();
     }
@@ -98,7 +99,7 @@ void WeightScheduler::borrow(Lock& lock, std::span<const size_t> units, WeightLo
     released_.wait_for(lock, kPatienceWithBorrowers, borrowed);
     if (!loan.slots.empty()) return;
   }
-  table_->clear();  // there may be room, but in pieces
+  table_->clear();  // the free memory may be fragmented
   try_borrow(units, /*may_overflow=*/true, loan);
 }
 
@@ -123,17 +124,17 @@ bool WeightScheduler::try_borrow(std::span<const size_t> units, bool may_overflo
   return true;
 }
 
-// False, with the loan released, if a load has to be tried again.
+// Waits until the loan's copies are queued. Releases the loan and returns false if a load has to be tried again.
 bool WeightScheduler::await_loads(Lock& lock, WeightLoan& loan) {
-  const uint64_t pass = pass_;
+  const uint64_t forward = forward_;
   lock.unlock();
-  for (const SlotTable::Slot& slot : loan.slots) loader_->wait_for(*slot->load);
+  for (const SlotTable::Slot& slot : loan.slots) slot->load->queued.wait();
   lock.lock();
   for (const SlotTable::Slot& slot : loan.slots) {
     if (!slot->load->error) continue;
     SlotTable::invalidate(*slot);
-    // The slot forgets the error, which may come to refer to the caller's objects where no collector can see it.
-    if (slot->pass >= pass) {
+    // The last borrower takes the error out, or its traceback would hide a cycle from Python's garbage collector.
+    if (slot->forward >= forward) {
       std::rethrow_exception(slot->borrowers == 1 ? std::exchange(slot->load->error, nullptr) : slot->load->error);
     }
     release(loan);
@@ -149,7 +150,7 @@ void WeightScheduler::release(WeightLoan& loan) {
   released_.notify_all();
 }
 
-// Until this succeeds, the slots stay borrowed and whatever escaped stays valid.
+// Ends a loan that was given back. If that fails, its slots stay borrowed, so that escaped weights stay valid.
 bool WeightScheduler::try_finish(WeightLoan& loan) {
   try {
     loan.move_escaped(*lane_);
@@ -173,24 +174,20 @@ void WeightScheduler::give_back(WeightLoan loan, bool run_ahead) {
   if (run_ahead) load_ahead();
 }
 
-void WeightScheduler::end_pass(bool whole) {
+void WeightScheduler::end_forward(bool whole) {
   const Lock held = lock();
-  if (whole) {
-    order_.end_pass();
-    if (table_ && !lane_->is_capturing()) load_ahead();
-  } else {
-    order_.skip_pass();
-  }
-  ++pass_;
+  order_.end_forward(whole);
+  if (whole && table_ && !lane_->is_capturing()) load_ahead();
+  ++forward_;
 }
 
 void WeightScheduler::start_load(WeightSlot& slot) {
-  slot.pass = pass_;
+  slot.forward = forward_;
   try {
     loader_->submit(slot.load);
   } catch (...) {
     slot.valid = false;
-    for (Event& reader : slot.load->readers) slot.readers.emplace_back(lane_->weight_stream, std::move(reader));
+    for (Event& read : slot.load->last_reads) slot.last_reads.emplace_back(lane_->weight_stream, std::move(read));
     throw;
   }
 }
@@ -219,14 +216,14 @@ void WeightScheduler::write(size_t unit, size_t weight, const at::Tensor& values
   const Lock held = lock();
   if (table_) {
     if (const SlotTable::Slot slot = table_->find(unit)) SlotTable::invalidate(*slot);
-    loader_->drain();
+    loader_->wait_for_loads();
   }
   store_->write(unit, weight, values);
 }
 
-void WeightScheduler::drain() {
+void WeightScheduler::wait_for_loads() {
   const Lock held = lock();
-  if (table_) loader_->drain();
+  if (table_) loader_->wait_for_loads();
 }
 
 void WeightScheduler::invalidate(size_t unit) {
