@@ -1,62 +1,88 @@
-"""Shows that host, pinned and device memory stay flat over a long epoch and over many abandoned ones, on `sim`."""
+"""Shows that memory and descriptors stay flat over a long epoch and over many abandoned ones, on `sim`.
+
+Batches come from two loader workers. "Shared" is the memory of their segments, and "descriptors" are those of this
+process and of the workers.
+"""
 
 import argparse
-import itertools
+import contextlib
+import multiprocessing
+import os
 import resource
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
 import torchferry as ferry
 
 DEVICE = "sim:0"
 MIB = 1 << 20
-# The pools may still gain a block when threads interleave in a new way. A leak of one batch in a hundred is larger.
-TOLERANCE_MIB = 32
+# The pools may still gain a block or a segment when threads interleave in a new way. A leak of one batch in a hundred
+# is larger.
+TOLERANCES = {"host MiB": 32, "pinned MiB": 32, "device MiB": 32, "shared MiB": 16, "descriptors": 8}
 BATCH: dict[str, Any] = {"image": torch.rand(300_000), "boxes": [torch.rand(n + 1, 4) for n in range(16)]}
 
 
-def memory() -> tuple[float, float, float]:
+def loader(batches: int, persistent: bool = False) -> DataLoader[Any]:
+    samples: Any = [BATCH] * batches
+    return DataLoader(samples, None, num_workers=2, persistent_workers=persistent)
+
+
+def usage() -> list[float]:
     resident = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
     counters = ferry.sim.counters()
-    return resident / MIB, counters["pinned_bytes"] / MIB, counters["device_bytes"] / MIB
+    pids = [os.getpid(), *(worker.pid for worker in multiprocessing.active_children())]
+    links = [link for pid in pids for link in Path(f"/proc/{pid}/fd").iterdir()]
+    shared = 0
+    for link in links:
+        with contextlib.suppress(FileNotFoundError):
+            shared += link.stat().st_blocks * 512 if "memfd:torchferry" in os.readlink(link) else 0
+    return [
+        *(size / MIB for size in (resident, counters["pinned_bytes"], counters["device_bytes"], shared)),
+        len(links),
+    ]
 
 
-def long_epoch(count: int) -> Iterator[Any]:
+def long_epoch(count: int) -> Iterator[None]:
     with ferry.Sink(lambda _: None) as sink:
-        for batch in ferry.prefetch(itertools.repeat(BATCH, count), DEVICE):
+        for _, batch in zip(range(count), ferry.prefetch(loader(2 * count), DEVICE), strict=False):
             sink.put(batch)
-            yield None
+            yield
 
 
-def abandoned_epochs(count: int) -> Iterator[Any]:
-    batches = ferry.prefetch([BATCH] * 20, DEVICE)
+def abandoned_epochs(count: int, persistent: bool) -> Iterator[None]:
+    batches = ferry.prefetch(loader(20, persistent), DEVICE)
     for _ in range(count):
         for batch in batches:
             batch["image"].sum().item()
             break
-        yield None
+        batches.close()
+        yield
 
 
-def is_flat(title: str, steps: Callable[[int], Iterator[Any]], count: int) -> bool:
-    print(f"{title}\n{'after':>9}{'host MiB':>11}{'pinned MiB':>12}{'device MiB':>12}")
+def is_flat(title: str, steps: Callable[[int], Iterator[None]], count: int) -> bool:
+    print(f"{title}\n{'after':>9}", *(f"{column:>12}" for column in TOLERANCES))
     samples = []
     for step, _ in enumerate(steps(count), 1):
         if step % (count // 5) == 0:
-            samples.append(memory())
-            print("{:9}{:11.1f}{:12.1f}{:12.1f}".format(step, *samples[-1]))
-    return all(last - first <= TOLERANCE_MIB for first, last in zip(samples[0], samples[-1], strict=True))
+            samples.append(usage())
+            print(f"{step:9}", *(f"{figure:12.1f}" for figure in samples[-1]), flush=True)
+    growth = zip(samples[0], samples[-1], TOLERANCES.values(), strict=True)
+    return all(last - first <= tolerance for first, last, tolerance in growth)
 
 
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     ferry.sim.enable()
     flat = is_flat("batches through prefetch and Sink", long_epoch, 10_000)
-    flat &= is_flat("abandoned epochs", abandoned_epochs, 200)
-    print("flat" if flat else f"memory grew by more than {TOLERANCE_MIB} MiB")
+    flat &= is_flat("abandoned epochs, new workers for each", partial(abandoned_epochs, persistent=False), 200)
+    flat &= is_flat("abandoned epochs, persistent workers", partial(abandoned_epochs, persistent=True), 200)
+    print("flat" if flat else f"something grew by more than its tolerance: {TOLERANCES}")
     sys.exit(not flat)
 
 

@@ -1,13 +1,15 @@
 """Trains a small detector on scikit-learn's digits twice, with plain `.to()` and with torchferry, and compares.
 
 Each scene is a strip with one to three digits, so its boxes and labels are ragged. The network reads the digit in
-each box. It runs on the GPU if there is one, and else on the simulated accelerator.
+each box. Batches come from a DataLoader's workers. It runs on the GPU if there is one, and else on the simulated
+accelerator.
 """
 
 import argparse
 import contextlib
 import os
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -124,7 +126,8 @@ def run(mover: Plain | Ferry, train: list[Any], test: list[Any], epochs: int) ->
     model = Reader().to(mover.device)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
     scenes: Any = train
-    loader = DataLoader(scenes, 32, shuffle=True, collate_fn=collate, generator=torch.Generator().manual_seed(0))
+    order = torch.Generator().manual_seed(0)
+    loader = DataLoader(scenes, 32, True, collate_fn=collate, generator=order, num_workers=2, persistent_workers=True)
     for epoch in range(1, epochs + 1):
         losses = []
         for batch in mover.upload(loader):
@@ -138,7 +141,7 @@ def run(mover: Plain | Ferry, train: list[Any], test: list[Any], epochs: int) ->
     predictions: list[torch.Tensor] = []
     scenes = test
     with torch.no_grad(), mover.writer(predictions.extend) as put:
-        for batch in mover.upload(DataLoader(scenes, 32, collate_fn=collate)):
+        for batch in mover.upload(DataLoader(scenes, 32, collate_fn=collate, num_workers=2)):
             put(list(model(batch).argmax(1).split([len(target.labels) for target in batch["targets"]])))
     return torch.cat(predictions)
 
@@ -152,6 +155,13 @@ def pick_device() -> torch.device:
     return torch.device("sim:1")
 
 
+def warm_up(device: torch.device) -> None:
+    """Take one step, so that the run that comes first does not pay for torch's start-up."""
+    layer = nn.Linear(1, 1).to(device)
+    layer(torch.ones(1, device=device)).backward()
+    torch.optim.Adam(layer.parameters()).step()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--epochs", type=int, default=6)
@@ -160,12 +170,19 @@ def main() -> None:
     train, test = scenes[:700], scenes[700:]
     truth = torch.cat([target.labels for _, target in test])
     movers: list[Plain | Ferry] = [Plain(device), Ferry(device)]
-    predictions = [run(mover, train, test, epochs) for mover in movers]
+    warm_up(device)
+    predictions, seconds = [], []
+    for mover in movers:
+        start = time.perf_counter()
+        predictions.append(run(mover, train, test, epochs))
+        seconds.append(time.perf_counter() - start)
 
-    print(f"\n{'':14}{'accuracy':>10}{'copies':>9}{'host waits':>12}")
-    for mover, predicted in zip(movers, predictions, strict=True):
+    print(f"\n{'':14}{'accuracy':>10}{'elapsed':>10}{'copies':>9}{'host waits':>12}")
+    for mover, predicted, elapsed in zip(movers, predictions, seconds, strict=True):
         copies, waits = mover.copies_and_waits()
-        print(f"{mover.name:14}{(predicted == truth).float().mean():10.1%}{copies:9}{waits:12}")
+        print(f"{mover.name:14}{(predicted == truth).float().mean():10.1%}{elapsed:8.2f} s{copies:9}{waits:12}")
+    if device.type == "sim":
+        print("The elapsed time is this processor's, the simulator's own work included. It is not a GPU's.")
     same = torch.equal(*predictions)
     print(f"The predictions for {len(truth)} held-out digits {'are equal' if same else 'DIFFER'}.")
     sys.exit(not same)

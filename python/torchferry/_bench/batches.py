@@ -20,7 +20,7 @@ def _tokens(quick: bool) -> Any:
     return {name: torch.randint(30_000, (32, 128)) for name in ("input_ids", "attention_mask", "labels")}
 
 
-def _target(image: int) -> dict[str, torch.Tensor]:
+def detection_target(image: int) -> dict[str, torch.Tensor]:
     objects = 3 + image % 17
     return {
         "image_id": torch.tensor(image),
@@ -49,7 +49,9 @@ def features(count: int, length: int = 256) -> dict[str, torch.Tensor]:
 BATCHES = {
     "one": Batch("one tensor", lambda quick: torch.rand(64)),
     "tokens": Batch("a token batch, 3 tensors", _tokens),
-    "detection": Batch("detection targets, 320 tensors", lambda quick: [_target(image) for image in range(64)]),
+    "detection": Batch(
+        "detection targets, 320 tensors", lambda quick: [detection_target(image) for image in range(64)]
+    ),
     "features": Batch("1,000 features", lambda quick: features(1000)),
     "images": Batch("an image batch", _images),
     "images-pinned": Batch("an image batch in pinned memory", _images, pinned=True),

@@ -5,13 +5,14 @@ import json
 import sys
 from collections.abc import Callable, Iterator
 
-from torchferry._bench import loop, moves, offloaded, peers, table
+from torchferry._bench import loaders, loop, moves, offloaded, peers, table
 from torchferry._bench.batches import BATCHES
 from torchferry._bench.contest import Contest, hold
 from torchferry._bench.machine import DeviceError, Machine, open_machine
 from torchferry._bench.results import Report
 
 WORKLOADS: dict[str, Callable[[str, Machine, bool], Iterator[Contest]]] = {
+    **dict.fromkeys(loaders.LOADERS, loaders.contests),
     **dict.fromkeys(BATCHES, moves.contests),
     "prefetch": loop.contests,
     "offload": offloaded.contests,

@@ -18,6 +18,8 @@ class Contender:
     name: str
     role: Role
     run: Callable[[], Any]
+    batches_per_run: int = 1
+    """Times and counts are reported per batch."""
     values: Values = "unchecked"
     leaves_pinned: bool = False
     error: str | None = None
@@ -34,6 +36,8 @@ class Contest:
     contenders: list[Contender]
     expect: Callable[[], list[torch.Tensor]]
     """Returns the tensors that the next run must give. It changes the sources, so that stale memory cannot pass."""
+    measures_the_host: bool = False
+    """Whether to rank by elapsed time on the simulator too, whose model leaves the host's work out."""
 
 
 def pinned_copy(machine: Machine, nbytes: int, direction: str) -> Contender:
@@ -57,13 +61,16 @@ def hold(contest: Contest, machine: Machine, *, seconds: float, fewest_rounds: i
             if contender.values == "right":
                 _check(contender, contest, machine)
 
+    is_modelled = machine.compared_by == "modelled"
+    compared_by = "arrived" if contest.measures_the_host and is_modelled else machine.compared_by
     return {
         "workload": contest.workload,
         "direction": contest.direction,
         "description": contest.description,
         "bytes": contest.nbytes,
         "rounds": rounds,
-        "rows": _rows(contest.contenders, machine),
+        "compared_by": compared_by,
+        "rows": _rows(contest.contenders, machine, compared_by),
     }
 
 
@@ -110,11 +117,13 @@ def _sample(contender: Contender, machine: Machine) -> None:
     modelled_end = machine.modelled_seconds()
     del result
 
-    contender.samples.setdefault("returned", []).append(returned - start)
+    times: dict[Metric, float] = {"returned": returned - start}
     if machine.kind != "stand-in":  # a stand-in has no link to wait for
-        contender.samples.setdefault("arrived", []).append(arrived - start)
+        times["arrived"] = arrived - start
     if modelled_start is not None and modelled_end is not None:
-        contender.samples.setdefault("modelled", []).append(modelled_end - modelled_start)
+        times["modelled"] = modelled_end - modelled_start
+    for metric, seconds in times.items():
+        contender.samples.setdefault(metric, []).append(seconds / contender.batches_per_run)
 
 
 def _count_calls(contender: Contender, machine: Machine) -> Calls | None:
@@ -124,7 +133,7 @@ def _count_calls(contender: Contender, machine: Machine) -> Calls | None:
     machine.synchronize()
     if before is None or after is None:
         return None
-    made = {name: after[name] - before[name] for name in after}
+    made = {name: round((after[name] - before[name]) / contender.batches_per_run) for name in after}
     copies = made["h2d"] + made["d2h"] + made["d2d"]
     return {"copies": copies, "kernels": made["kernels"], "host_waits": made["host_waits"]}
 
@@ -143,9 +152,9 @@ def _is_ranked(contender: Contender, machine: Machine) -> bool:
     return not (contender.leaves_pinned and machine.kind == "stand-in")
 
 
-def _rows(contenders: list[Contender], machine: Machine) -> list[Row]:
+def _rows(contenders: list[Contender], machine: Machine, compared_by: Metric) -> list[Row]:
     ranked = [contender for contender in contenders if _is_ranked(contender, machine)]
-    medians = {contender.name: statistics.median(contender.samples[machine.compared_by]) for contender in ranked}
+    medians = {contender.name: statistics.median(contender.samples[compared_by]) for contender in ranked}
     best_peer = min((medians[contender.name] for contender in ranked if contender.role == "peer"), default=None)
     return [
         {

@@ -47,7 +47,7 @@ class Row(TypedDict):
     modelled: Spread | None
     calls: Calls | None
     speedup: float | None
-    """Over the fastest peer that counts, in the report's `compared_by`. None for a contender that does not count."""
+    """Over the fastest peer that counts, in the result's `compared_by`. None for a contender that does not count."""
 
 
 class Result(TypedDict):
@@ -56,6 +56,7 @@ class Result(TypedDict):
     description: str
     bytes: int
     rounds: int
+    compared_by: Metric
     rows: list[Row]
 
 

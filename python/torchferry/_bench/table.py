@@ -26,7 +26,7 @@ def heading(report: Report) -> str:
         describe(report["machine"]),
         f"Peers: a non-blocking loop by hand{peers}",
         "Times are medians, with half the interquartile range, until the call has returned or the data has arrived.",
-        f"The speed-up is over the fastest peer, in {report['compared_by']} time.",
+        f"The speed-up is over the fastest peer, in {report['compared_by']} time unless a workload says otherwise.",
     ]
     if report["machine"]["kind"] == "stand-in":
         lines.append("There is no link and no compute, so prefetch and offload show their cost and not their gain.")
