@@ -10,7 +10,7 @@ import torch
 from torchferry import _sim
 from torchferry.sim._frames import Frame, Stack, describe, stack_of, user_frame
 
-# In the order of RaceKind in src/sim/watch.h.
+# In the order of RaceKind in src/sim/checker/watch.h.
 _KINDS = {
     "early-read": "the host read a download that is not known to be complete",
     "early-write": "the host wrote to pinned memory that a copy may still be using",

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from torchferry import _sim
 from torchferry.sim._frames import Frame, stack_of, user_frame
 
-# In the order of SlowKind in src/sim/watch.h.
+# In the order of SlowKind in src/sim/checker/watch.h.
 _KINDS = {
     "blocking-copy": "Blocking copies: the host waits for all that is queued on the stream",
     "pageable-copy": "Pageable copies: the driver stages them, and they overlap little",

@@ -3,7 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "python/sim/python_stack.h"
-#include "sim/watch.h"
+#include "sim/checker/watch.h"
 
 namespace ferry::sim {
 

@@ -5,9 +5,9 @@
 
 #include "ferry/sim.h"
 #include "python/sim/findings.h"
-#include "sim/backend.h"
-#include "sim/machine.h"
-#include "sim/testing.h"
+#include "sim/backend/backend.h"
+#include "sim/model/machine.h"
+#include "sim/model/testing.h"
 
 namespace py = pybind11;
 

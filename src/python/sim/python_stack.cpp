@@ -10,7 +10,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "sim/machine.h"
+#include "sim/model/machine.h"
 
 #define Py_BUILD_CORE
 #if PY_VERSION_HEX >= 0x030E0000

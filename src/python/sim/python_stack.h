@@ -2,7 +2,7 @@
 
 #include <pybind11/pybind11.h>
 
-#include "sim/watch.h"
+#include "sim/checker/watch.h"
 
 namespace ferry::sim {
 

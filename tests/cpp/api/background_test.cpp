@@ -4,7 +4,7 @@
 #include <c10/core/StreamGuard.h>
 
 #include "helpers.h"
-#include "sim/testing.h"
+#include "sim/model/testing.h"
 
 namespace {
 

@@ -3,7 +3,7 @@
 #include <thread>
 
 #include "helpers.h"
-#include "sim/testing.h"
+#include "sim/model/testing.h"
 
 namespace {
 

@@ -11,9 +11,9 @@
 #include <thread>
 
 #include "ferry/sim.h"
-#include "sim/link.h"
-#include "sim/testing.h"
-#include "sim/watch.h"
+#include "sim/checker/watch.h"
+#include "sim/model/link.h"
+#include "sim/model/testing.h"
 
 namespace ferry::sim {
 namespace {

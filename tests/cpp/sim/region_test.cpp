@@ -1,4 +1,4 @@
-#include "sim/region.h"
+#include "sim/checker/region.h"
 
 #include <gtest/gtest.h>
 

@@ -1,0 +1,24 @@
+#include "sim/backend/alias.h"
+
+#include <c10/core/CPUAllocator.h>
+
+namespace ferry::sim {
+
+c10::Storage alias_storage(const c10::Storage& storage) {
+  c10::DataPtr data(
+      storage.mutable_data(), new c10::Storage(storage), [](void* owner) { delete static_cast<c10::Storage*>(owner); },
+      at::kCPU);
+  return {c10::Storage::use_byte_size_t(), storage.nbytes(), std::move(data), c10::GetCPUAllocator(), true};
+}
+
+at::Tensor tensor_over(c10::Storage storage, const at::Tensor& like) {
+  const c10::DispatchKeySet keys(storage.device().is_cpu() ? c10::DispatchKey::CPU : c10::DispatchKey::PrivateUse1);
+  auto impl = c10::make_intrusive<c10::TensorImpl>(std::move(storage), keys, like.dtype());
+  impl->set_sizes_and_strides(like.sizes(), like.strides(), like.storage_offset());
+  impl->_set_conj(like.is_conj());
+  impl->_set_neg(like.is_neg());
+  if (like.unsafeGetTensorImpl()->is_wrapped_number()) impl->set_wrapped_number(true);
+  return at::Tensor(std::move(impl));
+}
+
+}  // namespace ferry::sim

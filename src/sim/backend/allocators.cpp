@@ -1,0 +1,138 @@
+#include <ATen/core/CachingHostAllocator.h>
+#include <c10/core/DeviceGuard.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include "sim/backend/backend.h"
+#include "sim/model/heap.h"
+#include "sim/model/streams.h"
+
+namespace ferry::sim {
+namespace {
+
+void copy_on_device(c10::DeviceIndex device, void* to, const void* from, size_t nbytes) {
+  if (nbytes == 0) return;
+  const std::array<int64_t, 1> sizes{static_cast<int64_t>(nbytes)}, strides{1};
+  const std::array uses{Use{static_cast<std::byte*>(const_cast<void*>(from)), sizes, strides, at::kByte, false},
+                        Use{static_cast<std::byte*>(to), sizes, strides, at::kByte, true}};
+  launch(device, "copy of a storage", uses);
+  std::memcpy(to, from, nbytes);
+}
+
+class SimAllocator final : public c10::DeviceAllocator {
+ public:
+  c10::DataPtr allocate(size_t nbytes) override {
+    const c10::DeviceIndex device = this_thread().device;
+    void* data = nbytes == 0 ? nullptr : allocate_block(*Locked(), device, nbytes);
+    return {data, data, free_block, {kSim, device}};
+  }
+
+  c10::DeleterFnPtr raw_deleter() const override { return free_block; }
+  void copy_data(void* to, const void* from, size_t nbytes) const override { copy_on_device(-1, to, from, nbytes); }
+  bool initialized() override { return true; }
+
+  void emptyCache(c10::MempoolId_t /*pool*/) override {
+    const Locked machine;
+    for (int device = 0; device < device_count(); ++device) release_cache(*machine, static_cast<int8_t>(device));
+  }
+
+  // As CUDA's, it ignores memory with a foreign deleter.
+  void recordStream(const c10::DataPtr& pointer, c10::Stream stream) override {
+    if (pointer.get() == nullptr || pointer.get_deleter() != free_block) return;
+    const Locked machine;
+    machine->find(pointer.get_context())->add_guest(&machine->stream(stream));
+  }
+
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex device) override {
+    return Locked()->heap(checked_index(device)).stats;
+  }
+
+  void resetAccumulatedStats(c10::DeviceIndex device) override {
+    for_each_stat(checked_index(device), [](auto& stat) { stat.reset_accumulated(); });
+  }
+
+  void resetPeakStats(c10::DeviceIndex device) override {
+    for_each_stat(checked_index(device), [](auto& stat) { stat.reset_peak(); });
+  }
+
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex device) override {
+    device = checked_index(device);
+    const Locked machine;
+    machine->create_context(device);
+    const Heap& heap = machine->heap(device);
+    return {heap.limit - std::min(heap.limit, reserved_bytes(heap)), heap.limit};
+  }
+
+  static void for_each_stat(c10::DeviceIndex device, void (*visit)(c10::CachingAllocator::Stat&)) {
+    const Locked machine;
+    auto& stats = machine->heap(device).stats;
+    for (auto* stat : {&stats.allocation, &stats.allocated_bytes, &stats.active_bytes, &stats.reserved_bytes}) {
+      visit((*stat)[0]);
+    }
+  }
+};
+
+class PinnedAllocator final : public at::HostAllocator {
+ public:
+  c10::DataPtr allocate(size_t nbytes) override {
+    void* data = nbytes == 0 ? nullptr : allocate_block(*Locked(), kHost, nbytes);
+    return {data, data, free_block, at::kCPU};
+  }
+
+  c10::DeleterFnPtr raw_deleter() const override { return free_block; }
+  void copy_data(void* to, const void* from, size_t nbytes) const override { default_copy_data(to, from, nbytes); }
+
+  bool record_event(void* pointer, void* /*context*/, c10::Stream stream) override {
+    const Locked machine;
+    const auto block = machine->find(pointer);
+    if (!block || !block->pinned()) return false;
+    block->add_guest(&machine->stream(stream));
+    return true;
+  }
+
+  void empty_cache() override { release_cache(*Locked(), kHost); }
+
+  at::HostStats get_stats() override {
+    const auto stats = Locked()->pinned.stats;
+    at::HostStats result;
+    result.active_requests = stats.allocation[0];
+    result.active_bytes = stats.allocated_bytes[0];
+    result.allocated_bytes = stats.reserved_bytes[0];
+    result.num_host_alloc = stats.num_device_alloc;
+    result.num_host_free = stats.num_device_free;
+    return result;
+  }
+
+  void reset_accumulated_stats() override {
+    SimAllocator::for_each_stat(kHost, [](auto& stat) { stat.reset_accumulated(); });
+  }
+
+  void reset_peak_stats() override {
+    SimAllocator::for_each_stat(kHost, [](auto& stat) { stat.reset_peak(); });
+  }
+};
+
+}  // namespace
+
+c10::DeviceAllocator* device_allocator() {
+  static auto* const allocator = new SimAllocator;
+  return allocator;
+}
+
+void register_allocators() {
+  c10::SetAllocator(kSim, device_allocator());
+  at::setHostAllocator(kSim, new PinnedAllocator);
+}
+
+void resize_storage(const c10::Storage& storage, size_t nbytes) {
+  TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
+  const c10::DeviceGuard guard(storage.device());
+  c10::DataPtr data = device_allocator()->allocate(nbytes);
+  if (storage.data() != nullptr) copy_on_device(-1, data.get(), storage.data(), std::min(nbytes, storage.nbytes()));
+  storage.set_data_ptr_noswap(std::move(data));
+  storage.set_nbytes(nbytes);
+}
+
+}  // namespace ferry::sim

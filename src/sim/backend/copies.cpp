@@ -1,0 +1,115 @@
+// copy_ in every direction. Only dense bytes cross a link: casts and changes of layout are kernels around that.
+#include <ATen/MemoryOverlap.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
+
+#include <array>
+#include <cstring>
+
+#include "sim/backend/alias.h"
+#include "sim/backend/backend.h"
+#include "sim/model/streams.h"
+
+namespace ferry::sim {
+namespace {
+
+// Whether copying the bytes copies the values.
+bool same_dense_layout(const at::Tensor& a, const at::Tensor& b) {
+  return a.dtype() == b.dtype() && a.sizes() == b.sizes() && a.is_conj() == b.is_conj() && a.is_neg() == b.is_neg() &&
+         ((a.is_contiguous() && b.is_contiguous()) || (a.strides() == b.strides() && a.is_non_overlapping_and_dense()));
+}
+
+at::Tensor empty_with_layout(const at::Tensor& like, c10::Device device) {
+  at::Tensor made = at::empty_strided(like.sizes(), like.strides(), like.options().device(device));
+  made._set_conj(like.is_conj());
+  made._set_neg(like.is_neg());
+  return made;
+}
+
+void copy_values(const at::Tensor& to, const at::Tensor& from) {
+  if (!same_dense_layout(to, from)) {
+    alias_on_cpu(to).copy_(alias_on_cpu(from));
+  } else if (to.numel() > 0) {
+    std::memmove(to.mutable_data_ptr(), from.const_data_ptr(), to.nbytes());
+  }
+}
+
+void copy_tensor(const at::Tensor& to, const at::Tensor& from, bool blocking) {
+  if (to.device() == from.device()) {
+    at::assert_no_partial_overlap(to, from);
+    launch(to.device().index(), "aten::copy_", std::array{Use::read(from), Use::write(to)});
+    copy_values(to, from);
+  } else if (same_dense_layout(to, from)) {
+    transfer(to, from, blocking);
+  } else if (to.is_cpu() && !to.is_non_overlapping_and_dense()) {
+    const at::Tensor dense = at::empty(to.sizes(), to.options());
+    copy_tensor(dense, from, true);
+    to.copy_(dense);
+  } else if (to.is_cpu()) {
+    const at::Tensor ready = empty_with_layout(to, from.device());
+    copy_tensor(ready, from, false);
+    transfer(to, ready, blocking);
+  } else {
+    const at::Tensor dense = from.is_non_overlapping_and_dense() ? from : from.contiguous();
+    if (same_dense_layout(to, dense)) return transfer(to, dense, blocking);
+    const at::Tensor arrived = empty_with_layout(dense, to.device());
+    transfer(arrived, dense, blocking);
+    copy_tensor(to, arrived, false);
+  }
+}
+
+at::Tensor sim_copy_from(const at::Tensor& from, const at::Tensor& to, bool non_blocking) {
+  for (const at::Tensor* side : {&from, &to}) {
+    TORCH_CHECK_NOT_IMPLEMENTED((side->is_cpu() || side->is_privateuseone()) && !side->is_quantized(),
+                                "sim cannot copy from ", from.toString(), " to ", to.toString());
+  }
+  const InsideKernel inside;
+  if (from.sizes() != to.sizes()) (void)from.expand(to.sizes());  // Throws if the shapes do not broadcast.
+  at::assert_no_internal_overlap(to);
+  if (to.numel() > 0) copy_tensor(to, from, !non_blocking);
+  return to;
+}
+
+// As on CUDA, one kernel if the lists are of one device and one dtype each, and else a copy for each pair.
+void sim_foreach_copy(at::TensorList to, at::TensorList from, bool non_blocking) {
+  TORCH_CHECK(!to.empty(), "Tensor list must have at least one tensor.");
+  TORCH_CHECK(to.size() == from.size(), "Tensor lists must have the same number of tensors, got ", to.size(), " and ",
+              from.size());
+  const c10::Device device = to[0].device();
+  bool fused = device.type() == kSim;
+  for (size_t i = 0; fused && i < to.size(); ++i) {
+    fused = to[i].device() == device && from[i].device() == device && to[i].dtype() == to[0].dtype() &&
+            from[i].dtype() == from[0].dtype() && to[i].sizes() == from[i].sizes() &&
+            to[i].is_non_overlapping_and_dense() &&
+            (to[i].strides() == from[i].strides() || (to[i].is_contiguous() && from[i].is_contiguous()));
+  }
+  if (!fused) {
+    for (size_t i = 0; i < to.size(); ++i) to[i].copy_(from[i], non_blocking);
+    return;
+  }
+  std::vector<Use> uses;
+  uses.reserve(2 * to.size());
+  for (size_t i = 0; i < to.size(); ++i) uses.insert(uses.end(), {Use::read(from[i]), Use::write(to[i])});
+  launch(device.index(), "aten::_foreach_copy_", uses);
+  const InsideKernel inside;
+  for (size_t i = 0; i < to.size(); ++i) copy_values(to[i], from[i]);
+}
+
+at::Scalar sim_item(const at::Tensor& self) {
+  TORCH_CHECK(self.numel() > 0, "An empty tensor has no item");
+  return self.as_strided({}, {}).cpu().item();
+}
+
+}  // namespace
+
+void register_copies(torch::Library& aten) {
+  aten.impl("_copy_from", TORCH_FN(sim_copy_from));
+  aten.impl("_foreach_copy_", TORCH_FN(sim_foreach_copy));
+  aten.impl("_local_scalar_dense", TORCH_FN(sim_item));
+  // Resolving these bits is itself a copy, and would recurse.
+  for (const auto key : {c10::DispatchKey::Conjugate, c10::DispatchKey::Negative}) {
+    new_library("aten", key).impl("_copy_from", torch::CppFunction::makeFallthrough());
+  }
+}
+
+}  // namespace ferry::sim

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <optional>
+#include <vector>
+
+#include "sim/backend/alias.h"
+#include "sim/model/operation.h"
+
+namespace ferry::sim {
+
+// One call of an operator on sim tensors, carried out by its CPU kernel.
+class CpuCall {
+ public:
+  // Replaces the arguments on `stack` with CPU aliases. Throws if they are not on one device.
+  CpuCall(const c10::OperatorHandle& op, torch::jit::Stack& stack);
+
+  c10::DeviceIndex device() const { return device_->index(); }
+  // Runs the kernel in the order of the current stream, and leaves results on sim on the stack. The host does not
+  // wait. `writes_all` is for operators whose schema does not admit what they write.
+  void run(bool writes_all = false);
+
+ private:
+  struct Argument {
+    at::Tensor tensor;
+    at::Tensor alias;
+    bool written;
+  };
+  struct StoragePair {
+    c10::Storage device;
+    c10::Storage cpu;
+  };
+
+  at::Tensor alias(const at::Tensor& tensor, const c10::Argument& formal);
+  void claim_device(c10::Device device, const c10::Argument& formal);
+  // The sim tensor for a result: an argument, a view of one, or a new tensor.
+  at::Tensor to_device(const at::Tensor& tensor);
+  c10::Storage device_storage(const at::Tensor& tensor);
+  void store(const c10::Storage& storage, const at::Tensor& tensor);
+  void write_back(const Argument& argument);
+
+  const InsideKernel inside_;
+  const c10::OperatorHandle& op_;
+  torch::jit::Stack& stack_;
+  std::optional<c10::Device> device_;
+  std::vector<Argument> arguments_;
+  std::vector<StoragePair> storages_;
+};
+
+}  // namespace ferry::sim

@@ -1,0 +1,138 @@
+// Devices, streams and events, as c10 sees them.
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+
+#include <algorithm>
+
+#include "sim/backend/backend.h"
+#include "sim/model/streams.h"
+
+namespace ferry::sim {
+namespace {
+
+class SimGuard final : public c10::impl::DeviceGuardImplInterface {
+ public:
+  c10::DeviceType type() const override { return kSim; }
+  c10::DeviceIndex deviceCount() const noexcept override { return static_cast<c10::DeviceIndex>(device_count()); }
+  c10::Device getDevice() const override { return {kSim, this_thread().device}; }
+
+  void setDevice(c10::Device device) const override {
+    const c10::DeviceIndex index = checked_index(device.index());
+    const Locked machine;
+    machine->create_context(index);
+    machine->counters.set_device += std::exchange(this_thread().device, index) != index;
+  }
+
+  c10::Device exchangeDevice(c10::Device device) const override {
+    const c10::Device previous = getDevice();
+    setDevice(device);
+    return previous;
+  }
+
+  void uncheckedSetDevice(c10::Device device) const noexcept override {
+    if (device.index() >= 0 && device.index() < device_count()) this_thread().device = device.index();
+  }
+
+  c10::Stream getStream(c10::Device device) const override {
+    return make_stream(device, this_thread().streams[checked_index(device.index())]);
+  }
+
+  c10::Stream getDefaultStream(c10::Device device) const override { return make_stream(device, 0); }
+
+  c10::Stream getStreamFromGlobalPool(c10::Device device, bool high_priority) const override {
+    return getNewStream(device, high_priority ? -1 : 0);
+  }
+
+  c10::Stream getNewStream(c10::Device device, int priority) const override {
+    const c10::DeviceIndex index = checked_index(device.index());
+    const int pool = -std::clamp(priority, 1 - kPriorities, 0);
+    const Locked machine;
+    machine->create_context(index);
+    int& next = machine->devices[index].next_stream[pool];
+    return make_stream(device, 1 + pool * kStreamsPerPool + std::exchange(next, (next + 1) % kStreamsPerPool));
+  }
+
+  c10::Stream exchangeStream(c10::Stream stream) const override {
+    const c10::Stream previous = getStream(stream.device());
+    this_thread().streams[previous.device_index()] = stream.id();
+    return previous;
+  }
+
+  bool queryStream(const c10::Stream& stream) const override {
+    const Locked machine;
+    Stream& state = machine->stream(stream);
+    state.polled.stamp = stamp_of(*machine, state);
+    const bool finished = poll(*machine, state.polled);
+    if (finished) state.polled = {};
+    return finished;
+  }
+
+  void synchronizeStream(const c10::Stream& stream) const override {
+    Locked machine;
+    wait(machine, stamp_of(*machine, machine->stream(stream)));
+  }
+
+  void synchronizeDevice(c10::DeviceIndex device) const override {
+    device = checked_index(device);
+    Locked machine;
+    machine->create_context(device);
+    Stamp all;
+    for (const Stream* stream : machine->devices[device].streams) {
+      if (stream != nullptr) all.join(stream->tail);
+    }
+    wait(machine, all);
+    double& synchronized_at = machine->devices[device].synchronized_at;
+    synchronized_at = std::max(synchronized_at, this_thread().time);
+  }
+
+  void record(void** event, const c10::Stream& stream, c10::DeviceIndex device,
+              c10::EventFlag /*flag*/) const override {
+    TORCH_CHECK(device == -1 || device == stream.device_index(), "An event of sim:", +device,
+                " cannot be recorded on a stream of ", stream.device());
+    const Locked machine;
+    Stream& state = machine->stream(stream);
+    machine->create_context(state.device);
+    machine->create_context(this_thread().device);
+    if (*event == nullptr) *event = new Marker;
+    marker(*event) = {stamp_of(*machine, state)};
+  }
+
+  void block(void* event, const c10::Stream& stream) const override {
+    if (event == nullptr) return;
+    const Locked machine;
+    machine->stream(stream).tail.join(marker(event).stamp);
+    ++machine->counters.stream_waits;
+  }
+
+  bool queryEvent(void* event) const override { return event == nullptr || poll(*Locked(), marker(event)); }
+
+  void synchronizeEvent(void* event) const override {
+    if (event == nullptr) return;
+    Locked machine;
+    wait(machine, Stamp(marker(event).stamp));  // A copy, as the event may be recorded again during the wait.
+  }
+
+  double elapsedTime(void* first, void* second, c10::DeviceIndex /*device*/) const override {
+    const Locked machine;
+    return marker(second).stamp.time - marker(first).stamp.time;
+  }
+
+  void destroyEvent(void* event, c10::DeviceIndex /*device*/) const noexcept override {
+    if (!in_bad_fork()) delete static_cast<Marker*>(event);
+  }
+
+  void recordDataPtrOnStream(const c10::DataPtr& pointer, const c10::Stream& stream) const override {
+    device_allocator()->recordStream(pointer, stream);
+  }
+
+ private:
+  static Marker& marker(void* event) { return *static_cast<Marker*>(event); }
+  static c10::Stream make_stream(c10::Device device, c10::StreamId id) {
+    return c10::Stream(c10::Stream::UNSAFE, {kSim, checked_index(device.index())}, id);
+  }
+};
+
+}  // namespace
+
+void register_guard() { c10::impl::DeviceGuardImplRegistrar(kSim, new SimGuard); }
+
+}  // namespace ferry::sim

@@ -1,0 +1,106 @@
+#include "sim/checker/checker.h"
+
+namespace ferry::sim {
+
+template <typename Predicate>
+void Checker::drop_if(const Block& block, History& history, const Predicate& predicate) {
+  PageGuard* pages = guard(block);
+  std::erase_if(history, [&](const Access& access) {
+    if (!predicate(access)) return false;
+    if (pages != nullptr) pages->remove({access.region.extent(), access.party.writes});
+    return true;
+  });
+}
+
+void Checker::check(const Operation& operation, const Party& party) {
+  const VectorClock& before = operation.stream->tail.clock;
+  for (const Use& use : operation.uses) {
+    const Region region(use);
+    const auto block = region.extent().empty() ? nullptr : machine_.find(use.data);
+    if (!block) continue;
+    Access access{region,
+                  at::DimVector(use.sizes),
+                  use.dtype,
+                  party,
+                  operation.point,
+                  block->generation,
+                  operation.stream != block->home};
+    access.party.writes = use.writes;
+    if (block->pinned()) guards_.try_emplace(block.get(), *block).first->second.add({region.extent(), use.writes});
+
+    History& history = histories_[block.get()];
+    drop_if(*block, history, [&](const Access& old) {
+      if (machine_.known.covers(old.point)) return true;
+      // Whatever races with an older access that this one stands for races with this one too.
+      if (before.covers(old.point)) return (use.writes || !old.party.writes) && region.contains(old.region);
+      if (!(use.writes || old.party.writes) || !region.overlaps(old.region)) return false;
+      const bool reused = old.generation != access.generation;
+      // Reading fresh memory is a mistake of its own, or the result of a race that is reported at its write.
+      if (reused && !use.writes) return false;
+      report(reused ? RaceKind::kEarlyReuse : RaceKind::kMissingWait, old, access.party);
+      return true;  // One mistake, one report.
+    });
+    history.push_back(std::move(access));
+  }
+}
+
+Verdict Checker::check_host(const Block& block, Claim access) {
+  const auto history = histories_.find(&block);
+  if (history == histories_.end()) return Verdict::kHarmless;
+  Verdict verdict = Verdict::kHarmless;
+  drop_if(block, history->second, [&](const Access& old) {
+    if (!(access.writes || old.party.writes) || !overlap(access.range, old.region.extent())) return false;
+    Party host;
+    host.writes = access.writes;
+    host.site = find_site_();
+    report(access.writes ? RaceKind::kEarlyWrite : RaceKind::kEarlyRead, old, host);
+    // An OpenMP worker has no site. The access stays, so that the thread that it works for is caught too.
+    verdict = host.site != 0 ? Verdict::kLifted : Verdict::kAnonymous;
+    return verdict == Verdict::kLifted;
+  });
+  return verdict;
+}
+
+void Checker::forget(const Block& block, const VectorClock& finished) {
+  const auto history = histories_.find(&block);
+  if (history == histories_.end()) return;
+  drop_if(block, history->second, [&](const Access& access) { return finished.covers(access.point); });
+}
+
+void Checker::forget_pinned(const VectorClock& finished) {
+  for (const auto& [block, pages] : guards_) forget(*block, finished);
+  std::erase_if(guards_, [](const auto& entry) { return entry.second.idle(); });
+}
+
+void Checker::forget_block(const Block& block) {
+  histories_.erase(&block);
+  guards_.erase(&block);
+}
+
+PageGuard* Checker::guard(const Block& block) {
+  const auto found = block.pinned() ? guards_.find(&block) : guards_.end();
+  return found == guards_.end() ? nullptr : &found->second;
+}
+
+void Checker::report(RaceKind kind, const Access& first, const Party& second) {
+  const auto [entry, is_new] = race_index_.try_emplace({kind, first.party.site, second.site}, races_.size());
+  if (is_new) {
+    races_.push_back({kind, first.shape, first.dtype, first.party, second, first.guest});
+  } else {
+    ++races_[entry->second].count;
+  }
+}
+
+std::vector<Race> Checker::take_races() {
+  // Where an OpenMP worker and its caller met the same copy, the caller's report says it all.
+  std::erase_if(races_, [&](const Race& race) {
+    if (race.second.site != 0 || !race.second.name.empty()) return false;
+    const auto next = race_index_.upper_bound({race.kind, race.first.site, 0});
+    return next != race_index_.end() && std::get<0>(next->first) == race.kind &&
+           std::get<1>(next->first) == race.first.site;
+  });
+  race_index_.clear();
+  return std::exchange(races_, {});
+}
+
+}  // namespace ferry::sim

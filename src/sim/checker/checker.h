@@ -1,0 +1,70 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <tuple>
+#include <unordered_map>
+#include <vector>
+
+#include "sim/checker/host/page_guard.h"
+#include "sim/checker/region.h"
+#include "sim/checker/watch.h"
+#include "sim/model/machine.h"
+
+namespace ferry::sim {
+
+enum class Verdict {
+  kHarmless,
+  kLifted,     // It raced, and will not fault for that reason again.
+  kAnonymous,  // It raced on a thread without a site, and the protection stays.
+};
+
+// Finds two accesses to the same bytes, one of them a write, of which neither happens before the other.
+//
+// Each block has a history: the streams' accesses that the host does not know to have finished. A stream's new access
+// races with those that its vector clock does not cover. The host's races with any of them, and is seen because the
+// pages of a pinned block are protected for as long as it has a history.
+class Checker {
+ public:
+  Checker(Machine& machine, FindSite find_site) : machine_(machine), find_site_(find_site) {}
+
+  void check(const Operation& operation, const Party& party);
+  // Reports what the host's access races with, and lifts the protection that stood for it.
+  Verdict check_host(const Block& block, Claim access);
+  // Drops the accesses in `finished`, of one block or of all pinned ones.
+  void forget(const Block& block, const VectorClock& finished);
+  void forget_pinned(const VectorClock& finished);
+  void forget_block(const Block& block);
+
+  // Null if the block has no protected page.
+  PageGuard* guard(const Block& block);
+  std::vector<Race> take_races();
+
+ private:
+  struct Access {
+    Region region;
+    at::DimVector shape;
+    c10::ScalarType dtype;
+    Party party;
+    Point point;
+    uint64_t generation;
+    bool guest;
+  };
+  using History = std::vector<Access>;
+
+  template <typename Predicate>
+  void drop_if(const Block& block, History& history, const Predicate& predicate);
+  void report(RaceKind kind, const Access& first, const Party& second);
+
+  Machine& machine_;
+  FindSite find_site_;
+  std::unordered_map<const Block*, History> histories_;
+  std::unordered_map<const Block*, PageGuard> guards_;
+  std::vector<Race> races_;
+  std::map<std::tuple<RaceKind, Site, Site>, size_t> race_index_;
+};
+
+// The running checker, or null.
+Checker* active_checker(Machine& machine);
+
+}  // namespace ferry::sim

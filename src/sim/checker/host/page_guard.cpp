@@ -1,0 +1,106 @@
+#include "sim/checker/host/page_guard.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+
+namespace ferry::sim {
+namespace {
+
+// Enough for a loop to go through a page byte by byte, and few enough to cost a fraction of a second.
+constexpr uint16_t kMostFaults = 8192;
+
+std::atomic<int> live_guards{0};
+
+template <typename Match>
+void erase_first(std::vector<Claim>& claims, Bytes range, const Match& match) {
+  const auto found = std::find_if(claims.begin(), claims.end(), [&](const Claim& claim) {
+    return claim.range.data() == range.data() && claim.range.size() == range.size() && match(claim);
+  });
+  if (found != claims.end()) claims.erase(found);
+}
+
+}  // namespace
+
+PageGuard::PageGuard(const Block& block) : block_(block), pages_(block.capacity / page_size()) { ++live_guards; }
+
+PageGuard::~PageGuard() {
+  const bool was_idle = idle();
+  claims_.clear();
+  if (!was_idle) refresh({block_.data, block_.capacity});
+  --live_guards;
+}
+
+bool PageGuard::any() { return live_guards.load(std::memory_order_relaxed) > 0; }
+
+void PageGuard::add(Claim claim) {
+  claims_.push_back(claim);
+  for (Page& page : pages_of(claim.range)) page.faults = 0;
+  refresh(claim.range);
+}
+
+void PageGuard::remove(Claim claim) {
+  erase_first(claims_, claim.range, [&](const Claim& other) { return other.writes == claim.writes; });
+  refresh(claim.range);
+}
+
+void PageGuard::expose(Claim access) {
+  exposed_.push_back(access);
+  refresh(access.range);
+}
+
+void PageGuard::conceal(Bytes range) {
+  erase_first(exposed_, range, [](const Claim&) { return true; });
+  refresh(range);
+}
+
+void PageGuard::give_up(const std::byte* address) {
+  pages_[page_of(address)].faults = kMostFaults;
+  refresh({address, 1});
+}
+
+bool PageGuard::tolerate(const std::byte* address) {
+  uint16_t& faults = pages_[page_of(address)].faults;
+  if (faults < kMostFaults) ++faults;
+  return faults < kMostFaults;
+}
+
+std::span<PageGuard::Page> PageGuard::pages_of(Bytes range) {
+  const size_t first = page_of(range.data());
+  return std::span(pages_).subspan(first, std::min(page_of(&range.back()) + 1, pages_.size()) - first);
+}
+
+void PageGuard::refresh(Bytes range) {
+  const std::span<Page> pages = pages_of(range);
+  std::byte* const start = block_.data + page_of(range.data()) * page_size();
+  std::vector<Rights> wanted(pages.size(), kAll);
+  const auto for_pages = [&](const Claim& claim, const auto& change) {
+    if (!overlap(claim.range, {start, pages.size() * page_size()})) return;
+    const size_t first = (std::max<const std::byte*>(claim.range.data(), start) - start) / page_size();
+    const size_t last = std::min((&claim.range.back() - start) / page_size(), pages.size() - 1);
+    for (size_t i = first; i <= last; ++i) wanted[i] = pages[i].faults < kMostFaults ? change(wanted[i]) : kAll;
+  };
+  for (const Claim& claim : claims_)
+    for_pages(claim, [&](Rights r) { return std::min(r, claim.writes ? kNone : kRead); });
+  for (const Claim& claim : exposed_)
+    for_pages(claim, [&](Rights r) { return std::max(r, claim.writes ? kAll : kRead); });
+
+  constexpr std::array kProtection{PROT_NONE, PROT_READ, PROT_READ | PROT_WRITE};
+  for (size_t begin = 0, end = 0; begin < pages.size(); begin = end) {
+    bool changed = false;
+    for (; end < pages.size() && wanted[end] == wanted[begin]; ++end) {
+      changed |= std::exchange(pages[end].rights, wanted[end]) != wanted[end];
+    }
+    if (changed &&
+        mprotect(start + begin * page_size(), (end - begin) * page_size(), kProtection[wanted[begin]]) != 0) {
+      // The process is out of mappings. Opening the whole block needs none, and only loses reports.
+      mprotect(block_.data, block_.capacity, kProtection[kAll]);
+      std::fill(pages_.begin(), pages_.end(), Page{kAll, kMostFaults});
+      return;
+    }
+  }
+}
+
+}  // namespace ferry::sim

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "sim/checker/region.h"
+#include "sim/model/block.h"
+
+namespace ferry::sim {
+
+// A range of bytes, and whether it is written or only read.
+struct Claim {
+  Bytes range;
+  bool writes;
+};
+
+// Protects the pages of a pinned block, so that the host faults on what copies in flight have claimed.
+class PageGuard {
+ public:
+  explicit PageGuard(const Block& block);
+  PageGuard(const PageGuard&) = delete;
+  PageGuard& operator=(const PageGuard&) = delete;
+  ~PageGuard();
+
+  // Adding a claim also takes back `give_up` for its pages.
+  void add(Claim claim);
+  void remove(Claim claim);
+  // Lets the access through, claims or not, until `conceal`.
+  void expose(Claim access);
+  void conceal(Bytes range);
+  // Leaves the page of `address` open.
+  void give_up(const std::byte* address);
+  // Counts a fault on the page of `address` that was no race. False once there have been too many.
+  bool tolerate(const std::byte* address);
+  bool readable(const std::byte* address) const { return pages_[page_of(address)].rights != kNone; }
+  bool idle() const { return claims_.empty() && exposed_.empty(); }
+
+  // Whether any block has a guard. Needs no lock.
+  static bool any();
+
+ private:
+  enum Rights : uint8_t { kNone, kRead, kAll };
+  struct Page {
+    Rights rights = kAll;
+    uint16_t faults = 0;
+  };
+
+  size_t page_of(const std::byte* address) const { return (address - block_.data) / page_size(); }
+  std::span<Page> pages_of(Bytes range);
+  void refresh(Bytes range);
+
+  const Block& block_;
+  std::vector<Page> pages_;
+  std::vector<Claim> claims_;
+  std::vector<Claim> exposed_;
+};
+
+}  // namespace ferry::sim

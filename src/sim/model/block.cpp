@@ -1,0 +1,32 @@
+#include "sim/model/block.h"
+
+#include <c10/util/Exception.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstdlib>
+
+namespace ferry::sim {
+
+size_t page_size() {
+  static const auto size = static_cast<size_t>(sysconf(_SC_PAGESIZE));
+  return size;
+}
+
+Block::Block(size_t capacity, c10::DeviceIndex device, Stream* home) : capacity(capacity), device(device), home(home) {
+  void* memory = pinned() ? mmap(nullptr, capacity, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
+                          : std::aligned_alloc(kDeviceAlignment, capacity);
+  TORCH_CHECK_WITH(OutOfMemoryError, memory != nullptr && memory != MAP_FAILED,
+                   "sim is out of memory: the host cannot back another ", capacity, " bytes");
+  data = static_cast<std::byte*>(memory);
+}
+
+Block::~Block() {
+  if (pinned()) {
+    munmap(data, capacity);
+  } else {
+    std::free(data);
+  }
+}
+
+}  // namespace ferry::sim

@@ -1,0 +1,130 @@
+#include "sim/model/heap.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+
+#include "sim/model/streams.h"
+
+namespace ferry::sim {
+namespace {
+
+constexpr int kPoison = 0xFF;  // NaN in every floating-point type, and -1 in the signed integers.
+// Nothing finishes by itself here, so the cache of a program that never waits would grow without end. With more busy
+// blocks of the right size than this, the work on the oldest is run. The host learns nothing from that.
+constexpr int kMostBusyBlocks = 3;
+
+size_t round_up(size_t value, size_t step) { return (value + step - 1) / step * step; }
+
+void account(Heap& heap, c10::CachingAllocator::StatArray& stat, size_t before, size_t after) {
+  stat[0].decrease(before);
+  stat[0].increase(after);
+  heap.stats.active_bytes = heap.stats.allocated_bytes;
+}
+
+void finish_work_on(Machine& machine, Block& block) {
+  if (block.busy.empty()) return;
+  machine.copies.run(block.busy);
+  if (block.pinned()) machine.copies.land(block.data, block.capacity);
+  if (machine.observer != nullptr) machine.observer->reclaimed(block);
+  block.busy = {};
+}
+
+Block* take_cached(Machine& machine, Heap& heap, Stream* home, size_t size) {
+  auto& pool = heap.cached[home];
+  const auto take = [&](auto entry) {
+    Block* block = entry->second;
+    pool.erase(entry);
+    finish_work_on(machine, *block);
+    return block;
+  };
+  const size_t largest = home == nullptr ? size : 2 * size;
+  auto oldest = pool.end();
+  int busy = 0;
+  for (auto entry = pool.lower_bound(size); entry != pool.end() && entry->first <= largest; ++entry) {
+    const Block& block = *entry->second;
+    if (reserved_bytes(heap) - block.size + size > heap.limit || is_held(machine, block.busy)) continue;
+    if (machine.known.covers(block.busy)) return take(entry);
+    if (busy++ == 0) oldest = entry;
+    if (busy > kMostBusyBlocks) return take(oldest);
+  }
+  return nullptr;
+}
+
+Block* make_block(Machine& machine, c10::DeviceIndex device, Stream* home, size_t size) {
+  Heap& heap = machine.heap(device);
+  const auto fits = [&] { return size <= heap.limit && reserved_bytes(heap) <= heap.limit - size; };
+  if (!fits()) {
+    ++heap.stats.num_alloc_retries;
+    release_cache(machine, device);
+  }
+  if (!fits()) {
+    ++heap.stats.num_ooms;
+    TORCH_CHECK_WITH(OutOfMemoryError, false, device == kHost ? "sim" : c10::str("sim:", +device), " is out of ",
+                     device == kHost ? "pinned " : "", "memory: tried to allocate ", size, " bytes with ",
+                     reserved_bytes(heap), " of ", heap.limit, " in use");
+  }
+  auto block = std::make_shared<Block>(device == kHost ? round_up(size, page_size()) : size, device, home);
+  ++heap.stats.num_device_alloc;
+  return machine.blocks.emplace(block->data, block).first->second.get();
+}
+
+}  // namespace
+
+size_t allocated_bytes(const Heap& heap) { return heap.stats.allocated_bytes[0].current; }
+size_t reserved_bytes(const Heap& heap) { return heap.stats.reserved_bytes[0].current; }
+
+std::byte* allocate_block(Machine& machine, c10::DeviceIndex device, size_t nbytes) {
+  const bool pinned = device == kHost;
+  machine.create_context(this_thread().device);
+  machine.maybe_fail(pinned ? Fault::kPinnedAllocation : Fault::kDeviceAllocation);
+  TORCH_CHECK_WITH(OutOfMemoryError, nbytes <= SIZE_MAX / 4, "sim is out of memory: tried to allocate ", nbytes,
+                   " bytes");
+  const size_t size = pinned ? std::bit_ceil(nbytes) : round_up(nbytes, kDeviceAlignment);
+  Heap& heap = machine.heap(device);
+  Stream* home = pinned ? nullptr : &machine.current_stream(device);
+  Block* block = take_cached(machine, heap, home, size);
+  if (block == nullptr) block = make_block(machine, device, home, size);
+
+  if (block->size != size) account(heap, heap.stats.reserved_bytes, block->size, size);
+  account(heap, heap.stats.allocated_bytes, 0, size);
+  heap.stats.allocation[0].increase(1);
+  block->size = size;
+  ++block->generation;
+  // A queued copy shares the block and may still have to read what the last owner left in it.
+  if (machine.blocks.at(block->data).use_count() == 1) std::memset(block->data, kPoison, nbytes);
+  return block->data;
+}
+
+void free_block(void* data) {
+  if (data == nullptr || in_bad_fork()) return;
+  const Locked machine;
+  Block& block = *machine->find(data);
+  for (const Stream* guest : block.guests) block.busy.join(guest->tail.clock);
+  block.guests.clear();
+  Heap& heap = machine->heap(block.device);
+  account(heap, heap.stats.allocated_bytes, block.size, 0);
+  heap.stats.allocation[0].decrease(1);
+  // The block freed last is reused first, which is the order most likely to show a missing record_stream.
+  auto& pool = heap.cached[block.home];
+  const size_t key = block.pinned() ? block.size : block.capacity;
+  pool.emplace_hint(block.busy.empty() ? pool.lower_bound(key) : pool.upper_bound(key), key, &block);
+}
+
+void release_cache(Machine& machine, c10::DeviceIndex device) {
+  Heap& heap = machine.heap(device);
+  for (auto& [home, pool] : heap.cached) {
+    std::erase_if(pool, [&](const auto& entry) {
+      Block& block = *entry.second;
+      if (is_held(machine, block.busy)) return false;
+      finish_work_on(machine, block);
+      if (machine.observer != nullptr) machine.observer->released(block);
+      account(heap, heap.stats.reserved_bytes, block.size, 0);
+      ++heap.stats.num_device_free;
+      machine.blocks.erase(machine.blocks.find(block.data));
+      return true;
+    });
+  }
+}
+
+}  // namespace ferry::sim

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstddef>
+#include <span>
+#include <string_view>
+
+#include "sim/model/block.h"
+#include "sim/model/vector_clock.h"
+
+namespace ferry::sim {
+
+// The memory that an operation reads or writes. A view: the tensor must outlive it.
+struct Use {
+  static Use read(const at::Tensor& tensor) { return of(tensor, false); }
+  static Use write(const at::Tensor& tensor) { return of(tensor, true); }
+  static Use of(const at::Tensor& tensor, bool writes) {
+    return {static_cast<std::byte*>(const_cast<void*>(tensor.const_data_ptr())), tensor.sizes(), tensor.strides(),
+            tensor.scalar_type(), writes};
+  }
+
+  std::byte* data;
+  c10::IntArrayRef sizes;
+  c10::IntArrayRef strides;
+  c10::ScalarType dtype;
+  bool writes;
+};
+
+enum class Kind { kKernel, kUpload, kDownload, kPeer };
+
+// Something queued on a stream.
+struct Operation {
+  Kind kind = Kind::kKernel;
+  std::string_view name;  // Lives as long as the operator is registered.
+  std::span<const Use> uses;
+  const Stream* stream = nullptr;
+  const Stream* receiver = nullptr;  // Of a copy between devices.
+  Point point;
+  double start = 0;
+  double end = 0;
+  size_t bytes = 0;
+  bool pageable = false;
+  bool blocking = false;
+  bool continues = false;  // It stores the results of the kernel before it, and is no kernel of its own.
+};
+
+// Watches the machine. Every call is made under the machine's lock.
+class Observer {
+ public:
+  virtual ~Observer() = default;
+  virtual void queued(const Operation& operation) = 0;
+  // The calling thread has waited from `start` to `end`.
+  virtual void waited(double start, double end) = 0;
+  // The host knows of more finished operations.
+  virtual void learned() = 0;
+  // The allocator has seen `block.busy` finish.
+  virtual void reclaimed(const Block& block) = 0;
+  virtual void released(const Block& block) = 0;
+  virtual void context_created(c10::DeviceIndex device) = 0;
+  // The simulator itself is about to touch pinned memory, and then has done so.
+  virtual void expose(const Block& block, std::span<const std::byte> range, bool writes) = 0;
+  virtual void conceal(const Block& block, std::span<const std::byte> range) = 0;
+};
+
+}  // namespace ferry::sim
