@@ -31,7 +31,7 @@ def fault_fired(fault: Fault, /) -> bool: ...
 def hold(device: int, stream: int, /) -> int: ...
 def release(hold: int, /) -> bool: ...
 
-class Party:
+class Accessor:
     name: str
     device: int
     stream: int
@@ -43,9 +43,9 @@ class Race:
     kind: int
     shape: list[int]
     dtype: str
-    first: Party
-    second: Party
-    first_was_guest: bool
+    first: Accessor
+    second: Accessor
+    first_on_other_stream: bool
     count: int
 
 class Slow:

@@ -71,14 +71,14 @@ def stream_name(stream: int) -> str:
     return f"stream {stream}" if stream else "the default stream"
 
 
-def _access(party: _sim.Party) -> Access:
-    action = "a write" if party.writes else "a read"
-    if not party.name:
-        return Access(f"{action} by the host", stack_of(party.site))
-    backward = ", in the backward pass that began at or after" if party.in_backward else ""
-    name = party.name if "::" in party.name else f"the {party.name}"
-    where = f"{stream_name(party.stream)} of sim:{party.device}"
-    return Access(f"{action} by {name} on {where}{backward}", stack_of(party.site))
+def _access(accessor: _sim.Accessor) -> Access:
+    action = "a write" if accessor.writes else "a read"
+    if not accessor.name:
+        return Access(f"{action} by the host", stack_of(accessor.site))
+    backward = ", in the backward pass that began at or after" if accessor.in_backward else ""
+    name = accessor.name if "::" in accessor.name else f"the {accessor.name}"
+    where = f"{stream_name(accessor.stream)} of sim:{accessor.device}"
+    return Access(f"{action} by {name} on {where}{backward}", stack_of(accessor.site))
 
 
 def _fix(kind: str, race: _sim.Race) -> str:
@@ -88,7 +88,7 @@ def _fix(kind: str, race: _sim.Race) -> str:
         return "synchronize the copy's stream, or an event recorded after it, before using the result, or use ferry.to"
     if kind == "missing-wait":
         return "call second_stream.wait_stream(first_stream), or wait_event, between the two"
-    if race.first_was_guest:
+    if race.first_on_other_stream:
         return "call tensor.record_stream(first_stream) before the last reference to the first tensor goes"
     return "allocate the second tensor on the stream that writes it, or have that stream wait for the first one"
 

@@ -9,13 +9,13 @@ namespace ferry::sim {
 
 void bind_findings(pybind11::module_& module) {
   namespace py = pybind11;
-  py::class_<Party>(module, "Party")
-      .def_readonly("name", &Party::name)
-      .def_readonly("device", &Party::device)
-      .def_readonly("stream", &Party::stream)
-      .def_readonly("writes", &Party::writes)
-      .def_readonly("site", &Party::site)
-      .def_readonly("in_backward", &Party::in_backward);
+  py::class_<Accessor>(module, "Accessor")
+      .def_readonly("name", &Accessor::name)
+      .def_readonly("device", &Accessor::device)
+      .def_readonly("stream", &Accessor::stream)
+      .def_readonly("writes", &Accessor::writes)
+      .def_readonly("site", &Accessor::site)
+      .def_readonly("in_backward", &Accessor::in_backward);
   py::class_<Race>(module, "Race")
       .def_property_readonly("kind", [](const Race& race) { return static_cast<int>(race.kind); })
       .def_property_readonly("shape", [](const Race& race) { return c10::IntArrayRef(race.shape).vec(); })
@@ -23,7 +23,7 @@ void bind_findings(pybind11::module_& module) {
                              [](const Race& race) { return std::string(c10::getDtypeNames(race.dtype).first); })
       .def_readonly("first", &Race::first)
       .def_readonly("second", &Race::second)
-      .def_readonly("first_was_guest", &Race::first_was_guest)
+      .def_readonly("first_on_other_stream", &Race::first_on_other_stream)
       .def_readonly("count", &Race::count);
   py::class_<Slow>(module, "Slow")
       .def_property_readonly("kind", [](const Slow& slow) { return static_cast<int>(slow.kind); })

@@ -42,7 +42,7 @@ class SimAllocator final : public c10::DeviceAllocator {
   void recordStream(const c10::DataPtr& pointer, c10::Stream stream) override {
     if (pointer.get() == nullptr || pointer.get_deleter() != free_block) return;
     const Locked machine;
-    machine->find(pointer.get_context())->add_guest(&machine->stream(stream));
+    machine->find(pointer.get_context())->record_stream(&machine->stream(stream));
   }
 
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex device) override {
@@ -88,7 +88,7 @@ class PinnedAllocator final : public at::HostAllocator {
     const Locked machine;
     const auto block = machine->find(pointer);
     if (!block || !block->pinned()) return false;
-    block->add_guest(&machine->stream(stream));
+    block->record_stream(&machine->stream(stream));
     return true;
   }
 

@@ -92,32 +92,32 @@ class SimGuard final : public c10::impl::DeviceGuardImplInterface {
     Stream& state = machine->stream(stream);
     machine->create_context(state.device);
     machine->create_context(this_thread().device);
-    if (*event == nullptr) *event = new Marker;
-    marker(*event) = {stamp_of(*machine, state)};
+    if (*event == nullptr) *event = new Event;
+    as_event(*event) = {stamp_of(*machine, state)};
   }
 
   void block(void* event, const c10::Stream& stream) const override {
     if (event == nullptr) return;
     const Locked machine;
-    machine->stream(stream).tail.join(marker(event).stamp);
+    machine->stream(stream).tail.join(as_event(event).stamp);
     ++machine->counters.stream_waits;
   }
 
-  bool queryEvent(void* event) const override { return event == nullptr || poll(*Locked(), marker(event)); }
+  bool queryEvent(void* event) const override { return event == nullptr || poll(*Locked(), as_event(event)); }
 
   void synchronizeEvent(void* event) const override {
     if (event == nullptr) return;
     Locked machine;
-    wait(machine, Stamp(marker(event).stamp));  // A copy, as the event may be recorded again during the wait.
+    wait(machine, Stamp(as_event(event).stamp));  // A copy, as the event may be recorded again during the wait.
   }
 
   double elapsedTime(void* first, void* second, c10::DeviceIndex /*device*/) const override {
     const Locked machine;
-    return marker(second).stamp.time - marker(first).stamp.time;
+    return as_event(second).stamp.time - as_event(first).stamp.time;
   }
 
   void destroyEvent(void* event, c10::DeviceIndex /*device*/) const noexcept override {
-    if (!in_bad_fork()) delete static_cast<Marker*>(event);
+    if (!in_bad_fork()) delete static_cast<Event*>(event);
   }
 
   void recordDataPtrOnStream(const c10::DataPtr& pointer, const c10::Stream& stream) const override {
@@ -125,7 +125,7 @@ class SimGuard final : public c10::impl::DeviceGuardImplInterface {
   }
 
  private:
-  static Marker& marker(void* event) { return *static_cast<Marker*>(event); }
+  static Event& as_event(void* event) { return *static_cast<Event*>(event); }
   static c10::Stream make_stream(c10::Device device, c10::StreamId id) {
     return c10::Stream(c10::Stream::UNSAFE, {kSim, checked_index(device.index())}, id);
   }

@@ -7,12 +7,12 @@ void Checker::drop_if(const Block& block, History& history, const Predicate& pre
   PageGuard* pages = guard(block);
   std::erase_if(history, [&](const Access& access) {
     if (!predicate(access)) return false;
-    if (pages != nullptr) pages->remove({access.region.extent(), access.party.writes});
+    if (pages != nullptr) pages->remove({access.region.extent(), access.accessor.writes});
     return true;
   });
 }
 
-void Checker::check(const Operation& operation, const Party& party) {
+void Checker::check(const Operation& operation, const Accessor& accessor) {
   const VectorClock& before = operation.stream->tail.clock;
   for (const Use& use : operation.uses) {
     const Region region(use);
@@ -21,42 +21,42 @@ void Checker::check(const Operation& operation, const Party& party) {
     Access access{region,
                   at::DimVector(use.sizes),
                   use.dtype,
-                  party,
+                  accessor,
                   operation.point,
                   block->generation,
-                  operation.stream != block->home};
-    access.party.writes = use.writes;
+                  operation.stream != block->pool_stream};
+    access.accessor.writes = use.writes;
     if (block->pinned()) guards_.try_emplace(block.get(), *block).first->second.add({region.extent(), use.writes});
 
     History& history = histories_[block.get()];
     drop_if(*block, history, [&](const Access& old) {
       if (machine_.known.covers(old.point)) return true;
       // Whatever races with an older access that this one stands for races with this one too.
-      if (before.covers(old.point)) return (use.writes || !old.party.writes) && region.contains(old.region);
-      if (!(use.writes || old.party.writes) || !region.overlaps(old.region)) return false;
+      if (before.covers(old.point)) return (use.writes || !old.accessor.writes) && region.contains(old.region);
+      if (!(use.writes || old.accessor.writes) || !region.overlaps(old.region)) return false;
       const bool reused = old.generation != access.generation;
       // Reading fresh memory is a mistake of its own, or the result of a race that is reported at its write.
       if (reused && !use.writes) return false;
-      report(reused ? RaceKind::kEarlyReuse : RaceKind::kMissingWait, old, access.party);
+      report(reused ? RaceKind::kEarlyReuse : RaceKind::kMissingWait, old, access.accessor);
       return true;  // One mistake, one report.
     });
     history.push_back(std::move(access));
   }
 }
 
-Verdict Checker::check_host(const Block& block, Claim access) {
+Verdict Checker::check_host(const Block& block, ByteAccess access) {
   const auto history = histories_.find(&block);
   if (history == histories_.end()) return Verdict::kHarmless;
   Verdict verdict = Verdict::kHarmless;
   drop_if(block, history->second, [&](const Access& old) {
-    if (!(access.writes || old.party.writes) || !overlap(access.range, old.region.extent())) return false;
-    Party host;
+    if (!(access.writes || old.accessor.writes) || !overlap(access.range, old.region.extent())) return false;
+    Accessor host;
     host.writes = access.writes;
     host.site = find_site_();
     report(access.writes ? RaceKind::kEarlyWrite : RaceKind::kEarlyRead, old, host);
     // An OpenMP worker has no site. The access stays, so that the thread that it works for is caught too.
-    verdict = host.site != 0 ? Verdict::kLifted : Verdict::kAnonymous;
-    return verdict == Verdict::kLifted;
+    verdict = host.site != 0 ? Verdict::kRaced : Verdict::kRacedWithoutSite;
+    return verdict == Verdict::kRaced;
   });
   return verdict;
 }
@@ -82,10 +82,10 @@ PageGuard* Checker::guard(const Block& block) {
   return found == guards_.end() ? nullptr : &found->second;
 }
 
-void Checker::report(RaceKind kind, const Access& first, const Party& second) {
-  const auto [entry, is_new] = race_index_.try_emplace({kind, first.party.site, second.site}, races_.size());
+void Checker::report(RaceKind kind, const Access& first, const Accessor& second) {
+  const auto [entry, is_new] = race_index_.try_emplace({kind, first.accessor.site, second.site}, races_.size());
   if (is_new) {
-    races_.push_back({kind, first.shape, first.dtype, first.party, second, first.guest});
+    races_.push_back({kind, first.shape, first.dtype, first.accessor, second, first.on_other_stream});
   } else {
     ++races_[entry->second].count;
   }

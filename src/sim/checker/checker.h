@@ -15,8 +15,8 @@ namespace ferry::sim {
 
 enum class Verdict {
   kHarmless,
-  kLifted,     // It raced, and will not fault for that reason again.
-  kAnonymous,  // It raced on a thread without a site, and the protection stays.
+  kRaced,             // It raced, and will not fault for that reason again.
+  kRacedWithoutSite,  // It raced on a thread without a site, and the protection stays.
 };
 
 // Finds two accesses to the same bytes, one of them a write, of which neither happens before the other.
@@ -28,9 +28,9 @@ class Checker {
  public:
   Checker(Machine& machine, FindSite find_site) : machine_(machine), find_site_(find_site) {}
 
-  void check(const Operation& operation, const Party& party);
+  void check(const Operation& operation, const Accessor& accessor);
   // Reports what the host's access races with, and lifts the protection that stood for it.
-  Verdict check_host(const Block& block, Claim access);
+  Verdict check_host(const Block& block, ByteAccess access);
   // Drops the accesses in `finished`, of one block or of all pinned ones.
   void forget(const Block& block, const VectorClock& finished);
   void forget_pinned(const VectorClock& finished);
@@ -45,16 +45,16 @@ class Checker {
     Region region;
     at::DimVector shape;
     c10::ScalarType dtype;
-    Party party;
+    Accessor accessor;
     Point point;
     uint64_t generation;
-    bool guest;
+    bool on_other_stream;
   };
   using History = std::vector<Access>;
 
   template <typename Predicate>
   void drop_if(const Block& block, History& history, const Predicate& predicate);
-  void report(RaceKind kind, const Access& first, const Party& second);
+  void report(RaceKind kind, const Access& first, const Accessor& second);
 
   Machine& machine_;
   FindSite find_site_;

@@ -14,19 +14,19 @@ struct Watcher final : Observer {
 
   void queued(const Operation& operation) override {
     const Stream& stream = *operation.stream;
-    Party party{std::string(operation.name), stream.device, stream.id, false, find_site(), false};
-    if (party.site != 0) {
-      last_sites[stream.slot] = party.site;
+    Accessor accessor{std::string(operation.name), stream.device, stream.id, false, find_site(), false};
+    if (accessor.site != 0) {
+      last_sites[stream.slot] = accessor.site;
     } else if (in_backward_pass()) {
-      party.site = last_sites[stream.slot];
-      party.in_backward = true;
+      accessor.site = last_sites[stream.slot];
+      accessor.in_backward = true;
     }
-    checker.check(operation, party);
+    checker.check(operation, accessor);
     if (operation.continues) return;
-    slow.note(operation, party.site);
+    slow.note(operation, accessor.site);
     if (timeline_depth > 0) {
       timeline.push_back(
-          {party.name, stream.device, stream.id, operation.start, operation.end, operation.bytes, party.site});
+          {accessor.name, stream.device, stream.id, operation.start, operation.end, operation.bytes, accessor.site});
     }
   }
 
@@ -66,7 +66,7 @@ Checker* active_checker(Machine& machine) { return machine.observer != nullptr ?
 void start_watching(FindSite find_site, bool timeline) {
   checked_index(-1);
   catch_host_accesses();
-  install_fault_handlers();  // In case one was replaced by other means than sigaction.
+  install_signal_handlers();  // In case one was replaced by other means than sigaction.
   const Locked machine;
   if (machine->observer == nullptr) machine->observer = new Watcher(*machine, find_site);
   Watcher& state = *watcher(*machine);

@@ -18,7 +18,7 @@ using Site = uint32_t;
 using FindSite = Site (*)();
 
 // One side of a race.
-struct Party {
+struct Accessor {
   std::string name;  // Of the operation. Empty for the host's own access.
   c10::DeviceIndex device = -1;
   c10::StreamId stream = 0;
@@ -33,9 +33,9 @@ struct Race {
   RaceKind kind;
   at::DimVector shape;  // Of the tensor that `first` used.
   c10::ScalarType dtype;
-  Party first;
-  Party second;
-  bool first_was_guest;  // `first` ran on another stream than the one that owns the memory.
+  Accessor first;
+  Accessor second;
+  bool first_on_other_stream;  // `first` ran on another stream than the one that owns the memory.
   int64_t count = 1;
 };
 

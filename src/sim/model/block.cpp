@@ -13,7 +13,8 @@ size_t page_size() {
   return size;
 }
 
-Block::Block(size_t capacity, c10::DeviceIndex device, Stream* home) : capacity(capacity), device(device), home(home) {
+Block::Block(size_t capacity, c10::DeviceIndex device, Stream* pool_stream)
+    : capacity(capacity), device(device), pool_stream(pool_stream) {
   void* memory = pinned() ? mmap(nullptr, capacity, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
                           : std::aligned_alloc(kDeviceAlignment, capacity);
   TORCH_CHECK_WITH(OutOfMemoryError, memory != nullptr && memory != MAP_FAILED,

@@ -20,24 +20,26 @@ size_t page_size();
 
 // A piece of device or pinned memory, in use or cached. A pinned block shares its pages with nothing else.
 struct Block {
-  Block(size_t capacity, c10::DeviceIndex device, Stream* home);
+  Block(size_t capacity, c10::DeviceIndex device, Stream* pool_stream);
   Block(const Block&) = delete;
   Block& operator=(const Block&) = delete;
   ~Block();
 
   bool pinned() const { return device == kHost; }
-  void add_guest(Stream* stream) {
-    if (stream != home && std::find(guests.begin(), guests.end(), stream) == guests.end()) guests.push_back(stream);
+  void record_stream(Stream* stream) {
+    if (stream != pool_stream &&
+        std::find(recorded_streams.begin(), recorded_streams.end(), stream) == recorded_streams.end())
+      recorded_streams.push_back(stream);
   }
 
   const size_t capacity;
   const c10::DeviceIndex device;
-  Stream* const home;  // Whose pool it belongs to. Null if pinned.
+  Stream* const pool_stream;  // Whose pool it belongs to. Null if pinned.
   std::byte* data = nullptr;
-  size_t size = 0;              // What it counts for. The rest of the capacity is treated as split off.
-  uint64_t generation = 0;      // How often it has been handed out.
-  std::vector<Stream*> guests;  // The streams given to record_stream.
-  VectorClock busy;             // What must finish before it is handed out again.
+  size_t size = 0;                        // What it counts for. The rest of the capacity is treated as split off.
+  uint64_t generation = 0;                // How often it has been handed out.
+  std::vector<Stream*> recorded_streams;  // The streams given to record_stream.
+  VectorClock busy;                       // What must finish before it is handed out again.
 };
 
 }  // namespace ferry::sim

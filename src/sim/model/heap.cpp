@@ -30,15 +30,15 @@ void finish_work_on(Machine& machine, Block& block) {
   block.busy = {};
 }
 
-Block* take_cached(Machine& machine, Heap& heap, Stream* home, size_t size) {
-  auto& pool = heap.cached[home];
+Block* take_cached(Machine& machine, Heap& heap, Stream* pool_stream, size_t size) {
+  auto& pool = heap.cached[pool_stream];
   const auto take = [&](auto entry) {
     Block* block = entry->second;
     pool.erase(entry);
     finish_work_on(machine, *block);
     return block;
   };
-  const size_t largest = home == nullptr ? size : 2 * size;
+  const size_t largest = pool_stream == nullptr ? size : 2 * size;
   auto oldest = pool.end();
   int busy = 0;
   for (auto entry = pool.lower_bound(size); entry != pool.end() && entry->first <= largest; ++entry) {
@@ -51,7 +51,7 @@ Block* take_cached(Machine& machine, Heap& heap, Stream* home, size_t size) {
   return nullptr;
 }
 
-Block* make_block(Machine& machine, c10::DeviceIndex device, Stream* home, size_t size) {
+Block* make_block(Machine& machine, c10::DeviceIndex device, Stream* pool_stream, size_t size) {
   Heap& heap = machine.heap(device);
   const auto fits = [&] { return size <= heap.limit && reserved_bytes(heap) <= heap.limit - size; };
   if (!fits()) {
@@ -64,7 +64,7 @@ Block* make_block(Machine& machine, c10::DeviceIndex device, Stream* home, size_
                      device == kHost ? "pinned " : "", "memory: tried to allocate ", size, " bytes with ",
                      reserved_bytes(heap), " of ", heap.limit, " in use");
   }
-  auto block = std::make_shared<Block>(device == kHost ? round_up(size, page_size()) : size, device, home);
+  auto block = std::make_shared<Block>(device == kHost ? round_up(size, page_size()) : size, device, pool_stream);
   ++heap.stats.num_device_alloc;
   return machine.blocks.emplace(block->data, block).first->second.get();
 }
@@ -82,9 +82,9 @@ std::byte* allocate_block(Machine& machine, c10::DeviceIndex device, size_t nbyt
                    " bytes");
   const size_t size = pinned ? std::bit_ceil(nbytes) : round_up(nbytes, kDeviceAlignment);
   Heap& heap = machine.heap(device);
-  Stream* home = pinned ? nullptr : &machine.current_stream(device);
-  Block* block = take_cached(machine, heap, home, size);
-  if (block == nullptr) block = make_block(machine, device, home, size);
+  Stream* pool_stream = pinned ? nullptr : &machine.current_stream(device);
+  Block* block = take_cached(machine, heap, pool_stream, size);
+  if (block == nullptr) block = make_block(machine, device, pool_stream, size);
 
   if (block->size != size) account(heap, heap.stats.reserved_bytes, block->size, size);
   account(heap, heap.stats.allocated_bytes, 0, size);
@@ -100,20 +100,20 @@ void free_block(void* data) {
   if (data == nullptr || in_bad_fork()) return;
   const Locked machine;
   Block& block = *machine->find(data);
-  for (const Stream* guest : block.guests) block.busy.join(guest->tail.clock);
-  block.guests.clear();
+  for (const Stream* stream : block.recorded_streams) block.busy.join(stream->tail.clock);
+  block.recorded_streams.clear();
   Heap& heap = machine->heap(block.device);
   account(heap, heap.stats.allocated_bytes, block.size, 0);
   heap.stats.allocation[0].decrease(1);
   // The block freed last is reused first, which is the order most likely to show a missing record_stream.
-  auto& pool = heap.cached[block.home];
+  auto& pool = heap.cached[block.pool_stream];
   const size_t key = block.pinned() ? block.size : block.capacity;
   pool.emplace_hint(block.busy.empty() ? pool.lower_bound(key) : pool.upper_bound(key), key, &block);
 }
 
 void release_cache(Machine& machine, c10::DeviceIndex device) {
   Heap& heap = machine.heap(device);
-  for (auto& [home, pool] : heap.cached) {
+  for (auto& [pool_stream, pool] : heap.cached) {
     std::erase_if(pool, [&](const auto& entry) {
       Block& block = *entry.second;
       if (is_held(machine, block.busy)) return false;

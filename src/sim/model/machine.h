@@ -37,7 +37,7 @@ inline constexpr int kStreamsPerPool = 32;
 inline constexpr int kStreamsPerDevice = 1 + kPriorities * kStreamsPerPool;
 
 // A place in a stream that the host can poll.
-struct Marker {
+struct Event {
   Stamp stamp;
   int polls = 0;
   int64_t queued_at_first_poll = 0;
@@ -48,7 +48,7 @@ struct Stream {
   c10::StreamId id;
   size_t slot;  // In vector clocks.
   Stamp tail;
-  Marker polled;  // For queries of the stream itself.
+  Event polled;  // For queries of the stream itself.
 };
 
 // The memory of a device, or the pinned memory.

@@ -126,14 +126,14 @@ bool is_held(const Machine& machine, const VectorClock& clock) {
                      [&](const auto& entry) { return clock.covers(entry.second.point); });
 }
 
-bool poll(Machine& machine, Marker& marker) {
-  if (machine.known.covers(marker.stamp.clock)) return true;
-  if (is_held(machine, marker.stamp.clock)) return false;
-  if (marker.polls == 0) marker.queued_at_first_poll = this_thread().queued;
-  if (marker.polls++ < kRefusedPolls) return false;
+bool poll(Machine& machine, Event& event) {
+  if (machine.known.covers(event.stamp.clock)) return true;
+  if (is_held(machine, event.stamp.clock)) return false;
+  if (event.polls == 0) event.queued_at_first_poll = this_thread().queued;
+  if (event.polls++ < kRefusedPolls) return false;
   // A thread that did nothing but poll was waiting. One that looks now and then between other work loses no time.
-  if (marker.queued_at_first_poll == this_thread().queued) machine.advance_host(marker.stamp.time);
-  learn(machine, marker.stamp.clock);
+  if (event.queued_at_first_poll == this_thread().queued) machine.advance_host(event.stamp.time);
+  learn(machine, event.stamp.clock);
   return true;
 }
 

@@ -27,8 +27,8 @@ void transfer(const at::Tensor& to, const at::Tensor& from, bool blocking);
 // The stamp of all that has been queued on `stream`.
 Stamp stamp_of(Machine& machine, Stream& stream);
 bool is_held(const Machine& machine, const VectorClock& clock);
-// Whether `marker` has been reached. The first polls say no, so that no program can rely on being lucky.
-bool poll(Machine& machine, Marker& marker);
+// Whether `event` has been reached. The first polls say no, so that no program can rely on being lucky.
+bool poll(Machine& machine, Event& event);
 // Makes the calling thread wait. The lock is dropped meanwhile if a test holds the stream.
 void wait(Locked& machine, const Stamp& stamp);
 // Waits for the current stream of `device`.

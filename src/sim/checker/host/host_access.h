@@ -20,7 +20,7 @@ namespace ferry::sim {
 // Installs the handlers, and redirects the libraries loaded since the last call. Not under the machine's lock.
 void catch_host_accesses();
 
-void install_fault_handlers();
+void install_signal_handlers();
 // sigaction, but for the two signals that the checker needs it sets the handler behind the checker's.
 int chain_sigaction(int signal, const struct sigaction* action, struct sigaction* previous) noexcept;
 

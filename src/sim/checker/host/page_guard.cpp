@@ -15,8 +15,8 @@ constexpr uint16_t kMostFaults = 8192;
 std::atomic<int> live_guards{0};
 
 template <typename Match>
-void erase_first(std::vector<Claim>& claims, Bytes range, const Match& match) {
-  const auto found = std::find_if(claims.begin(), claims.end(), [&](const Claim& claim) {
+void erase_first(std::vector<ByteAccess>& claims, Bytes range, const Match& match) {
+  const auto found = std::find_if(claims.begin(), claims.end(), [&](const ByteAccess& claim) {
     return claim.range.data() == range.data() && claim.range.size() == range.size() && match(claim);
   });
   if (found != claims.end()) claims.erase(found);
@@ -35,24 +35,24 @@ PageGuard::~PageGuard() {
 
 bool PageGuard::any() { return live_guards.load(std::memory_order_relaxed) > 0; }
 
-void PageGuard::add(Claim claim) {
+void PageGuard::add(ByteAccess claim) {
   claims_.push_back(claim);
   for (Page& page : pages_of(claim.range)) page.faults = 0;
   refresh(claim.range);
 }
 
-void PageGuard::remove(Claim claim) {
-  erase_first(claims_, claim.range, [&](const Claim& other) { return other.writes == claim.writes; });
+void PageGuard::remove(ByteAccess claim) {
+  erase_first(claims_, claim.range, [&](const ByteAccess& other) { return other.writes == claim.writes; });
   refresh(claim.range);
 }
 
-void PageGuard::expose(Claim access) {
+void PageGuard::expose(ByteAccess access) {
   exposed_.push_back(access);
   refresh(access.range);
 }
 
 void PageGuard::conceal(Bytes range) {
-  erase_first(exposed_, range, [](const Claim&) { return true; });
+  erase_first(exposed_, range, [](const ByteAccess&) { return true; });
   refresh(range);
 }
 
@@ -76,15 +76,15 @@ void PageGuard::refresh(Bytes range) {
   const std::span<Page> pages = pages_of(range);
   std::byte* const start = block_.data + page_of(range.data()) * page_size();
   std::vector<Rights> wanted(pages.size(), kAll);
-  const auto for_pages = [&](const Claim& claim, const auto& change) {
+  const auto for_pages = [&](const ByteAccess& claim, const auto& change) {
     if (!overlap(claim.range, {start, pages.size() * page_size()})) return;
     const size_t first = (std::max<const std::byte*>(claim.range.data(), start) - start) / page_size();
     const size_t last = std::min((&claim.range.back() - start) / page_size(), pages.size() - 1);
     for (size_t i = first; i <= last; ++i) wanted[i] = pages[i].faults < kMostFaults ? change(wanted[i]) : kAll;
   };
-  for (const Claim& claim : claims_)
+  for (const ByteAccess& claim : claims_)
     for_pages(claim, [&](Rights r) { return std::min(r, claim.writes ? kNone : kRead); });
-  for (const Claim& claim : exposed_)
+  for (const ByteAccess& claim : exposed_)
     for_pages(claim, [&](Rights r) { return std::max(r, claim.writes ? kAll : kRead); });
 
   constexpr std::array kProtection{PROT_NONE, PROT_READ, PROT_READ | PROT_WRITE};

@@ -10,7 +10,7 @@
 namespace ferry::sim {
 
 // A range of bytes, and whether it is written or only read.
-struct Claim {
+struct ByteAccess {
   Bytes range;
   bool writes;
 };
@@ -24,10 +24,10 @@ class PageGuard {
   ~PageGuard();
 
   // Adding a claim also takes back `give_up` for its pages.
-  void add(Claim claim);
-  void remove(Claim claim);
+  void add(ByteAccess claim);
+  void remove(ByteAccess claim);
   // Lets the access through, claims or not, until `conceal`.
-  void expose(Claim access);
+  void expose(ByteAccess access);
   void conceal(Bytes range);
   // Leaves the page of `address` open.
   void give_up(const std::byte* address);
@@ -52,8 +52,8 @@ class PageGuard {
 
   const Block& block_;
   std::vector<Page> pages_;
-  std::vector<Claim> claims_;
-  std::vector<Claim> exposed_;
+  std::vector<ByteAccess> claims_;
+  std::vector<ByteAccess> exposed_;
 };
 
 }  // namespace ferry::sim

@@ -99,9 +99,9 @@ bool handle_fault(std::byte* address, ucontext_t& context) {
   const auto block = machine->find(address);
   PageGuard* guard = guard_at(*machine, block.get());
   if (guard == nullptr) return true;  // Another thread has lifted the protection meanwhile.
-  const Claim access{{address, 1}, fault_is_write(context, guard->readable(address))};
+  const ByteAccess access{{address, 1}, fault_is_write(context, guard->readable(address))};
   const Verdict verdict = active_checker(*machine)->check_host(*block, access);
-  if (verdict == Verdict::kLifted) return true;
+  if (verdict == Verdict::kRaced) return true;
   if (verdict == Verdict::kHarmless && kCanStep && current_step.count < current_step.addresses.size() &&
       guard->tolerate(address)) {
     guard->expose(access);
@@ -146,7 +146,7 @@ void on_signal(int signal, siginfo_t* info, void* context) {
 
 }  // namespace
 
-void install_fault_handlers() {
+void install_signal_handlers() {
   struct sigaction action = {};
   action.sa_sigaction = on_signal;
   action.sa_flags = SA_SIGINFO | SA_NODEFER;

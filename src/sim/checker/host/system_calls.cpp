@@ -46,7 +46,7 @@ void catch_host_accesses() {
       redirection("sigaction", chain_sigaction),
   };
   // A new library may have installed handlers of its own while it loaded.
-  if (redirect_calls(redirections)) install_fault_handlers();
+  if (redirect_calls(redirections)) install_signal_handlers();
 }
 
 }  // namespace ferry::sim
