@@ -32,9 +32,12 @@ if(FERRY_SANITIZE)
   add_link_options(-fsanitize=${FERRY_SANITIZE})
 endif()
 
-# Adds the library ferry::`name`, made of the sources in src/`name`.
+# Adds the library ferry::`name`, made of the remaining arguments, or else of the sources in src/`name`.
 function(ferry_library name)
-  file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/${name}/*.cpp)
+  set(sources ${ARGN})
+  if(NOT sources)
+    file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/${name}/*.cpp)
+  endif()
   add_library(ferry_${name} STATIC ${sources})
   add_library(ferry::${name} ALIAS ferry_${name})
   set_target_properties(ferry_${name} PROPERTIES EXPORT_NAME ${name})
@@ -44,7 +47,15 @@ function(ferry_library name)
 endfunction()
 
 ferry_library(core)
-ferry_library(sim)
+
+# The simulator's layers. A C++ program gets the model and the back end, and so none of the checker's signal handlers.
+foreach(layer model checker backend)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/sim/${layer}/*.cpp)
+  add_library(sim_${layer} OBJECT ${sources})
+  target_include_directories(sim_${layer} PUBLIC include src)
+  target_link_libraries(sim_${layer} PUBLIC ferry::torch Threads::Threads)
+endforeach()
+ferry_library(sim $<TARGET_OBJECTS:sim_model> $<TARGET_OBJECTS:sim_backend>)
 
 # The Python package has a walk of its own and no use for the C++ interface.
 if(FERRY_TESTS OR NOT SKBUILD)

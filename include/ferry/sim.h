@@ -11,7 +11,7 @@
 namespace ferry::sim {
 
 // Registers the simulator as torch's PrivateUse1 back end, for the life of the process, with at least `devices`
-// devices. Throws if another back end has that place, or if it would add a device after the first backward epoch.
+// devices. Throws if another back end has that place, or if it would add a device after the first backward pass.
 void enable(int devices = 2);
 
 // Past its limit an allocation releases the cache, tries again and then throws c10::OutOfMemoryError.
@@ -43,9 +43,9 @@ Counters counters();
 
 // What the virtual clock charges.
 struct Costs {
-  double bandwidth = 16e9;       // Bytes a second, on each link.
-  double latency = 0.01;         // Milliseconds a copy.
-  double operator_cost = 0.005;  // Milliseconds a kernel.
+  double bandwidth = 16e9;       // Bytes per second, on each link.
+  double latency = 0.01;         // Milliseconds per copy.
+  double operator_cost = 0.005;  // Milliseconds per kernel.
 };
 Costs costs();
 void configure(const Costs& costs);

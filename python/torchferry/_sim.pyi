@@ -1,4 +1,5 @@
-from typing import ClassVar
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import torch
 
@@ -37,7 +38,6 @@ class Accessor:
     stream: int
     writes: bool
     site: int
-    in_backward: bool
 
 class Race:
     kind: int
@@ -67,4 +67,5 @@ class Span:
 def start_watching(timeline: bool, /) -> None: ...
 def stop_watching() -> None: ...
 def take_findings() -> tuple[list[Race], list[Slow], list[Span]]: ...
+def call_backward(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any: ...
 def frames_of(site: int, /) -> list[tuple[str, int, str]]: ...

@@ -24,7 +24,7 @@ function(ferry_module name library)
 endfunction()
 
 ferry_module(_C ferry::core *.cpp walk/*.cpp)
-ferry_module(_sim ferry::sim sim/*.cpp)
+ferry_module(_sim "sim_checker;ferry::sim" sim/*.cpp)
 
 file(CONFIGURE OUTPUT "${FERRY_PACKAGE_DIR}/_build.py" CONTENT "TORCH_VERSION = \"${torch_version}\"\n")
 if(SKBUILD)

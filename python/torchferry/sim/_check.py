@@ -1,17 +1,18 @@
 """Runs a block of code under the race checker."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Iterator
 
-from torchferry import _sim
+from torchferry import _private_torch, _sim
 from torchferry.sim._machine import enable
 from torchferry.sim._races import Race, RaceError, describe_races, to_race
 from torchferry.sim._slow import Slow, by_line, describe_slow
 
 
 class Report:
-    """What a `check()` block found. It is complete once the block has ended."""
+    """The `races` and `slow` copies that a `check()` block found. It is complete once the block has ended."""
 
     def __init__(self) -> None:
         self.races: list[Race] = []
@@ -27,11 +28,12 @@ class Report:
 
 
 _open_reports: list[Report] = []
+_undo = contextlib.ExitStack()
 _changing = threading.Lock()
 
 
 def _collect() -> None:
-    """Races go to the innermost block, which answers for them. The rest goes to all."""
+    """Gives new races to the innermost open block, and the other findings to every open block."""
     races, tallies, timeline = _sim.take_findings()
     _open_reports[-1].races += map(to_race, races)
     _open_reports[0]._timeline += timeline
@@ -50,6 +52,8 @@ def watch(timeline: bool = False) -> Iterator[Report]:
             _collect()
         _sim.start_watching(timeline)
         _open_reports.append(report)
+        if len(_open_reports) == 1:
+            _undo.callback(_private_torch.wrap_backward(lambda run: functools.partial(_sim.call_backward, run)))
     try:
         yield report
     finally:
@@ -60,14 +64,21 @@ def watch(timeline: bool = False) -> Iterator[Report]:
                 finally:
                     _open_reports.remove(report)
                     _sim.stop_watching()
+                    if not _open_reports:
+                        _undo.close()
 
 
 @contextlib.contextmanager
 def check() -> Iterator[Report]:
-    """Checks what every thread does on sim during the block, and raises `RaceError` at its end if anything raced.
+    """Checks what every thread does on the simulator during the block, enabling it if need be. Yields a `Report`.
 
-    It enables the simulator if need be. If the block raced and also raised, perhaps on stale values, its exception
-    becomes the cause of the `RaceError`.
+    Raises `RaceError` at the end of the block if anything raced, with the block's own exception, if any, as its cause.
+
+    >>> import torch, torchferry as ferry
+    >>> with ferry.sim.check() as report:
+    ...     total = torch.ones(4, device="sim").cpu().sum()
+    >>> report.races
+    []
     """
     report = Report()
     try:

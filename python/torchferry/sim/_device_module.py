@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
 import torch
 
-from torchferry import _sim
+from torchferry import _private_torch, _sim
 
 Device = torch.device | str | int | None
+_Result = TypeVar("_Result")
 
 # Activation checkpointing restores the generators only if this is set.
 _initialized = True
@@ -28,16 +29,13 @@ def _index(device: Device) -> int:
     return _sim.checked_index(-1 if device is None else device)
 
 
-def _device(device: Device) -> torch.device:
-    return torch.device("sim", _index(device))
-
-
 def is_available() -> bool:
     return True
 
 
-def is_initialized() -> bool:
-    return True
+is_initialized = is_bf16_supported = is_available
+_is_in_bad_fork = _sim.in_bad_fork
+device_count = _sim.device_count
 
 
 def init() -> None:
@@ -45,15 +43,7 @@ def init() -> None:
 
 
 def _lazy_init() -> None:
-    """Without this torch 2.10 never takes the device for initialized, and skips `accelerator.synchronize`."""
-
-
-def _is_in_bad_fork() -> bool:
-    return _sim.in_bad_fork()
-
-
-def device_count() -> int:
-    return _sim.device_count()
+    """Without this function, torch 2.10 considers the device uninitialized and skips `accelerator.synchronize`."""
 
 
 def get_device_name(device: Device = None) -> str:
@@ -62,10 +52,6 @@ def get_device_name(device: Device = None) -> str:
 
 def get_amp_supported_dtype() -> list[torch.dtype]:
     return [torch.float16, torch.bfloat16]
-
-
-def is_bf16_supported() -> bool:
-    return True
 
 
 def current_device() -> int:
@@ -88,13 +74,9 @@ def device(device: Device) -> Iterator[None]:
         _sim.restore_device(previous)
 
 
-def synchronize(device: Device = None) -> None:
-    torch.accelerator.synchronize(_index(device))
-
-
 class Stream(torch.Stream):
     def __new__(cls, device: Device = None, priority: int = 0, **identity: int) -> Stream:
-        arguments: dict[str, Any] = identity or {"device": _device(device), "priority": priority}
+        arguments: dict[str, Any] = identity or {"device": torch.device("sim", _index(device)), "priority": priority}
         return super().__new__(cls, **arguments)
 
 
@@ -104,8 +86,7 @@ class Event(torch.Event):
 
 
 def _stream(index: int, stream_id: int) -> Stream:
-    device_type = int(torch._C._autograd.DeviceType.PrivateUse1.value)
-    return Stream(stream_id=stream_id, device_index=index, device_type=device_type)
+    return Stream(stream_id=stream_id, device_index=index, device_type=_private_torch.custom_device_type())
 
 
 def current_stream(device: Device = None) -> Stream:
@@ -136,40 +117,21 @@ def stream(stream: torch.Stream | None) -> Iterator[None]:
             _sim.exchange_stream(stream.device_index, previous)
 
 
-def memory_stats(device: Device = None) -> dict[str, Any]:
-    return torch.accelerator.memory_stats(_index(device))
+def _per_device(function: Callable[[int], _Result]) -> Callable[..., _Result]:
+    """Makes a function of a device's index take any name of a sim device, by default the current one."""
+    return lambda device=None: function(_index(device))
 
 
-def memory_allocated(device: Device = None) -> int:
-    return torch.accelerator.memory_allocated(_index(device))
-
-
-def max_memory_allocated(device: Device = None) -> int:
-    return torch.accelerator.max_memory_allocated(_index(device))
-
-
-def memory_reserved(device: Device = None) -> int:
-    return torch.accelerator.memory_reserved(_index(device))
-
-
-def max_memory_reserved(device: Device = None) -> int:
-    return torch.accelerator.max_memory_reserved(_index(device))
-
-
-def reset_peak_memory_stats(device: Device = None) -> None:
-    torch.accelerator.reset_peak_memory_stats(_index(device))
-
-
-def mem_get_info(device: Device = None) -> tuple[int, int]:
-    return _sim.memory_info(_index(device))
-
-
-def empty_cache() -> None:
-    torch.accelerator.empty_cache()
-
-
-def _generator(device: Device = None) -> torch.Generator:
-    return _sim.default_generator(_index(device))
+synchronize = _per_device(torch.accelerator.synchronize)
+memory_stats = _per_device(torch.accelerator.memory_stats)
+memory_allocated = _per_device(torch.accelerator.memory_allocated)
+max_memory_allocated = _per_device(torch.accelerator.max_memory_allocated)
+memory_reserved = _per_device(torch.accelerator.memory_reserved)
+max_memory_reserved = _per_device(torch.accelerator.max_memory_reserved)
+reset_peak_memory_stats = _per_device(torch.accelerator.reset_peak_memory_stats)
+mem_get_info = _per_device(_sim.memory_info)
+empty_cache = torch.accelerator.empty_cache
+_generator = _per_device(_sim.default_generator)
 
 
 def manual_seed(seed: int) -> None:

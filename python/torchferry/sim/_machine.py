@@ -5,7 +5,7 @@ import threading
 
 import torch
 
-from torchferry import _sim
+from torchferry import _private_torch, _sim
 from torchferry.sim import _device_module
 from torchferry.sim._device_module import Device, _index
 
@@ -15,8 +15,13 @@ _enabling = threading.Lock()
 def enable(devices: int = 2, *, memory: int | None = None) -> None:
     """Registers at least `devices` devices `sim:N` with torch, each with `memory` bytes if that is given.
 
-    From then on sim is what `torch.accelerator` and `pin_memory` mean, for the life of the process. It may be
-    called again, but devices can be added only before the first `backward()`.
+    From then on `torch.accelerator` and `pin_memory` mean sim. Raises `ValueError` for more than 16 devices, and
+    `RuntimeError` if another custom back end is registered or if it would add a device after the first `backward()`.
+
+    >>> import torch, torchferry as ferry
+    >>> ferry.sim.enable(devices=2)
+    >>> torch.ones(2, device="sim:1")
+    tensor([1., 1.], device='sim:1')
     """
     memory = _checked_size("memory", memory)
     with _enabling:
@@ -24,12 +29,12 @@ def enable(devices: int = 2, *, memory: int | None = None) -> None:
         _sim.enable(operator.index(devices))
         if first:
             torch.utils.rename_privateuse1_backend("sim")
-            torch._register_device_module("sim", _device_module)
+            _private_torch.register_device_module("sim", _device_module)
             torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
-            if torch.distributed.is_available():  # a group that is bound to a device asks for that type's back end
+            if torch.distributed.is_available():  # Lets init_process_group(device_id=...) find gloo for sim.
                 torch.distributed.Backend.backend_capability["gloo"].append("sim")
                 torch.distributed.Backend.default_device_backend_map["sim"] = "gloo"
-            torch.accelerator.current_device_index()  # Has torch call _lazy_init, which no use from C++ would.
+            torch.accelerator.current_device_index()  # Makes torch call _lazy_init, which use from C++ would not.
     if memory is not None:
         set_memory_limit(memory)
 
@@ -44,6 +49,9 @@ def set_memory_limit(nbytes: int | None, device: Device = None) -> None:
     """Caps the memory of `device`, or of every device. `None` restores the default of 16 GiB.
 
     Past the cap an allocation releases the cache, tries again and then raises `torch.OutOfMemoryError`.
+
+    >>> import torchferry as ferry
+    >>> ferry.sim.set_memory_limit(16 << 30, "sim:0")
     """
     _sim.set_memory_limit(_checked_size("nbytes", nbytes), None if device is None else _index(device))
 
@@ -54,12 +62,18 @@ def set_pinned_limit(nbytes: int | None) -> None:
 
 
 def contexts() -> list[int]:
-    """The devices on which CUDA would have created a context by now."""
+    """Returns the indices of the devices on which CUDA would have created a context by now."""
     return _sim.contexts()
 
 
 def counters() -> dict[str, int]:
-    """Counts of copies, kernels, waits and allocations so far. `host_waits` is the calling thread's."""
+    """Returns the counts of copies, kernels, waits and allocations so far. `host_waits` is the calling thread's.
+
+    >>> import torch, torchferry as ferry
+    >>> before, moved = ferry.sim.counters(), ferry.to([torch.ones(2), torch.ones(3)], "sim")
+    >>> ferry.sim.counters()["h2d"] - before["h2d"]
+    1
+    """
     return _sim.counters()
 
 
@@ -68,7 +82,12 @@ def configure(
 ) -> dict[str, float]:
     """Sets what the virtual clock charges, and returns the earlier settings, which can be passed back.
 
-    `bandwidth` is in bytes a second, `latency` in milliseconds a copy and `operator_cost` in milliseconds a kernel.
+    `bandwidth` is in bytes per second, `latency` in ms per copy and `operator_cost` in ms per kernel.
+    Raises `ValueError` for a negative cost or a bandwidth of zero.
+
+    >>> import torchferry as ferry
+    >>> ferry.sim.configure(**ferry.sim.configure(latency=2))["latency"]
+    2.0
     """
     old = _sim.costs()
     _sim.configure(
@@ -82,7 +101,12 @@ def configure(
 def work(ms: float, device: Device = None) -> None:
     """Queues a kernel of `ms` virtual milliseconds on the current stream of `device`. The host does not wait.
 
-    With `device="cpu"` the calling thread spends that time itself.
+    With `device="cpu"` the calling thread spends that time itself. Raises `ValueError` if `ms` is negative.
+
+    >>> import torchferry as ferry
+    >>> start, _ = ferry.sim.now(), ferry.sim.work(3, "cpu")
+    >>> round(ferry.sim.now() - start)
+    3
     """
     if isinstance(device, str | torch.device) and torch.device(device).type == "cpu":
         _sim.work_on_host(ms)
@@ -91,5 +115,5 @@ def work(ms: float, device: Device = None) -> None:
 
 
 def now() -> float:
-    """The calling thread's virtual time in milliseconds. It advances when the thread waits for a device."""
+    """Returns the calling thread's virtual time in milliseconds. It advances when the thread waits for a device."""
     return _sim.now()

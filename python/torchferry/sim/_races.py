@@ -34,7 +34,7 @@ class Access:
 
 @dataclasses.dataclass(frozen=True)
 class Race:
-    """Two accesses with no order between them. `first` was queued first, and `shape` and `dtype` are its tensor's."""
+    """Two unordered accesses, seen `count` times. `shape` and `dtype` describe the tensor of the earlier, `first`."""
 
     kind: str
     shape: tuple[int, ...]
@@ -75,10 +75,9 @@ def _access(accessor: _sim.Accessor) -> Access:
     action = "a write" if accessor.writes else "a read"
     if not accessor.name:
         return Access(f"{action} by the host", stack_of(accessor.site))
-    backward = ", in the backward pass that began at or after" if accessor.in_backward else ""
     name = accessor.name if "::" in accessor.name else f"the {accessor.name}"
     where = f"{stream_name(accessor.stream)} of sim:{accessor.device}"
-    return Access(f"{action} by {name} on {where}{backward}", stack_of(accessor.site))
+    return Access(f"{action} by {name} on {where}", stack_of(accessor.site))
 
 
 def _fix(kind: str, race: _sim.Race) -> str:

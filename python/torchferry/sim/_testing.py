@@ -1,4 +1,4 @@
-"""Levers for the project's own tests. They are no part of the public interface."""
+"""Controls for the project's own tests. They are not part of the public interface."""
 
 import contextlib
 from collections.abc import Callable, Iterator

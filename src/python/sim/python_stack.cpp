@@ -1,8 +1,11 @@
 // Note [Frames without the GIL]
-// Taking the GIL in the middle of an operator or a fault could deadlock: the thread may hold a lock that the GIL's
-// owner is waiting for. But a thread's own frames stand still while it is in C++, and keep their code objects alive.
-// So they are read in place, as faulthandler does, changing no reference count. That takes CPython's private structs.
+// Taking the GIL inside an operator or a signal handler could deadlock: the thread may hold a lock that the GIL's owner
+// is waiting for. But a thread's own frames cannot change while it is in C++, and they keep their code objects alive.
+// So the thread reads them in place, as faulthandler does.
 #include "python/sim/python_stack.h"
+
+#include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include <bit>
 #include <deque>
@@ -10,42 +13,11 @@
 #include <unordered_map>
 #include <vector>
 
+#include "python/private_cpython.h"
 #include "sim/model/machine.h"
-
-#define Py_BUILD_CORE
-#if PY_VERSION_HEX >= 0x030E0000
-#include <internal/pycore_interpframe_structs.h>
-#elif PY_VERSION_HEX >= 0x030B0000
-#include <internal/pycore_frame.h>
-#else
-#include <frameobject.h>
-#endif
-#undef Py_BUILD_CORE
 
 namespace ferry::sim {
 namespace {
-
-// Calls `visit` with the code and the bytecode offset of each frame, from the innermost out.
-template <typename Visit>
-void walk_frames(PyThreadState* thread, const Visit& visit) {
-#if PY_VERSION_HEX >= 0x030E0000
-  for (auto* frame = thread->current_frame; frame != nullptr; frame = frame->previous) {
-    if (frame->owner >= FRAME_OWNED_BY_INTERPRETER) continue;
-    auto* code = std::bit_cast<PyCodeObject*>(frame->f_executable.bits & ~uintptr_t{3});  // Less the tag bits.
-    if (PyCode_Check(code)) visit(code, PyUnstable_InterpreterFrame_GetLasti(frame));
-  }
-#elif PY_VERSION_HEX >= 0x030D0000
-  for (auto* frame = thread->current_frame; frame != nullptr; frame = frame->previous) {
-    if (!_PyFrame_IsIncomplete(frame)) visit(_PyFrame_GetCode(frame), PyUnstable_InterpreterFrame_GetLasti(frame));
-  }
-#elif PY_VERSION_HEX >= 0x030B0000
-  for (auto* frame = thread->cframe->current_frame; frame != nullptr; frame = frame->previous) {
-    if (!_PyFrame_IsIncomplete(frame)) visit(frame->f_code, 2 * _PyInterpreterFrame_LASTI(frame));
-  }
-#else
-  for (auto* frame = thread->frame; frame != nullptr; frame = frame->f_back) visit(frame->f_code, 2 * frame->f_lasti);
-#endif
-}
 
 struct Frame {
   std::u32string file;
@@ -55,7 +27,8 @@ struct Frame {
 
 struct Sites {
   std::unordered_map<uint64_t, Site> by_hash;
-  std::deque<std::vector<Frame>> stacks{1};
+  std::deque<std::vector<Frame>> stacks{1};                      // By site, each from the innermost frame out.
+  std::vector<std::pair<std::thread::id, Site>> backward_calls;  // Those that are running.
 };
 
 Sites& sites() {
@@ -74,29 +47,53 @@ pybind11::str to_python(const std::u32string& text) {
       PyUnicode_FromKindAndData(PyUnicode_4BYTE_KIND, text.data(), std::ssize(text)));
 }
 
+bool in_backward_pass() { return torch::autograd::get_current_graph_task_id() >= 0; }
+
+// On one of autograd's own threads, the site of the backward() that started last. Elsewhere zero.
+Site backward_site() {
+  const auto& calls = sites().backward_calls;
+  const auto is_mine = [](const auto& call) { return call.first == std::this_thread::get_id(); };
+  return calls.empty() || !in_backward_pass() || std::ranges::any_of(calls, is_mine) ? 0 : calls.back().second;
+}
+
 }  // namespace
 
 Site find_python_site() {
-  PyThreadState* thread = PyGILState_GetThisThreadState();
-  if (thread == nullptr) return 0;
-  // A dead code object's address may be taken by another, so more than that goes into the hash.
-  uint64_t hash = 0;
-  walk_frames(thread, [&](PyCodeObject* code, int offset) {
+  const Site caller = backward_site();
+  // A dead code object's address may be reused by another, so the hash covers more than the address.
+  uint64_t hash = caller;
+  python::walk_frames([&](PyCodeObject* code, int offset) {
     for (const uint64_t part : {std::bit_cast<uintptr_t>(code), std::bit_cast<uintptr_t>(code->co_filename),
                                 std::bit_cast<uintptr_t>(code->co_linetable),
                                 (static_cast<uint64_t>(code->co_firstlineno) << 32U) + offset}) {
       hash = (std::rotl(hash, 23) ^ part) * 0x9E3779B97F4A7C15;
     }
   });
-  if (hash == 0) return 0;
+  if (hash == caller) return caller;
   const auto [entry, is_new] = sites().by_hash.try_emplace(hash, sites().stacks.size());
   if (is_new) {
     std::vector<Frame>& stack = sites().stacks.emplace_back();
-    walk_frames(thread, [&](PyCodeObject* code, int offset) {
+    python::walk_frames([&](PyCodeObject* code, int offset) {
       stack.push_back({copy_text(code->co_filename), PyCode_Addr2Line(code, offset), copy_text(code->co_name)});
     });
+    stack.insert(stack.end(), sites().stacks[caller].begin(), sites().stacks[caller].end());
   }
   return entry->second;
+}
+
+pybind11::object call_backward(const pybind11::object& run, const pybind11::args& args,
+                               const pybind11::kwargs& kwargs) {
+  if (in_bad_fork() || in_backward_pass()) return run(*args, **kwargs);
+  const auto self = std::this_thread::get_id();
+  {
+    const Locked machine;
+    sites().backward_calls.emplace_back(self, find_python_site());
+  }
+  const auto leave = c10::make_scope_exit([&] {
+    const Locked machine;
+    std::erase_if(sites().backward_calls, [&](const auto& call) { return call.first == self; });
+  });
+  return run(*args, **kwargs);
 }
 
 pybind11::list frames_of(Site site) {

@@ -1,4 +1,4 @@
-// Device memory is host memory, so the CPU's kernels can work on it in place once it is dressed as a CPU tensor.
+// Device memory is host memory, so the CPU's kernels can work on it in place through a CPU tensor that aliases it.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -6,7 +6,7 @@
 
 namespace ferry::sim {
 
-// A CPU storage over the same bytes, which keeps them alive. Resizing it moves it off them.
+// A CPU storage over the same bytes, which keeps them alive. If it is resized it gets memory of its own.
 c10::Storage alias_storage(const c10::Storage& storage);
 
 // A tensor with the shape, type and flags of `like` on the device and memory of `storage`.

@@ -38,7 +38,7 @@ class SimAllocator final : public c10::DeviceAllocator {
     for (int device = 0; device < device_count(); ++device) release_cache(*machine, static_cast<int8_t>(device));
   }
 
-  // As CUDA's, it ignores memory with a foreign deleter.
+  // Like CUDA's allocator, it ignores memory that it did not allocate.
   void recordStream(const c10::DataPtr& pointer, c10::Stream stream) override {
     if (pointer.get() == nullptr || pointer.get_deleter() != free_block) return;
     const Locked machine;

@@ -1,4 +1,5 @@
 // Autocast with CUDA's policies: the operators that it casts there are cast here.
+#include <ATen/autocast_mode.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include <set>
@@ -7,12 +8,6 @@
 #include "sim/backend/backend.h"
 #include "sim/backend/map_tensors.h"
 #include "sim/model/machine.h"
-
-// From ATen/autocast_mode.h, which includes every operator's header.
-namespace at::autocast {
-TORCH_API ScalarType get_autocast_dtype(DeviceType device_type);
-TORCH_API Tensor cached_cast(ScalarType to_type, const Tensor& arg, DeviceType device_type);
-}  // namespace at::autocast
 
 namespace ferry::sim {
 namespace {
@@ -40,16 +35,10 @@ void cast_and_call(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 }
 
 torch::CppFunction autocast_kernel(std::string_view name) {
-  // clang-format off
-  static const std::set<std::string_view> lower{
-      "_convolution", "convolution", "conv1d", "conv2d", "conv3d", "conv_tbc", "conv_transpose1d", "conv_transpose2d",
-      "conv_transpose3d", "addbmm", "addmm", "addmv", "addr", "baddbmm", "bmm", "chain_matmul", "einsum", "linear",
-      "linalg_multi_dot", "linalg_vecdot", "matmul", "mm", "mv", "prelu", "scaled_dot_product_attention", "gru_cell",
-      "lstm_cell", "rnn_relu_cell", "rnn_tanh_cell", "_thnn_fused_gru_cell", "_thnn_fused_lstm_cell"};
-  static const std::set<std::string_view> widest{
-      "addcdiv", "addcmul", "atan2", "bilinear", "cross", "dot", "vdot", "grid_sampler", "index_put", "scatter_add",
-      "tensordot"};
-  // clang-format on
+#define FERRY_OPERATOR_NAME(name, ...) #name,
+  static const std::set<std::string_view> lower{AT_FORALL_LOWER_PRECISION_FP(FERRY_OPERATOR_NAME)};
+  static const std::set<std::string_view> widest{AT_FORALL_PROMOTE(FERRY_OPERATOR_NAME)};
+#undef FERRY_OPERATOR_NAME
   if (lower.contains(name)) return torch::CppFunction::makeFromBoxedFunction<cast_and_call<Precision::kLower>>();
   if (widest.contains(name)) return torch::CppFunction::makeFromBoxedFunction<cast_and_call<Precision::kWidest>>();
   return torch::CppFunction::makeFromBoxedFunction<cast_and_call<Precision::kFloat>>();

@@ -14,6 +14,4 @@ struct EngineState : torch::autograd::Engine {
 
 bool autograd_has_started() { return EngineState::started(); }
 
-bool in_backward_pass() { return torch::autograd::get_current_graph_task_id() >= 0; }
-
 }  // namespace ferry::sim

@@ -28,7 +28,6 @@ inline torch::Library& new_library(const char* name_space, c10::DispatchKey key)
 
 // Autograd counts the devices once, in the first backward pass.
 bool autograd_has_started();
-bool in_backward_pass();
 
 c10::DeviceAllocator* device_allocator();
 // Keeps the contents, copying them on the current stream.

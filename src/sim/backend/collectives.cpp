@@ -8,7 +8,7 @@
 namespace ferry::sim {
 namespace {
 
-// A collective that is over. Its future holds sim tensors, which DistributedDataParallel takes its gradients from.
+// A collective that has finished. Its future holds sim tensors, which DistributedDataParallel takes its gradients from.
 class FinishedWork final : public c10d::Work {
  public:
   explicit FinishedWork(const c10::IValue& value)
@@ -26,7 +26,7 @@ class FinishedWork final : public c10d::Work {
 
 // Like any kernel it runs at the call, in the order of the current stream.
 void run_collective(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  std::vector<at::Tensor> outputs;  // Each collective takes them first.
+  std::vector<at::Tensor> outputs;  // They are the first argument of every collective.
   map_tensors(torch::jit::last(*stack, op.schema().arguments().size())[0],
               [&](const at::Tensor& tensor) { return outputs.emplace_back(tensor); });
   CpuCall(op, *stack).run(/*writes_all=*/true);

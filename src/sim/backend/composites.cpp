@@ -40,7 +40,7 @@ at::Tensor histc_of_any_dtype(const at::Tensor& values, int64_t bins, const at::
   return at::histc_out(counts, floats, bins, min, max).to(values.scalar_type());
 }
 
-// `Module::to` keeps its parameters by setting their data, which torch allows only between the back ends that it knows.
+// `Module::to` assigns to each parameter's `.data`. Torch allows that only between the back ends that it knows.
 bool may_take_data(const at::Tensor& self, const at::Tensor& from) {
   const auto is_dense_here = [](const at::Tensor& tensor) {
     return tensor.key_set().has(c10::DispatchKey::Dense) && (tensor.is_cpu() || tensor.is_privateuseone());
@@ -52,7 +52,7 @@ bool may_take_data(const at::Tensor& self, const at::Tensor& from) {
 }  // namespace
 
 void register_composites(torch::Library& aten) {
-  // Registered above autograd too, which then differentiates the steps.
+  // Also registered for the autograd key, so that autograd differentiates the operators that they call.
   for (torch::Library* library : {&aten, &new_library("aten", c10::DispatchKey::AutogradPrivateUse1)}) {
     library->impl("_thnn_fused_lstm_cell", TORCH_FN(lstm_cell));
     library->impl("_thnn_fused_gru_cell", TORCH_FN(gru_cell));

@@ -13,10 +13,15 @@
 namespace ferry::sim {
 namespace {
 
+// Whether both are dense, with the same shape and the same order of elements.
+bool same_strides(const at::Tensor& a, const at::Tensor& b) {
+  return a.sizes() == b.sizes() &&
+         ((a.is_contiguous() && b.is_contiguous()) || (a.strides() == b.strides() && a.is_non_overlapping_and_dense()));
+}
+
 // Whether copying the bytes copies the values.
 bool same_dense_layout(const at::Tensor& a, const at::Tensor& b) {
-  return a.dtype() == b.dtype() && a.sizes() == b.sizes() && a.is_conj() == b.is_conj() && a.is_neg() == b.is_neg() &&
-         ((a.is_contiguous() && b.is_contiguous()) || (a.strides() == b.strides() && a.is_non_overlapping_and_dense()));
+  return a.dtype() == b.dtype() && a.is_conj() == b.is_conj() && a.is_neg() == b.is_neg() && same_strides(a, b);
 }
 
 at::Tensor empty_with_layout(const at::Tensor& like, c10::Device device) {
@@ -79,9 +84,7 @@ void sim_foreach_copy(at::TensorList to, at::TensorList from, bool non_blocking)
   bool fused = device.type() == kSim;
   for (size_t i = 0; fused && i < to.size(); ++i) {
     fused = to[i].device() == device && from[i].device() == device && to[i].dtype() == to[0].dtype() &&
-            from[i].dtype() == from[0].dtype() && to[i].sizes() == from[i].sizes() &&
-            to[i].is_non_overlapping_and_dense() &&
-            (to[i].strides() == from[i].strides() || (to[i].is_contiguous() && from[i].is_contiguous()));
+            from[i].dtype() == from[0].dtype() && same_strides(to[i], from[i]);
   }
   if (!fused) {
     for (size_t i = 0; i < to.size(); ++i) to[i].copy_(from[i], non_blocking);
@@ -106,7 +109,7 @@ void register_copies(torch::Library& aten) {
   aten.impl("_copy_from", TORCH_FN(sim_copy_from));
   aten.impl("_foreach_copy_", TORCH_FN(sim_foreach_copy));
   aten.impl("_local_scalar_dense", TORCH_FN(sim_item));
-  // Resolving these bits is itself a copy, and would recurse.
+  // Torch's fallback for conjugate and negative views resolves them with a copy, which would recurse.
   for (const auto key : {c10::DispatchKey::Conjugate, c10::DispatchKey::Negative}) {
     new_library("aten", key).impl("_copy_from", torch::CppFunction::makeFallthrough());
   }

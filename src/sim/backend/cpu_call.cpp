@@ -58,7 +58,7 @@ void CpuCall::claim_device(c10::Device device, const c10::Argument& formal) {
 at::Tensor CpuCall::alias(const at::Tensor& tensor, const c10::Argument& formal) {
   if (tensor.is_cpu() && may_be_on_cpu(tensor, formal)) return tensor;
   claim_device(tensor.device(), formal);
-  // Kernels compare tensors and storages by identity, so what was one stays one.
+  // Kernels compare tensors and storages by identity, so a tensor or storage that is passed twice gets one alias.
   for (Argument& argument : arguments_) {
     if (!argument.tensor.is_same(tensor)) continue;
     argument.written |= is_written(formal);
@@ -86,7 +86,7 @@ void CpuCall::run(bool writes_all) {
   }
 }
 
-// Follows a kernel that resized an output.
+// If the kernel resized an output's alias, resizes the device tensor to match.
 void CpuCall::write_back(const Argument& argument) {
   const auto& [tensor, alias, written] = argument;
   const bool moved = alias.storage().data() != tensor.storage().data();

@@ -18,7 +18,7 @@ class CpuCall {
 
   c10::DeviceIndex device() const { return device_->index(); }
   // Runs the kernel in the order of the current stream, and leaves results on sim on the stack. The host does not
-  // wait. `writes_all` is for operators whose schema does not admit what they write.
+  // wait. `writes_all` is for operators whose schema does not mark the arguments that they write.
   void run(bool writes_all = false);
 
  private:

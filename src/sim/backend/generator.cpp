@@ -6,7 +6,7 @@
 namespace ferry::sim {
 namespace {
 
-// Gives the CPU's kernels a sequence of their own for each device, so that the host's is left alone.
+// A device's generator. It wraps a CPU generator of its own, so draws on the device leave the host's sequence alone.
 class SimGenerator final : public c10::GeneratorImpl {
  public:
   SimGenerator(c10::DeviceIndex device, at::Generator source)

@@ -1,5 +1,5 @@
-// Sparse tensors can be built, moved and taken apart on sim. They are dense tensors underneath, and the CPU's kernels
-// for these operators only shuffle those.
+// Sparse tensors can be built, moved and taken apart on sim. A sparse tensor consists of dense ones, and the CPU's
+// kernels for these operators only rearrange those, so they work unchanged.
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/DeviceGuard.h>
 

@@ -31,11 +31,11 @@ void Checker::check(const Operation& operation, const Accessor& accessor) {
     History& history = histories_[block.get()];
     drop_if(*block, history, [&](const Access& old) {
       if (machine_.known.covers(old.point)) return true;
-      // Whatever races with an older access that this one stands for races with this one too.
+      // An earlier access that this one contains can go: whatever would race with it races with this one too.
       if (before.covers(old.point)) return (use.writes || !old.accessor.writes) && region.contains(old.region);
       if (!(use.writes || old.accessor.writes) || !region.overlaps(old.region)) return false;
       const bool reused = old.generation != access.generation;
-      // Reading fresh memory is a mistake of its own, or the result of a race that is reported at its write.
+      // A race over reused memory is reported at the new owner's write, not at its reads.
       if (reused && !use.writes) return false;
       report(reused ? RaceKind::kEarlyReuse : RaceKind::kMissingWait, old, access.accessor);
       return true;  // One mistake, one report.
@@ -54,7 +54,7 @@ Verdict Checker::check_host(const Block& block, ByteAccess access) {
     host.writes = access.writes;
     host.site = find_site_();
     report(access.writes ? RaceKind::kEarlyWrite : RaceKind::kEarlyRead, old, host);
-    // An OpenMP worker has no site. The access stays, so that the thread that it works for is caught too.
+    // An OpenMP worker has no site. Keeping the entry lets the thread that started the parallel loop be caught too.
     verdict = host.site != 0 ? Verdict::kRaced : Verdict::kRacedWithoutSite;
     return verdict == Verdict::kRaced;
   });
@@ -92,7 +92,7 @@ void Checker::report(RaceKind kind, const Access& first, const Accessor& second)
 }
 
 std::vector<Race> Checker::take_races() {
-  // Where an OpenMP worker and its caller met the same copy, the caller's report says it all.
+  // Drop an OpenMP worker's report if a thread with a site raced with the same copy.
   std::erase_if(races_, [&](const Race& race) {
     if (race.second.site != 0 || !race.second.name.empty()) return false;
     const auto next = race_index_.upper_bound({race.kind, race.first.site, 0});

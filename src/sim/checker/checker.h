@@ -15,21 +15,21 @@ namespace ferry::sim {
 
 enum class Verdict {
   kHarmless,
-  kRaced,             // It raced, and will not fault for that reason again.
-  kRacedWithoutSite,  // It raced on a thread without a site, and the protection stays.
+  kRaced,             // The race is reported, and its protection is lifted.
+  kRacedWithoutSite,  // The thread has no Python frames, so the protection stays.
 };
 
-// Finds two accesses to the same bytes, one of them a write, of which neither happens before the other.
+// Finds races: two unordered accesses to the same bytes, at least one of them a write.
 //
-// Each block has a history: the streams' accesses that the host does not know to have finished. A stream's new access
-// races with those that its vector clock does not cover. The host's races with any of them, and is seen because the
-// pages of a pinned block are protected for as long as it has a history.
+// Each block has a history, which holds the streams' accesses that the host has not seen finish. A new access by a
+// stream races with the entries that the stream's vector clock does not cover. An access by the host races with any
+// entry. The checker sees the host's accesses because a pinned block's pages are protected while it has a history.
 class Checker {
  public:
   Checker(Machine& machine, FindSite find_site) : machine_(machine), find_site_(find_site) {}
 
   void check(const Operation& operation, const Accessor& accessor);
-  // Reports what the host's access races with, and lifts the protection that stood for it.
+  // Reports the copies that the host's access races with, and stops protecting their pages.
   Verdict check_host(const Block& block, ByteAccess access);
   // Drops the accesses in `finished`, of one block or of all pinned ones.
   void forget(const Block& block, const VectorClock& finished);

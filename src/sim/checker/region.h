@@ -21,7 +21,7 @@ class Region {
   // From the first byte to the last. Empty for an empty tensor.
   Bytes extent() const { return extent_; }
   bool overlaps(const Region& other) const;
-  // May say no where the answer is yes.
+  // Conservative: for a strided region it is true only if `other` is identical.
   bool contains(const Region& other) const;
 
  private:
@@ -36,7 +36,7 @@ class Region {
 
   Bytes extent_;
   size_t run_ = 0;                  // Bytes in each contiguous piece.
-  c10::SmallVector<Axis, 2> axes_;  // Over the pieces, by rising stride. None for a dense tensor.
+  c10::SmallVector<Axis, 2> axes_;  // How the pieces repeat, by rising stride. Empty if dense.
 };
 
 }  // namespace ferry::sim

@@ -8,7 +8,7 @@
 
 namespace ferry::sim {
 
-// Tallies, by site, the ways of copying that cost time on a real device.
+// Counts, per site, the copies that would be slow on a real device.
 class SlowPatterns {
  public:
   void note(const Operation& operation, Site site);

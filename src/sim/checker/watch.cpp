@@ -1,6 +1,5 @@
 #include "sim/checker/watch.h"
 
-#include "sim/backend/backend.h"
 #include "sim/checker/checker.h"
 #include "sim/checker/host/host_access.h"
 #include "sim/checker/slow_patterns.h"
@@ -14,13 +13,7 @@ struct Watcher final : Observer {
 
   void queued(const Operation& operation) override {
     const Stream& stream = *operation.stream;
-    Accessor accessor{std::string(operation.name), stream.device, stream.id, false, find_site(), false};
-    if (accessor.site != 0) {
-      last_sites[stream.slot] = accessor.site;
-    } else if (in_backward_pass()) {
-      accessor.site = last_sites[stream.slot];
-      accessor.in_backward = true;
-    }
+    const Accessor accessor{std::string(operation.name), stream.device, stream.id, false, find_site()};
     checker.check(operation, accessor);
     if (operation.continues) return;
     slow.note(operation, accessor.site);
@@ -52,7 +45,6 @@ struct Watcher final : Observer {
   Checker checker;
   SlowPatterns slow;
   std::vector<Span> timeline;
-  std::unordered_map<size_t, Site> last_sites;  // By stream.
   int depth = 0;
   int timeline_depth = 0;  // The depth at which the timeline was asked for.
 };

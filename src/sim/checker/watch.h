@@ -12,7 +12,7 @@
 
 namespace ferry::sim {
 
-// Names a place in the user's program. Zero is nowhere.
+// Identifies a call stack of the user's program. Zero means that the thread has none.
 using Site = uint32_t;
 // Gives the calling thread's site. It is called under the machine's lock and from a signal handler.
 using FindSite = Site (*)();
@@ -24,7 +24,6 @@ struct Accessor {
   c10::StreamId stream = 0;
   bool writes = false;
   Site site = 0;
-  bool in_backward = false;  // Then the site is the last one on that stream before autograd took over.
 };
 
 enum class RaceKind { kEarlyRead, kEarlyWrite, kMissingWait, kEarlyReuse };
@@ -49,7 +48,7 @@ struct Slow {
   c10::DeviceIndex device;  // Of an unused context, and else -1.
 };
 
-// A bar of the timeline: an operation on a stream, or with device -1 the wait of the host thread numbered `lane`.
+// A bar of the timeline. It is an operation on the stream `lane`, or, if `device` is -1, a wait by the thread `lane`.
 struct Span {
   std::string name;
   c10::DeviceIndex device;

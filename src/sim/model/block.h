@@ -34,9 +34,9 @@ struct Block {
 
   const size_t capacity;
   const c10::DeviceIndex device;
-  Stream* const pool_stream;  // Whose pool it belongs to. Null if pinned.
+  Stream* const pool_stream;  // The stream whose pool it belongs to. Null if pinned.
   std::byte* data = nullptr;
-  size_t size = 0;                        // What it counts for. The rest of the capacity is treated as split off.
+  size_t size = 0;                        // The bytes that count in the statistics, at most `capacity`.
   uint64_t generation = 0;                // How often it has been handed out.
   std::vector<Stream*> recorded_streams;  // The streams given to record_stream.
   VectorClock busy;                       // What must finish before it is handed out again.

@@ -21,7 +21,7 @@ struct Copy {
   std::shared_ptr<Block> from_block;
   std::unique_ptr<std::byte[]> staged;
 
-  // Reads the source now.
+  // Copies the source into `staged`, so that later changes to it have no effect.
   void stage();
 };
 
@@ -30,8 +30,8 @@ struct Copy {
 // Note [As late as allowed]
 // A kernel runs in its caller, so the copies ordered before it must run first. If that also finished a download, then
 //     y = x.to("cpu", non_blocking=True); x.add_(1); print(y)
-// would print the right values by luck. So a download has two halves. It reads the device when its stream needs it to,
-// and it lands in host memory only once the host knows that it has finished, or another copy needs those bytes.
+// would print the right values by luck. So a download has two steps. It *runs*, reading the device, when its stream
+// gets that far. It *lands*, writing host memory, only once the host has waited for it or another copy needs the bytes.
 class CopyQueue {
  public:
   CopyQueue(const VectorClock& known, Observer* const& observer) : known_(known), observer_(observer) {}
@@ -51,8 +51,8 @@ class CopyQueue {
 
   const VectorClock& known_;
   Observer* const& observer_;
-  Copies queued_;  // In the order of queueing, which agrees with happens-before.
-  Copies landing_;
+  Copies queued_;            // In the order of queueing, which agrees with happens-before.
+  Copies landing_;           // Downloads that have run but not landed.
   size_t staged_bytes_ = 0;  // Of queued_.
 };
 

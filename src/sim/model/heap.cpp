@@ -10,8 +10,8 @@ namespace ferry::sim {
 namespace {
 
 constexpr int kPoison = 0xFF;  // NaN in every floating-point type, and -1 in the signed integers.
-// Nothing finishes by itself here, so the cache of a program that never waits would grow without end. With more busy
-// blocks of the right size than this, the work on the oldest is run. The host learns nothing from that.
+// Queued work never finishes by itself, so the cache of a program that never waits would grow without end. When more
+// than this many blocks of the right size are busy, the oldest one's work is run. That does not count as a host wait.
 constexpr int kMostBusyBlocks = 3;
 
 size_t round_up(size_t value, size_t step) { return (value + step - 1) / step * step; }

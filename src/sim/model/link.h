@@ -9,8 +9,8 @@ namespace ferry::sim {
 // One direction of a device's bus on the virtual clock. It carries one copy at a time.
 class Link {
  public:
-  // Books the first gap of `duration` from `ready` on, and returns its start. Filling gaps keeps a copy that waits
-  // for compute from holding up another stream's, whichever thread happened to queue first.
+  // Books the first free interval of `duration` at or after `ready`, and returns its start. Because gaps are filled, a
+  // copy that waits for compute does not delay another stream's copy, whichever of the two was queued first.
   double book(double ready, double duration) {
     double start = ready;
     auto next = booked_.upper_bound(ready);

@@ -11,8 +11,8 @@ std::mutex machine_mutex;
 std::atomic<bool> any_context{false};
 std::atomic<bool> bad_fork{false};
 
-// The fork does not take the lock: a thread that holds another library's fork lock may be waiting for ours. So the
-// child may see the machine half changed, and it touches none of it once a device has been used.
+// Fork does not wait for our lock, because a thread that holds another library's fork lock may be waiting for it too.
+// The child may therefore inherit a half-changed machine, and must not touch it once a device has been used.
 void after_fork_in_child() {
   new (&machine_mutex) std::mutex;
   bad_fork = any_context.load();

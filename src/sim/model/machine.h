@@ -1,8 +1,8 @@
 // The simulator's whole state, behind one lock.
 //
 // Note [The lock]
-// Under the lock nothing calls the dispatcher, drops a tensor, takes the GIL or touches a protected page. So any
-// thread may take it at any time, with or without the GIL, in a deleter and in the checker's fault handler.
+// Code that holds the lock never calls the dispatcher, frees a tensor, takes the GIL or touches a protected page. That
+// is why any thread may take the lock at any time: with or without the GIL, in a deleter, or in a signal handler.
 #pragma once
 
 #include <c10/core/CachingDeviceAllocator.h>
@@ -36,7 +36,7 @@ inline constexpr int kPriorities = 4;
 inline constexpr int kStreamsPerPool = 32;
 inline constexpr int kStreamsPerDevice = 1 + kPriorities * kStreamsPerPool;
 
-// A place in a stream that the host can poll.
+// A recorded position in a stream, and how often the host has queried it.
 struct Event {
   Stamp stamp;
   int polls = 0;
@@ -46,24 +46,24 @@ struct Event {
 struct Stream {
   c10::DeviceIndex device;
   c10::StreamId id;
-  size_t slot;  // In vector clocks.
-  Stamp tail;
-  Event polled;  // For queries of the stream itself.
+  size_t slot;   // Its index in every vector clock.
+  Stamp tail;    // The end of what has been queued.
+  Event polled;  // Serves queries of the stream itself.
 };
 
 // The memory of a device, or the pinned memory.
 struct Heap {
   size_t limit = kDefaultMemory;
   c10::CachingDeviceAllocator::DeviceStats stats;
-  std::map<Stream*, std::multimap<size_t, Block*>> cached;  // For each stream, by the size they can serve.
+  std::map<Stream*, std::multimap<size_t, Block*>> cached;  // Free blocks, per stream and by size.
 };
 
 struct Device {
   bool has_context = false;
   Heap heap;
   Link up, down, peer;
-  // When a thread last returned from waiting for the whole device. Nothing starts earlier, or a worker thread that
-  // has long been idle would queue its copies in the past, where they cost nothing.
+  // When the last device-wide synchronize returned. No operation starts earlier. Otherwise an idle worker thread,
+  // whose clock lags, would queue its copies in the past, where they cost nothing.
   double synchronized_at = 0;
   std::array<Stream*, kStreamsPerDevice> streams{};
   std::array<int, kPriorities> next_stream{};
@@ -75,8 +75,8 @@ struct HostThread {
   int number = -1;  // Given on first use of the clock.
   double time = 0;
   int64_t waits = 0;
-  int64_t queued = 0;
-  int locks = 0;  // Not zero while it holds the machine's lock or waits for it.
+  int64_t queued = 0;  // How many operations it has queued.
+  int locks = 0;       // Not zero while it holds the machine's lock or waits for it.
 };
 HostThread& this_thread();
 
@@ -103,7 +103,7 @@ struct Machine {
   Heap pinned;
   std::deque<Stream> streams;  // By slot.
   std::map<const std::byte*, std::shared_ptr<Block>> blocks;
-  // What any host thread has seen finish. Threads are taken to tell each other.
+  // The operations that the host has seen finish. What one thread has seen counts as known to all.
   VectorClock known;
   Observer* observer = nullptr;
   CopyQueue copies{known, observer};
@@ -143,7 +143,7 @@ std::atomic<int>& device_count();
 // Resolves -1 to the current device, and throws if there is no such device.
 c10::DeviceIndex checked_index(c10::DeviceIndex device);
 bool in_bad_fork();
-// What the checker has to do before each copy and cannot do under the lock.
+// A hook that runs before each copy, outside the lock. The checker uses it to notice newly loaded libraries.
 std::atomic<void (*)()>& before_transfer();
 
 }  // namespace ferry::sim

@@ -42,7 +42,7 @@ struct Operation {
   size_t bytes = 0;
   bool pageable = false;
   bool blocking = false;
-  bool continues = false;  // It stores the results of the kernel before it, and is no kernel of its own.
+  bool continues = false;  // True if it only stores the previous kernel's results, and so is not counted.
 };
 
 // Watches the machine. Every call is made under the machine's lock.
@@ -52,13 +52,13 @@ class Observer {
   virtual void queued(const Operation& operation) = 0;
   // The calling thread has waited from `start` to `end`.
   virtual void waited(double start, double end) = 0;
-  // The host knows of more finished operations.
+  // `Machine::known` has grown.
   virtual void learned() = 0;
   // The allocator has seen `block.busy` finish.
   virtual void reclaimed(const Block& block) = 0;
   virtual void released(const Block& block) = 0;
   virtual void context_created(c10::DeviceIndex device) = 0;
-  // The simulator itself is about to touch pinned memory, and then has done so.
+  // Called before and after the simulator itself touches pinned memory.
   virtual void expose(const Block& block, std::span<const std::byte> range, bool writes) = 0;
   virtual void conceal(const Block& block, std::span<const std::byte> range) = 0;
 };

@@ -131,7 +131,7 @@ bool poll(Machine& machine, Event& event) {
   if (is_held(machine, event.stamp.clock)) return false;
   if (event.polls == 0) event.queued_at_first_poll = this_thread().queued;
   if (event.polls++ < kRefusedPolls) return false;
-  // A thread that did nothing but poll was waiting. One that looks now and then between other work loses no time.
+  // A thread that only polled was in effect waiting, so its clock advances. One that also queued work loses no time.
   if (event.queued_at_first_poll == this_thread().queued) machine.advance_host(event.stamp.time);
   learn(machine, event.stamp.clock);
   return true;

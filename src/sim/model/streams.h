@@ -9,14 +9,14 @@
 
 namespace ferry::sim {
 
-// Appends to `stream`, after all that the host knows to have finished.
+// Adds an operation to `stream`, ordered after everything that the host has seen finish.
 Point next_point(Machine& machine, Stream& stream);
 
 // Accounts for a kernel on the current stream of `device` and runs the copies before it. The caller then does the
 // kernel's work itself, which does not count as the host having waited.
 void launch(c10::DeviceIndex device, std::string_view name, std::span<const Use> uses,
             std::optional<double> ms = std::nullopt);
-// The same for memory that the kernel turned out to need, at no further cost.
+// Adds `uses` to the kernel just launched, for results whose memory was allocated only after it ran.
 void continue_launch(c10::DeviceIndex device, std::string_view name, std::span<const Use> uses);
 
 // Queues a copy of bytes between two tensors of one dense layout, of which one or both are on sim. As in CUDA, the
@@ -26,6 +26,7 @@ void transfer(const at::Tensor& to, const at::Tensor& from, bool blocking);
 
 // The stamp of all that has been queued on `stream`.
 Stamp stamp_of(Machine& machine, Stream& stream);
+// Whether `clock` includes a kernel that a test is holding.
 bool is_held(const Machine& machine, const VectorClock& clock);
 // Whether `event` has been reached. The first polls say no, so that no program can rely on being lucky.
 bool poll(Machine& machine, Event& event);

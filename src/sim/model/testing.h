@@ -1,4 +1,4 @@
-// Levers for the project's own tests. They are no part of the public interface.
+// Controls for the project's own tests. They are not part of the public interface.
 #pragma once
 
 #include <c10/core/Stream.h>
@@ -15,8 +15,8 @@ void inject_fault(Fault fault, int64_t nth = 1);
 // Whether it has thrown since the last inject_fault.
 bool fault_fired(Fault fault);
 
-// Queues a kernel that runs until `release`. Nothing behind it is seen to finish. A wait for it on the calling
-// thread ends the hold, and one on another thread blocks, ending the hold only after some seconds.
+// Queues a kernel that runs until `release`, so that nothing behind it finishes. If the calling thread waits for it,
+// the hold ends at once. If another thread does, that thread blocks, and ends the hold after five seconds.
 int64_t hold(c10::Stream stream);
 // Returns false if a wait had ended the hold already.
 bool release(int64_t hold);

@@ -13,7 +13,7 @@ struct Point {
   uint64_t tick = 0;
 };
 
-// A set of operations that is closed under happens-before: for each stream, how many of its operations are in it.
+// A set of operations that includes everything ordered before them. It stores one count per stream.
 class VectorClock {
  public:
   bool empty() const { return ticks_.empty(); }
@@ -40,7 +40,7 @@ class VectorClock {
   std::vector<uint64_t> ticks_;
 };
 
-// A place in a stream: what comes before it, and the virtual time at which that has finished.
+// A position in a stream: the operations ordered before it, and the virtual time at which they have all finished.
 struct Stamp {
   VectorClock clock;
   double time = 0;

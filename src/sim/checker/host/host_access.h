@@ -1,14 +1,14 @@
 // How the checker sees the host touch pinned memory, whether through torch, NumPy or anything else.
 //
 // Note [Protected pages]
-// The pages of a copy in flight are protected, so an instruction that touches them faults and the handler asks the
-// checker. Three things would break a program under that scheme alone:
-// - A page may also hold bytes that are free to use. The handler lets such an instruction run with the page open, and
-//   closes it again on the trap after it. That needs x86-64; elsewhere the page stays open until its next copy.
-// - A system call on a protected page fails with EFAULT instead of faulting. So read, write and their kin are
+// The pages of a copy in flight are protected. An instruction that touches them faults, and the signal handler asks
+// the checker whether it races. Three cases need more than that:
+// - A page may also hold bytes that are free to use. The handler opens the page, single-steps the instruction, and
+//   protects the page again. That needs x86-64; elsewhere the page stays open until its next copy.
+// - A system call on a protected page fails with EFAULT instead of faulting. So read, write and similar functions are
 //   redirected through the checker, which opens the pages for the call.
-// - Lightning and pytest replace signal handlers. So sigaction is redirected too: theirs are chained behind ours.
-// All of it stays in place after the first check, since another thread may be halfway through a fault.
+// - Lightning and pytest replace signal handlers. So sigaction is redirected too, and chains theirs behind ours.
+// The handlers and redirections stay after a check has ended, since another thread may be halfway through a fault.
 #pragma once
 
 #include <csignal>
@@ -21,7 +21,7 @@ namespace ferry::sim {
 void catch_host_accesses();
 
 void install_signal_handlers();
-// sigaction, but for the two signals that the checker needs it sets the handler behind the checker's.
+// Replaces sigaction. A handler for SIGSEGV or SIGTRAP is chained behind the checker's; other signals are unaffected.
 int chain_sigaction(int signal, const struct sigaction* action, struct sigaction* previous) noexcept;
 
 // Checks an access whose range is known, and keeps its pages open while it lives.

@@ -1,5 +1,6 @@
 #include "sim/checker/host/page_guard.h"
 
+#include <pthread.h>
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -7,12 +8,39 @@
 #include <atomic>
 
 namespace ferry::sim {
+
+// The guarded blocks are also kept in a list that is valid at every instant, because a forked child cannot trust the
+// machine. Entries are reused and never freed.
+struct GuardedRange {
+  std::atomic<std::byte*> data;  // Null while the entry is unused.
+  size_t size;
+  GuardedRange* next;
+};
+
 namespace {
 
-// Enough for a loop to go through a page byte by byte, and few enough to cost a fraction of a second.
+// How many harmless faults a page takes before it is left open. This lets a loop visit a whole page byte by byte.
 constexpr uint16_t kMostFaults = 8192;
 
 std::atomic<int> live_guards{0};
+std::atomic<GuardedRange*> guarded_ranges{nullptr};
+
+void open_all_pages() {
+  for (const GuardedRange* range = guarded_ranges; range != nullptr; range = range->next) {
+    if (range->data != nullptr) mprotect(range->data, range->size, PROT_READ | PROT_WRITE);
+  }
+}
+
+[[maybe_unused]] const int opens_pages_in_children = pthread_atfork(nullptr, nullptr, open_all_pages);
+
+GuardedRange* list_range(std::byte* data, size_t size) {
+  GuardedRange* range = guarded_ranges;
+  while (range != nullptr && range->data != nullptr) range = range->next;
+  if (range == nullptr) guarded_ranges = range = new GuardedRange{nullptr, 0, guarded_ranges};
+  range->size = size;
+  range->data = data;
+  return range;
+}
 
 template <typename Match>
 void erase_first(std::vector<ByteAccess>& claims, Bytes range, const Match& match) {
@@ -24,12 +52,16 @@ void erase_first(std::vector<ByteAccess>& claims, Bytes range, const Match& matc
 
 }  // namespace
 
-PageGuard::PageGuard(const Block& block) : block_(block), pages_(block.capacity / page_size()) { ++live_guards; }
+PageGuard::PageGuard(const Block& block)
+    : block_(block), listed_(list_range(block.data, block.capacity)), pages_(block.capacity / page_size()) {
+  ++live_guards;
+}
 
 PageGuard::~PageGuard() {
   const bool was_idle = idle();
   claims_.clear();
   if (!was_idle) refresh({block_.data, block_.capacity});
+  listed_->data = nullptr;
   --live_guards;
 }
 

@@ -9,13 +9,17 @@
 
 namespace ferry::sim {
 
+struct GuardedRange;
+
 // A range of bytes, and whether it is written or only read.
 struct ByteAccess {
   Bytes range;
   bool writes;
 };
 
-// Protects the pages of a pinned block, so that the host faults on what copies in flight have claimed.
+// Protects the pages of a pinned block. A copy in flight *claims* its bytes, and the host faults on the pages of a
+// claim: on any access if the copy writes them, and on a write if it reads them. A forked child starts with all pages
+// open.
 class PageGuard {
  public:
   explicit PageGuard(const Block& block);
@@ -23,7 +27,7 @@ class PageGuard {
   PageGuard& operator=(const PageGuard&) = delete;
   ~PageGuard();
 
-  // Adding a claim also takes back `give_up` for its pages.
+  // A new claim protects its pages again, even after `give_up`.
   void add(ByteAccess claim);
   void remove(ByteAccess claim);
   // Lets the access through, claims or not, until `conceal`.
@@ -51,6 +55,7 @@ class PageGuard {
   void refresh(Bytes range);
 
   const Block& block_;
+  GuardedRange* listed_;
   std::vector<Page> pages_;
   std::vector<ByteAccess> claims_;
   std::vector<ByteAccess> exposed_;

@@ -10,8 +10,8 @@ struct Redirection {
   void* replacement;
 };
 
-// Points the calls that every loaded library but this one makes to these symbols at their replacements, by changing
-// the libraries' offset tables. Returns false, having done nothing, if no library was loaded since the last call.
+// Makes every other loaded library call the replacements instead of these symbols, by patching its global offset table.
+// Returns false, and does nothing, if no library was loaded since the last call.
 bool redirect_calls(std::span<const Redirection> redirections);
 
 }  // namespace ferry::sim

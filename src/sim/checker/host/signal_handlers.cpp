@@ -1,5 +1,5 @@
 // The signal handlers of Note [Protected pages].
-#include <sys/mman.h>
+#include <c10/util/ScopeExit.h>
 #include <ucontext.h>
 
 #include <array>
@@ -22,13 +22,9 @@ struct Step {
 };
 thread_local Step current_step;
 
-class KeepErrno {
- public:
-  ~KeepErrno() { errno = saved_; }
-
- private:
-  int saved_ = errno;
-};
+auto keep_errno() {
+  return c10::make_scope_exit([saved = errno] { errno = saved; });
+}
 
 PageGuard* guard_at(Machine& machine, const Block* block) {
   Checker* checker = active_checker(machine);
@@ -87,12 +83,7 @@ bool is_pinned_address(const std::byte* address) {
 
 // True if the fault was the checker's doing, and the instruction may be tried again.
 bool handle_fault(std::byte* address, ucontext_t& context) {
-  if (in_bad_fork()) {
-    // The child has the parent's protection and no checker.
-    std::byte* page = address - std::bit_cast<uintptr_t>(address) % page_size();
-    return mprotect(page, page_size(), PROT_READ | PROT_WRITE) == 0;
-  }
-  if (this_thread().locks > 0 || !is_pinned_address(address)) return false;
+  if (in_bad_fork() || this_thread().locks > 0 || !is_pinned_address(address)) return false;
   if (finish_string_instruction(context)) return true;
 
   const Locked machine;
@@ -134,9 +125,10 @@ void pass_on(int signal, siginfo_t* info, void* context) {
   }
 }
 
-// The signals that it acts on come from an access to pinned memory, never from within malloc or the machine's lock.
+// It may allocate and lock: the signals that it handles come from accesses to pinned memory, which neither malloc nor
+// a holder of the machine's lock makes.
 void on_signal(int signal, siginfo_t* info, void* context) {
-  const KeepErrno keep;
+  const auto keep = keep_errno();
   auto& state = *static_cast<ucontext_t*>(context);
   const bool handled =
       signal == SIGTRAP ? handle_trap(state)
@@ -180,7 +172,7 @@ OpenAccess::OpenAccess(const void* data, size_t size, bool writes) {
 
 OpenAccess::~OpenAccess() {
   if (opened_.empty()) return;
-  const KeepErrno keep;
+  const auto keep = keep_errno();
   conceal_range(opened_);
 }
 

@@ -1,16 +1,21 @@
 """What can be seen only once in a process: contexts, fork, and enabling too late. Run by test_sim_process.py."""
 
+import ctypes
+import mmap
 import os
+import resource
+import signal
 import sys
 import threading
 
+import numpy
 import pytest
 import torch
 
 from torchferry import sim
 
 
-def in_child(action):
+def in_child(action, status=0):
     if (pid := os.fork()) == 0:
         try:
             action()
@@ -18,7 +23,7 @@ def in_child(action):
             sys.excepthook(*sys.exc_info())
             os._exit(1)
         os._exit(0)
-    assert os.waitpid(pid, 0)[1] == 0, action.__name__
+    assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == status, action.__name__
 
 
 def refuses_after_backward():
@@ -71,3 +76,7 @@ in_child(refuses_if_forked_after_use)
 with sim.check():
     protected = torch.ones(1, device="sim").to("cpu", non_blocking=True)
     in_child(protected.zero_)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    read_only = mmap.mmap(-1, mmap.PAGESIZE, prot=mmap.PROT_READ)
+    address = numpy.frombuffer(read_only, numpy.uint8).ctypes.data
+    in_child(lambda: ctypes.memset(address, 1, 1), status=-signal.SIGSEGV)
