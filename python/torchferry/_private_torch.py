@@ -1,6 +1,6 @@
 """Every use of torch's private Python API. Look here first when a new release of torch breaks the package."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -105,3 +105,19 @@ def reduce_tensor_subclass(tensor: torch.Tensor) -> tuple[Any, ...]:
     """What `Tensor.__reduce_ex__` returns for a subclass, but around a plain tensor and not around its storage."""
     plain = torch.Tensor.as_subclass(tensor, torch.Tensor)
     return _rebuild_from_type_v2, (torch.Tensor.detach, type(tensor), (plain,), _get_obj_state(tensor))
+
+
+def register_device_module(name: str, module: object) -> None:
+    torch._register_device_module(name, module)
+
+
+def custom_device_type() -> int:
+    """The number of the PrivateUse1 device type, as `torch.Stream` takes it."""
+    return int(torch._C._autograd.DeviceType.PrivateUse1.value)
+
+
+def wrap_backward(wrap: Callable[[Any], Any]) -> Callable[[], None]:
+    """Wraps the function through which `backward()` and `grad()` enter autograd. Returns a function that undoes it."""
+    original = torch.autograd._engine_run_backward
+    torch.autograd._engine_run_backward = wrap(original)
+    return lambda: setattr(torch.autograd, "_engine_run_backward", original)

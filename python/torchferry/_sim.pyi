@@ -1,4 +1,5 @@
-from typing import ClassVar
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import torch
 
@@ -31,21 +32,20 @@ def fault_fired(fault: Fault, /) -> bool: ...
 def hold(device: int, stream: int, /) -> int: ...
 def release(hold: int, /) -> bool: ...
 
-class Party:
+class Accessor:
     name: str
     device: int
     stream: int
     writes: bool
     site: int
-    in_backward: bool
 
 class Race:
     kind: int
     shape: list[int]
     dtype: str
-    first: Party
-    second: Party
-    first_was_guest: bool
+    first: Accessor
+    second: Accessor
+    first_on_other_stream: bool
     count: int
 
 class Slow:
@@ -67,4 +67,5 @@ class Span:
 def start_watching(timeline: bool, /) -> None: ...
 def stop_watching() -> None: ...
 def take_findings() -> tuple[list[Race], list[Slow], list[Span]]: ...
+def call_backward(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any: ...
 def frames_of(site: int, /) -> list[tuple[str, int, str]]: ...

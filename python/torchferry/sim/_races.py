@@ -10,7 +10,7 @@ import torch
 from torchferry import _sim
 from torchferry.sim._frames import Frame, Stack, describe, stack_of, user_frame
 
-# In the order of RaceKind in src/sim/watch.h.
+# In the order of RaceKind in src/sim/checker/watch.h.
 _KINDS = {
     "early-read": "the host read a download that is not known to be complete",
     "early-write": "the host wrote to pinned memory that a copy may still be using",
@@ -34,7 +34,7 @@ class Access:
 
 @dataclasses.dataclass(frozen=True)
 class Race:
-    """Two accesses with no order between them. `first` was queued first, and `shape` and `dtype` are its tensor's."""
+    """Two unordered accesses, seen `count` times. `shape` and `dtype` describe the tensor of the earlier, `first`."""
 
     kind: str
     shape: tuple[int, ...]
@@ -71,14 +71,13 @@ def stream_name(stream: int) -> str:
     return f"stream {stream}" if stream else "the default stream"
 
 
-def _access(party: _sim.Party) -> Access:
-    action = "a write" if party.writes else "a read"
-    if not party.name:
-        return Access(f"{action} by the host", stack_of(party.site))
-    backward = ", in the backward pass that began at or after" if party.in_backward else ""
-    name = party.name if "::" in party.name else f"the {party.name}"
-    where = f"{stream_name(party.stream)} of sim:{party.device}"
-    return Access(f"{action} by {name} on {where}{backward}", stack_of(party.site))
+def _access(accessor: _sim.Accessor) -> Access:
+    action = "a write" if accessor.writes else "a read"
+    if not accessor.name:
+        return Access(f"{action} by the host", stack_of(accessor.site))
+    name = accessor.name if "::" in accessor.name else f"the {accessor.name}"
+    where = f"{stream_name(accessor.stream)} of sim:{accessor.device}"
+    return Access(f"{action} by {name} on {where}", stack_of(accessor.site))
 
 
 def _fix(kind: str, race: _sim.Race) -> str:
@@ -88,7 +87,7 @@ def _fix(kind: str, race: _sim.Race) -> str:
         return "synchronize the copy's stream, or an event recorded after it, before using the result, or use ferry.to"
     if kind == "missing-wait":
         return "call second_stream.wait_stream(first_stream), or wait_event, between the two"
-    if race.first_was_guest:
+    if race.first_on_other_stream:
         return "call tensor.record_stream(first_stream) before the last reference to the first tensor goes"
     return "allocate the second tensor on the stream that writes it, or have that stream wait for the first one"
 

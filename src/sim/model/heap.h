@@ -1,0 +1,19 @@
+// The caching allocator behind both device and pinned memory. `device` is kHost for the latter.
+#pragma once
+
+#include "sim/model/machine.h"
+
+namespace ferry::sim {
+
+// Returns poisoned memory from the pool of the current stream, or from the pinned pool. Throws c10::OutOfMemoryError.
+std::byte* allocate_block(Machine& machine, c10::DeviceIndex device, size_t nbytes);
+// Returns the block to its pool. Its own stream may reuse it at once. Work on other streams delays that only if they
+// were given to record_stream.
+void free_block(void* data);
+// Gives up the cached blocks, except those that a held stream still needs.
+void release_cache(Machine& machine, c10::DeviceIndex device);
+
+size_t allocated_bytes(const Heap& heap);
+size_t reserved_bytes(const Heap& heap);
+
+}  // namespace ferry::sim
