@@ -3,6 +3,7 @@
 set -euo pipefail
 build=$1
 
+python tools/check_layers.py
 ruff check .
 ruff format --check .
 mypy

@@ -1,4 +1,4 @@
-"""Brings background work to rest while the interpreter can still run it, and keeps forked children safe."""
+"""Finishes background work while the interpreter can still run it, and keeps forked children safe."""
 
 import atexit
 import contextlib
@@ -15,7 +15,10 @@ _FLUSHER = "ferry-flush"
 
 @functools.cache
 def finish_at_exit(user: str) -> None:
-    """Register on first use by each `user`: handlers run last in, first out, and so before what it relies on closes."""
+    """Register the exit handler when the feature `user` is first used.
+
+    Handlers run last in, first out. So ours runs before those of whatever the program set up for that feature.
+    """
     atexit.register(_C.begin_exit)
     # This hook also runs in a forked multiprocessing child, which skips atexit. It refuses once shutdown has begun.
     try:
@@ -33,7 +36,7 @@ def _flush_sinks() -> None:
 
 
 def _flush_after_last_thread() -> None:
-    """Threads may outlive a multiprocessing child's target, and go on putting."""
+    """In a multiprocessing child, threads may outlive the target function and go on putting into sinks."""
 
     def flush() -> None:
         while others := [thread for thread in threading.enumerate() if _may_put(thread)]:

@@ -57,7 +57,7 @@ def _receive(ticket: bytes) -> Any:
     tensors, structure = _C.read_batch(ticket)
     batches_received += 1
     unpickler = _Unpickler(io.BytesIO(structure))
-    unpickler.persistent_load = tensors.__getitem__  # type: ignore[method-assign, assignment]
+    unpickler.persistent_load = tensors.__getitem__  # type: ignore[method-assign]
     return unpickler.load()
 
 

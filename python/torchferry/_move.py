@@ -32,6 +32,14 @@ def to(
             the caller leaves them alone until then. With `False` it is complete on return.
         skip_keys: Keys and field names whose values stay as they are, at any depth.
         packed: Let small results be slices of one buffer, which is faster. Clone one before saving or resizing it.
+
+    Raises:
+        TypeError, ValueError: An argument is invalid, or `obj` has a cycle or a container that cannot be rebuilt.
+        RuntimeError: The device does not exist, or a copy has failed. The message gives the tensor's path.
+
+    >>> import torch, torchferry as ferry
+    >>> ferry.to({"boxes": [torch.ones(2, 4)], "name": "cat"}, "sim:0")["boxes"][0].device
+    device(type='sim', index=0)
     """
     if is_dynamo_compiling():
         return traced_to(obj, device, dtype, non_blocking, skip_keys, packed)
@@ -44,6 +52,18 @@ def register(
     """Have instances of exactly `cls` entered: `flatten(obj) -> (children, context)`, `unflatten(children, context)`.
 
     This takes precedence over the class's own `to`, and replaces an earlier registration.
+
+    Raises:
+        TypeError: `cls` is not a class, or a function is not callable.
+        ValueError: `cls` is a built-in container, a scalar type or `torch.Tensor`.
+
+    >>> import torch, torchferry as ferry
+    >>> class Box:
+    ...     def __init__(self, content):
+    ...         self.content = content
+    >>> ferry.register(Box, lambda box: ([box.content], None), lambda children, _: Box(*children))
+    >>> ferry.to(Box(torch.ones(1)), "sim:0").content.is_cpu
+    False
     """
     _C.register(cls, flatten, unflatten)
     registered[cls] = (flatten, unflatten)

@@ -2,7 +2,7 @@ import math
 import weakref
 from collections.abc import Iterable, Iterator, Sized
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 from torchferry import _C
 from torchferry._arguments import Device, DType, SkipKeys, positive
@@ -20,7 +20,7 @@ PATIENCE_SECONDS = 0.25
 
 @dataclass(frozen=True)
 class PrefetchStats:
-    """Totals over all epochs. The larger of the two waits is the bottleneck."""
+    """Totals over all epochs. If both waits are small beside the loop's run time, compute is the bottleneck."""
 
     batches: int
     source_wait: float
@@ -35,7 +35,7 @@ class _Holder:
 
 
 class _Borrowed(Iterator[Any]):
-    """The thread's weak view of the source. The epoch owns it, so that a cycle through the two can be collected."""
+    """The thread's weak reference to the iterator, so that a source that refers to its epoch can be collected."""
 
     def __init__(self, holder: _Holder) -> None:
         self._holder = weakref.ref(holder)
@@ -45,7 +45,7 @@ class _Borrowed(Iterator[Any]):
 
     def __del__(self) -> None:
         if holder := self._holder():
-            holder.iterator = iter(())  # a loader's workers end with the pass, whoever keeps the epoch
+            holder.iterator = iter(())  # a loader's workers end with the thread, even if the user keeps the epoch
 
 
 class _Epoch(Iterator[T]):
@@ -116,6 +116,10 @@ class Prefetcher(Generic[T]):
     def stats(self) -> PrefetchStats:
         return PrefetchStats(*self._totals.read())
 
+    if TYPE_CHECKING:  # at run time, only a prefetcher over a sized source has it
+
+        def __len__(self) -> int: ...
+
     def __getattr__(self, name: str) -> Any:
         if name in FORWARDED:
             return getattr(self._source, name)
@@ -155,7 +159,8 @@ def prefetch(
     containers, and its error arrives in its place.
 
     Args:
-        iterable: Any iterable. A DataLoader needs no `pin_memory`.
+        iterable: Any iterable. A DataLoader needs no `pin_memory`, and its workers hand over their batches in reused
+            shared memory, as with `collate`.
         device: As for `to`; a missing index is filled in now.
         depth: How many batches to stay ahead.
         thread: Whether to pull the source on a background thread. Without one, random numbers are drawn in a
@@ -163,6 +168,17 @@ def prefetch(
         dtype: As for `to`.
         skip_keys: As for `to`.
         packed: As for `to`.
+
+    Returns:
+        A `Prefetcher`, which can be iterated once per epoch.
+
+    Raises:
+        TypeError, ValueError: An argument is invalid, or `iterable` is a loader that accelerate has prepared.
+
+    >>> import torch, torchferry as ferry
+    >>> loader = torch.utils.data.DataLoader(torch.arange(4), batch_size=2, num_workers=1)
+    >>> [batch.sum().item() for batch in ferry.prefetch(loader, "sim:0")]
+    [1, 5]
     """
     if _is_prepared_by_accelerate(iterable):
         raise TypeError(

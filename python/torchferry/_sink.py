@@ -18,6 +18,14 @@ class Sink:
         depth: How many objects may be pending, the one being written included, before `put` waits.
         dtype: As for `to`.
         skip_keys: As for `to`.
+
+    Raises:
+        TypeError, ValueError: An argument is invalid.
+
+    >>> import torch, torchferry as ferry
+    >>> with ferry.Sink(print) as sink:
+    ...     sink.put(torch.ones(2, device="sim:0"), "at step 1")
+    tensor([1., 1.]) at step 1
     """
 
     def __init__(

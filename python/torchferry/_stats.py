@@ -19,9 +19,24 @@ class Stats:
 
 
 def stats() -> Stats:
+    """Return the process's totals.
+
+    >>> import torch, torchferry as ferry
+    >>> before = ferry.stats().copies
+    >>> batch = ferry.to([torch.ones(2), torch.ones(3)], "sim:0")
+    >>> ferry.stats().copies - before
+    1
+    """
     return Stats(*_C.stats())
 
 
 def set_staging_limit(nbytes: int) -> None:
-    """Cap the pinned staging memory of the process, half for each direction. The default is 128 MiB."""
+    """Cap the pinned staging memory of the process, half for each direction. The default is 128 MiB.
+
+    Raises:
+        ValueError: `nbytes` is below 32 KiB.
+
+    >>> import torchferry as ferry
+    >>> ferry.set_staging_limit(64 << 20)
+    """
     _C.set_staging_limit(min(positive("nbytes", nbytes), 1 << 62))

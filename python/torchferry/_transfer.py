@@ -52,6 +52,12 @@ def to_async(
 
     What moves has the values of this moment, in stream order, whatever is done to the sources next. A download keeps
     a snapshot on the device until it has drained, and happens at once if there is no memory for that.
+
+    Returns a `Transfer`, and raises what `to` raises. An error that comes later is raised by `Transfer.result`.
+
+    >>> import torch, torchferry as ferry
+    >>> ferry.to_async([torch.ones(2, device="sim:0")], "cpu").result()
+    [tensor([1., 1.])]
     """
     finish_at_exit("to_async")
     return Transfer(_C.Transfer(obj, device, dtype, skip_keys, bool(packed)))

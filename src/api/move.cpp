@@ -31,7 +31,7 @@ c10::Device prepare(c10::Device device, const Options& options) {
 struct Move::State {
   State(const Options& options, Timing timing) : outline(options), timing(timing) {}
 
-  // Runs `step`, and adds the path of the leaf in hand to an error.
+  // Runs `step`, and adds the path of the current leaf to an error.
   void naming_leaves(c10::function_ref<void(size_t&)> step) const {
     size_t current_leaf = core::kNoLeaf;
     try {
@@ -77,7 +77,7 @@ void Move::finish() {
     throw;
   }
   if (state.timing != Timing::Later)
-    state_.reset();  // only a Transfer comes back, and the batch alone holds the results
+    state_.reset();  // only a Transfer finishes twice; otherwise the batch alone must hold the results
 }
 
 }  // namespace ferry::detail

@@ -18,7 +18,7 @@ Move::Move(py::handle object, const Request& request) : request_(request) {
                       current_leaf);
       if (!request.options.deferred) results_ = flight_->land(current_leaf);
     } catch (const std::exception&) {
-      blame(tree_, edge_of(current_leaf));
+      rethrow_with_path(tree_, edge_of(current_leaf));
     }
   }
   if (!request.options.deferred) return;
@@ -53,7 +53,7 @@ void Move::move_foreign_tensors() {
     try {
       moved = call_tensor_to(slot, leaf);
     } catch (const std::exception&) {
-      blame(tree_, slot.edge);
+      rethrow_with_path(tree_, slot.edge);
     }
     leaf.already_moved = true;
     if (moved.is_none() || moved.is(tree_.edges[slot.edge].value)) continue;
@@ -107,7 +107,7 @@ void Move::call_own_to() {
       py::object moved = request_.call_to ? request_.call_to(object) : object.attr("to")(request_.device_object());
       if (!moved.is_none()) node.result = std::move(moved);
     } catch (const std::exception&) {
-      blame(tree_, node.edge);
+      rethrow_with_path(tree_, node.edge);
     }
   }
 }
@@ -142,7 +142,7 @@ py::object Move::finish(std::vector<at::Tensor>* landed) {
       const WithoutGil released;
       results_ = flight_->land(current_leaf);
     } catch (const std::exception&) {
-      blame(tree_, edge_of(current_leaf));
+      rethrow_with_path(tree_, edge_of(current_leaf));
     }
   }
   if (landed != nullptr) {

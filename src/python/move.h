@@ -24,7 +24,7 @@ class Move {
   // The moved object, ordered on the caller's stream. Call it once. The tensors go to `landed` too, if it is given.
   py::object finish(std::vector<at::Tensor>* landed = nullptr);
 
-  // Makes what `finish` gave safe on the caller's stream too.
+  // Makes the tensors that `finish` gave safe on the caller's stream too.
   void order_on_current_stream(std::span<const at::Tensor> landed);
 
  private:

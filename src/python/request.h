@@ -5,7 +5,7 @@
 
 namespace ferry::python {
 
-// The conventions of a walk. The defaults are torchferry's own; the drop-ins state those of their originals.
+// The rules of a walk. The defaults are torchferry's own. Each drop-in has those of the function that it replaces.
 struct Policy {
   enum class OwnTo { Ignored, OfClass, OfInstance };
   enum class Copies { None, NonEmpty, All };
@@ -13,8 +13,8 @@ struct Policy {
   OwnTo own_to = OwnTo::OfClass;  // which objects are moved by their own `to`
   bool native = true;             // enter registered types, dataclasses and tokenizer output; field names are keys
   bool deques = true;
-  bool all_mappings = true;  // not only dicts
-  bool keeps_identity = true;
+  bool all_mappings = true;      // not only dicts
+  bool keeps_identity = true;    // an object that appears twice moves once
   Copies copies = Copies::None;  // which mutable containers are rebuilt even if nothing in them moved
   int max_depth = core::kMaxDepth;
   // Asked about each object of a class that is not built in, unless its own `to` moves it. It answers None to leave the

@@ -12,7 +12,7 @@ namespace ferry::detail {
 enum class Timing {
   Now,
   Later,
-  LaterFromSnapshot,  // tensors that are in place already, and the containers in IValues, are copied too
+  LaterFromSnapshot,  // tensors that are on the target already, and the containers in IValues, are copied too
   InBackground,       // the same, on a thread that may wait for the link
 };
 

@@ -4,7 +4,7 @@
 
 namespace ferry::core {
 
-// A point in a stream, on an event borrowed from the lane. A event that was never set counts as reached.
+// A point in a stream. The c10::Event inside is borrowed from the lane. One that was never recorded counts as complete.
 //
 // Note [Stray contexts]
 // Recording or destroying an event sets the thread's device back afterwards, which creates a context on device 0 if
@@ -16,13 +16,13 @@ class Event {
   Event& operator=(Event&& other) noexcept;
   ~Event();
 
-  // Moves the event to the end of the work queued on `stream`, one of `lane`'s device.
+  // Marks the end of the work that is queued on `stream`, which belongs to `lane`'s device.
   void record(Lane& lane, c10::Stream stream);
   bool was_recorded() const { return event_ != nullptr; }
   bool query() const;
   // The host waits.
   void synchronize() const;
-  // Later work on `stream`, one of the same device, waits. The host does not.
+  // Makes later work on `stream`, which belongs to the same device, wait for the event. The host does not wait.
   void block(c10::Stream stream) const;
 
  private:

@@ -14,7 +14,7 @@
 namespace ferry::core {
 namespace {
 
-// Torch deals streams from one pool for each priority, and users draw from those of 0 and -1.
+// Torch hands out streams from one pool per priority. Users get those of 0 and -1, so ours are shared with nobody.
 constexpr int kStreamPriority = -2;
 constexpr size_t kMostDevices = 128;
 

@@ -16,11 +16,12 @@ namespace ferry::core {
 
 class Worker;
 
-// What the engine keeps for one accelerator. A lane is made on first use and never destroyed, so that exit makes no
-// driver call. There is one stream a purpose for the whole process, because each stream has a memory pool of its own.
+// A lane is what the engine keeps for one accelerator: its streams, its allocator and its worker. It is made on first
+// use and never destroyed, so that exit makes no driver call. The whole process shares its three streams, because torch
+// keeps a memory pool for each stream.
 class Lane {
  public:
-  // Null for a device without streams, events and pinned memory. `device` has its index.
+  // Null for a device without streams, events and pinned memory. `device` must have an index.
   static Lane* find(c10::Device device);
 
   // Throws in a child that was forked after any lane was made.
@@ -40,7 +41,7 @@ class Lane {
   const c10::DispatchKeySet keys;
   const c10::Stream upload_stream;    // never waits for compute
   const c10::Stream download_stream;  // never waits for compute
-  const c10::Stream weight_stream;    // waits for compute, and would hold up the others
+  const c10::Stream weight_stream;    // for offload; it waits for compute, so it cannot be one of the others
   const std::shared_ptr<Worker> worker;
 
  private:
@@ -55,8 +56,8 @@ class Lane {
   std::vector<std::unique_ptr<c10::Event>> spare_events_;
 };
 
-// Makes the lane's device current. Nested in a guard for the same lane it costs nothing, so between the two nothing
-// else may have changed the device.
+// Makes the lane's device current. Inside another guard for the same lane it does nothing, so no code between the two
+// may change the device.
 class LaneGuard {
  public:
   explicit LaneGuard(const Lane& lane);

@@ -6,13 +6,11 @@
 
 namespace ferry::core {
 
-// Flat aliases that live for one operator call, under c10::InferenceMode. Each thread recycles them, because making and
-// freeing two for each leaf would cost as much as the rest of the engine's work on it.
+// A list of one-dimensional tensors over raw memory, as the arguments of one copy operator. Make it and use it under
+// c10::InferenceMode. Each thread reuses the tensors: without that, an upload of hundreds takes 6 to 8% more host time.
 class Aliases {
  public:
-  static constexpr size_t kMostSpares = 4096;  // about 1 MB
-
-  Aliases(c10::DispatchKeySet keys, size_t expected);
+  Aliases(c10::DispatchKeySet keys, size_t expected) : keys_(keys) { tensors_.reserve(expected); }
   Aliases(const Aliases&) = delete;
   Aliases& operator=(const Aliases&) = delete;
   ~Aliases() { clear(); }
@@ -22,8 +20,7 @@ class Aliases {
   void clear();
 
  private:
-  std::vector<at::Tensor> own_spares_;
-  std::vector<at::Tensor>& spares_;
+  c10::DispatchKeySet keys_;
   c10::SmallVector<at::Tensor, 4> tensors_;
 };
 

@@ -70,7 +70,7 @@ at::Tensor in_memory_order(const at::Tensor& source) {
 void copy_on_host(std::span<const HostCopy> copies) {
   if (total_bytes_of(copies) < kParallelBytes) return copy_each(copies);
 
-  // Large copies are cut up, and runs of small ones make one task.
+  // Make tasks of about equal size, by splitting large copies and grouping small ones.
   std::vector<HostCopy> pieces;
   std::vector<size_t> starts{0};
   size_t in_task = 0;

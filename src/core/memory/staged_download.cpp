@@ -7,7 +7,7 @@ namespace ferry::core {
 StagedDownload::~StagedDownload() {
   try {
     for (const Block& block : in_flight_) block.lease.wait();
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the error that is unwinding says it already
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the first error is already on its way
   }
 }
 

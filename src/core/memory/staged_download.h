@@ -7,7 +7,7 @@
 
 namespace ferry::core {
 
-// A dense host tensor, and where its values lie in a range.
+// A dense host tensor to fill, and where its values lie in a DeviceRange.
 struct HostTarget {
   at::Tensor result;
   size_t offset;
@@ -16,7 +16,7 @@ struct HostTarget {
   uint32_t leaf;
 };
 
-// A run of device memory, and the host tensors that it fills.
+// Consecutive bytes of device memory, and the host tensors that it fills.
 struct DeviceRange {
   c10::Storage memory;
   size_t start;
@@ -24,8 +24,8 @@ struct DeviceRange {
   std::vector<HostTarget> targets;
 };
 
-// Empties ranges through staging, on `stream`, which is current. The host waits when staging is full, for half of
-// what is in flight, and once in `finish`.
+// Copies device ranges to their host tensors through staging, on `stream`, which is current. When staging is full, the
+// host waits for the older half of the copies. It waits once more in `finish`.
 class StagedDownload {
  public:
   StagedDownload(Lane& lane, c10::Stream stream, size_t& current_leaf)
@@ -39,6 +39,7 @@ class StagedDownload {
   void finish() { unpack_oldest(in_flight_.size()); }
 
  private:
+  // The part of a range that one copy brings into one staging block.
   struct Chunk {
     std::shared_ptr<DeviceRange> range;
     size_t begin;  // in the range

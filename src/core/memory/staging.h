@@ -1,9 +1,9 @@
 // The pinned memory that copies pass through: equal blocks, reused, in one bounded pool for each direction.
 //
 // Note [Staging behind compute]
-// A block that is copied on a compute stream stays in flight until that stream gets there. If all blocks were, the next
-// upload would wait for compute. So at most a quarter of the upload blocks are ever behind compute, and a side-stream
-// upload waits only for the others.
+// A small upload goes on the caller's own stream, so its block stays in flight until the compute before it has run.
+// If that happened to every block, the next upload would have to wait for compute. So at most a quarter of the upload
+// blocks, the ration, may be behind compute, and an upload on the side stream waits only for the others.
 #pragma once
 
 #include <optional>
@@ -20,10 +20,9 @@ class StagingPool;
 // The most that one lease should ask for.
 size_t staging_block_bytes();
 
-// Each direction's part of the limit.
 size_t staging_bytes_per_direction();
 
-// The sole use of a range of pinned memory, for copies on one stream, which must be current when they are queued.
+// Exclusive use of a range of pinned memory, for copies on one stream, which must be current when they are queued.
 // The range is not handed out again before those copies are complete, however early the lease ends.
 class Lease {
  public:

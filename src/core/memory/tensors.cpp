@@ -21,7 +21,8 @@ class ResultStorage final : public c10::StorageImpl, public Recycled<ResultStora
                     /*resizable=*/allocator != nullptr) {}
 };
 
-// An ordinary tensor. It starts as a view does, without a version counter, so that it can take a spare one.
+// An ordinary tensor. It is constructed as a view, which has no version counter, and then takes a spare counter.
+// Allocating new counters would add 14% to the host time of a packed upload of hundreds of tensors.
 class ResultTensor final : public c10::TensorImpl, public Recycled<ResultTensor> {
  public:
   ResultTensor(c10::Storage&& storage, c10::DispatchKeySet keys, caffe2::TypeMeta dtype, size_t offset)

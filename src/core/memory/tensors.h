@@ -14,7 +14,7 @@ constexpr size_t align_up(size_t bytes, size_t alignment = kAlignment) {
   return (bytes + alignment - 1) / alignment * alignment;
 }
 
-// A place in a storage. It borrows the storage.
+// A byte offset into a storage, which it borrows, with the dispatch keys of that device.
 struct Place {
   const c10::Storage& storage;
   c10::DispatchKeySet keys;
@@ -61,8 +61,8 @@ at::Tensor host_tensor(c10::Storage storage, at::ScalarType dtype, size_t offset
 at::Tensor shaped_like(const at::Tensor& source, at::ScalarType dtype, c10::Storage storage, c10::DispatchKeySet keys,
                        size_t offset = 0);
 
-// A one-dimensional alias for the engine's own copies. Make it and use it under c10::InferenceMode, which spares it a
-// version counter and the autograd kernels.
+// A one-dimensional tensor over `bytes` at `place`, for the engine's own copies. Make it and use it under
+// c10::InferenceMode, where it needs no version counter and skips the autograd kernels.
 at::Tensor flat_alias(const Place& place, size_t bytes, at::ScalarType dtype = at::kByte);
 
 // Queues a copy between two devices, or a device and pinned memory, on the current stream. The host does not wait, and

@@ -9,7 +9,7 @@ void count_copy(size_t bytes);
 void count_host_wait();
 void count_staging(int64_t change);
 
-// From here on, the calling thread's waits stall no caller and are not counted.
+// Leaves the calling thread's waits out of the count, since they stall no caller.
 void mark_background_thread();
 
 }  // namespace ferry::core

@@ -14,7 +14,7 @@ namespace {
 
 constexpr int kMostHelpers = 3;  // four threads fill memory about as fast as a link drains it
 
-// To sleep and be woken takes about this long, and would happen twice for each block of a large tensor.
+// Sleeping and being woken takes about this long. Without a spin, it would happen twice per block of a large tensor.
 constexpr std::chrono::microseconds kLongestSpin{50};
 
 std::atomic<uint64_t> calls_for_help{0};
@@ -29,7 +29,7 @@ struct Helpers {
   c10::ThreadPool threads{kMostHelpers};
 };
 
-// A helper may start long after the caller has returned. It then claims nothing, and so never calls `work`.
+// A helper thread may start long after the caller has returned. No index is left then, so it never calls `work`.
 struct ParallelLoop {
   ParallelLoop(size_t count, c10::function_ref<void(size_t)> work) : count(count), work(work), unfinished(count) {}
 
@@ -40,7 +40,7 @@ struct ParallelLoop {
     }
   }
 
-  // The next block usually follows at once.
+  // Spins briefly afterwards, because the next loop usually follows at once.
   void help_and_linger() {
     const uint64_t calls = calls_for_help;
     take_part();

@@ -3,12 +3,13 @@
 #include <c10/core/InferenceMode.h>
 
 #include "core/memory/aliases.h"
+#include "core/memory/free_list.h"
 
 namespace ferry::core {
 namespace {
 
-// One list of copies in one dtype, since `_foreach_copy_` falls back to a call a tensor on mixed ones. That dtype is
-// the widest integer that divides every size, offset and address in `alignment_bits`.
+// Byte copies, batched into `_foreach_copy_` calls. That operator launches one kernel per tensor if dtypes are mixed,
+// so all copies use one: the widest integer that divides `alignment_bits`, the OR of every size, offset and address.
 class WordCopies {
  public:
   WordCopies(const Lane& lane, size_t count, size_t alignment_bits)
@@ -16,7 +17,7 @@ class WordCopies {
         to_(lane.keys, std::min(count, kLongestList)),
         from_(lane.keys, std::min(count, kLongestList)) {}
 
-  // May queue the earlier copies.
+  // Queues the earlier copies first if the list is full.
   void add(const Place& to, const Place& from, size_t bytes) {
     if (to_.list().size() == kLongestList) queue();
     to_.add(to, bytes, word_);
@@ -31,7 +32,7 @@ class WordCopies {
 
  private:
   // A longer list would outgrow the spare aliases and the CPU's cache, and a kernel takes only a few hundred anyway.
-  static constexpr size_t kLongestList = Aliases::kMostSpares / 2;
+  static constexpr size_t kLongestList = kMostSpares / 2;
 
   static at::ScalarType widest_word(size_t bits) {
     if (bits % 8 == 0) return at::kLong;

@@ -1,5 +1,5 @@
-// The device's side of a group: many tensors into one buffer and back, in a few kernels on the current stream.
-// The caller holds a guard for the lane's device.
+// Coalescing on the device: copies a group's tensors into one buffer, or out of it, in a few kernels on the current
+// stream. The caller holds a guard for the lane's device.
 #pragma once
 
 #include "core/memory/tensors.h"

@@ -59,7 +59,7 @@ DeviceRange single_range(const Lane& lane, Item item, bool packed, bool snapshot
   return range_of(source);
 }
 
-// Passes `take` each range of the source_plan as soon as it is queued on the current stream.
+// Passes `take` each range of device memory to download, as soon as its contents are queued on the current stream.
 void for_each_range(const Lane& lane, const SourcePlan& source_plan, bool packed, bool snapshot, const Results& results,
                     c10::function_ref<void(DeviceRange)> take) {
   for (const Item& item : source_plan.empty) make_result(item, allocate_host(0, /*aligned=*/false), 0, results);
@@ -89,7 +89,7 @@ struct Snapshot {
 // The worker waits for the snapshot on the host. Were the download stream to wait instead, staging would be held, and
 // later downloads held up, for as long as the compute runs. The snapshot belongs to the pool of the stream that took
 // it, which is safe because StagedDownload lets go of a range only after its copies have ended.
-void carry_out(Lane& lane, Snapshot& snapshot, size_t& current_leaf) {
+void download_snapshot(Lane& lane, Snapshot& snapshot, size_t& current_leaf) {
   const ProfilerScope scope("ferry::download");
   const c10::StreamGuard guard(lane.download_stream);
   snapshot.taken.synchronize();
@@ -125,36 +125,23 @@ std::shared_ptr<AsyncDownload> AsyncDownload::start(Lane& lane, const SourcePlan
   auto download = std::make_shared<AsyncDownload>();
   lane.worker->submit([&lane, snapshot = std::move(snapshot), wanted = std::weak_ptr(download)] {
     if (wanted.expired()) return;
-    std::exception_ptr error;
-    size_t current_leaf = kNoLeaf;
+    Outcome outcome;
     try {
-      carry_out(lane, *snapshot, current_leaf);
+      download_snapshot(lane, *snapshot, outcome.leaf);
     } catch (...) {
-      error = std::current_exception();
+      outcome.error = std::current_exception();
     }
     snapshot->ranges.clear();
-    if (const auto waiter = wanted.lock()) waiter->finish(std::move(error), current_leaf);
+    if (const auto waiter = wanted.lock()) waiter->promise_.set_value(std::move(outcome));
   });
   return download;
 }
 
-void AsyncDownload::finish(std::exception_ptr error, size_t current_leaf) {
-  const std::scoped_lock lock(mutex_);
-  error_ = std::move(error);
-  current_leaf_ = current_leaf;
-  done_ = true;
-  ended_.notify_all();
-}
-
-bool AsyncDownload::wait_until(Clock::time_point deadline) {
-  std::unique_lock lock(mutex_);
-  return ended_.wait_until(lock, deadline, [this] { return done_; });
-}
-
 void AsyncDownload::check(size_t& current_leaf) const {
-  if (!error_) return;
-  current_leaf = current_leaf_;
-  std::rethrow_exception(error_);
+  const Outcome& outcome = outcome_.get();
+  if (!outcome.error) return;
+  current_leaf = outcome.leaf;
+  std::rethrow_exception(outcome.error);
 }
 
 }  // namespace ferry::core

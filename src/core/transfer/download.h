@@ -1,6 +1,6 @@
 #pragma once
 
-#include <condition_variable>
+#include <future>
 
 #include "core/memory/staging.h"
 #include "core/runtime/language.h"
@@ -12,26 +12,26 @@ namespace ferry::core {
 // The host waits once for as many bytes as fit in staging.
 void download(Lane& lane, const SourcePlan& source_plan, bool packed, const Results& results);
 
-// A download that the lane's worker carries out.
+// A download that the lane's worker carries out. Dropping it cancels it, unless the worker has begun.
 class AsyncDownload {
  public:
-  // Snapshots the leaves on the caller's stream, and the host does not wait. The results must not be read before
-  // `wait_until` has returned true. Null, with nothing started, if there is no memory for the snapshot.
+  // Snapshots the leaves on the caller's stream, and the host does not wait. The results must not be read before the
+  // download has ended. Null, with nothing started, if there is no memory for the snapshot.
   static std::shared_ptr<AsyncDownload> start(Lane& lane, const SourcePlan& source_plan, bool packed,
                                               const Results& results);
 
-  bool wait_until(Clock::time_point deadline);
-  // Throws what stopped a download that has ended.
+  bool ends_by(Clock::time_point deadline) const { return outcome_.wait_until(deadline) == std::future_status::ready; }
+  // Throws the error of a download that has ended, if it had one.
   void check(size_t& current_leaf) const;
 
  private:
-  void finish(std::exception_ptr error, size_t current_leaf);
+  struct Outcome {
+    std::exception_ptr error;
+    size_t leaf = kNoLeaf;
+  };
 
-  std::mutex mutex_;
-  std::condition_variable ended_;
-  bool done_ = false;
-  std::exception_ptr error_;
-  size_t current_leaf_ = kNoLeaf;
+  std::promise<Outcome> promise_;
+  const std::shared_future<Outcome> outcome_ = promise_.get_future();
 };
 
 }  // namespace ferry::core

@@ -127,7 +127,7 @@ bool Flight::wait_until(Clock::time_point deadline) {
 
 bool Flight::downloads_end_by(Clock::time_point deadline) {
   fork_guard_.require_own_process("This transfer");
-  return std::ranges::all_of(downloads_, [deadline](const auto& download) { return download->wait_until(deadline); });
+  return std::ranges::all_of(downloads_, [deadline](const auto& download) { return download->ends_by(deadline); });
 }
 
 std::vector<at::Tensor> Flight::land(size_t& current_leaf) {

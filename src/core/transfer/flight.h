@@ -5,15 +5,14 @@
 
 namespace ferry::core {
 
-// Whether a lone `Tensor.to(target, non_blocking)` of a tensor on `source` is safe and asked for.
+// Whether a single `Tensor.to(target, non_blocking)` of a tensor on `source` is safe and asked for.
 bool plain_copy_may_not_block(c10::Device source, c10::Device target, const Options& options);
 
-// Adds a lone `Tensor.to` that has made `result` to the counters.
+// Adds a single `Tensor.to` that has made `result` to the counters.
 void count_plain_copy(c10::Device source, const at::Tensor& result, bool non_blocking);
 
-// One transfer of a list of tensors, from its start to the moment that its results are handed over.
-// After an error, `current_leaf` is the index of the leaf that was in hand, or kNoLeaf. Dropping a flight is always
-// safe.
+// A flight is one transfer of a list of tensors. Constructing it queues the copies, and landing it hands over the
+// results. After an error, `current_leaf` is the index of the leaf at fault, or kNoLeaf. It may be dropped at any time.
 class Flight {
  public:
   // Plans the transfer and queues it. `target` has been through `resolve`. The sources are not needed afterwards, but

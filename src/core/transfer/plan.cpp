@@ -9,7 +9,7 @@
 namespace ferry::core {
 namespace {
 
-// From here on, a driver call of its own costs a leaf less than the detour through a shared buffer.
+// From this size on, a copy of its own costs a leaf less than going through a shared buffer.
 constexpr size_t kLargeBytes = size_t{1} << 20;
 
 bool narrows(at::ScalarType from, at::ScalarType to) { return c10::elementSize(to) < c10::elementSize(from); }
@@ -27,7 +27,7 @@ class Planner {
   void add(const Leaf& leaf, uint32_t index) {
     const at::Tensor& tensor = *leaf.tensor;
     if (leaf.already_moved || !tensor.defined()) return plan_.kept.push_back(index);
-    if (tensor.device() != source_) turn_to(tensor.device());
+    if (tensor.device() != source_) set_source(tensor.device());
     Item item{&tensor, 0, 0, index, moved_dtype(leaf), tensor.scalar_type()};
     if (source_ == target_) {
       if (item.dtype == item.wire && !options_.snapshot) return plan_.kept.push_back(index);
@@ -115,8 +115,8 @@ class Planner {
     return plan_.sources.emplace_back(source_);
   }
 
-  // A question to the caps may be a driver call, so its answer is kept past leaves that are in place.
-  void turn_to(c10::Device source) {
+  // Asking the caps may call the driver, so the last answer is remembered, also across leaves that are on the target.
+  void set_source(c10::Device source) {
     source_ = source;
     if (source == target_ || source == asked_about_) return;
     asked_about_ = source;
@@ -133,7 +133,7 @@ class Planner {
   const DeviceCaps& caps_;
   const size_t leaves_;
   const size_t large_bytes_;
-  c10::Device source_ = target_;  // of the leaf in hand
+  c10::Device source_ = target_;  // of the current leaf
   c10::Device asked_about_ = target_;
   DeviceCaps::Access access_ = DeviceCaps::Access::Plain;
 };

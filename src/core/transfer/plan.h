@@ -1,4 +1,4 @@
-// Decides how each leaf travels. Nothing here touches a device.
+// Decides the route of each leaf, which is one tensor of a batch. Nothing here touches a device.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -22,7 +22,7 @@ struct Leaf {
 
 // When the device reads a source that is in pinned memory.
 enum class PinnedRead {
-  BeforeReturn,     // a large one is copied in place while the call waits for that copy
+  BeforeReturn,     // the device reads a large one directly, and the call waits for that copy
   Staged,           // like a pageable one
   InStreamOrder,    // after the caller's queued work, and the host does not wait
   AfterQueuedWork,  // the host waits for the caller's queued work, then as BeforeReturn
@@ -34,7 +34,7 @@ struct Options {
   bool complete = false;     // an upload has arrived when the call returns
   bool side_stream = false;  // even a small upload overlaps the caller's queued work
   bool deferred = false;     // results are taken later, maybe on another stream, and a download does not wait
-  bool snapshot = false;     // a leaf that is in place already is copied too
+  bool snapshot = false;     // a leaf that is on the target already is copied too
 
   // For `to`.
   static Options immediate(bool packed, std::optional<bool> non_blocking) {
@@ -58,6 +58,7 @@ struct Options {
   }
 };
 
+// A leaf with its route's details.
 struct Item {
   const at::Tensor* source;
   size_t bytes;   // on the link
@@ -81,7 +82,7 @@ struct SourcePlan {
   c10::SmallVector<Group, 1> groups;
   std::vector<Item> empty;          // nothing to copy
   std::vector<Item> large;          // streamed through staging, or between devices copied one by one
-  std::vector<Item> pinned_direct;  // large and pinned
+  std::vector<Item> pinned_direct;  // large and pinned, so copied without staging
   bool has_pinned = false;          // known only for PinnedRead::AfterQueuedWork
 };
 
@@ -89,7 +90,7 @@ struct Plan {
   c10::SmallVector<SourcePlan, 1> sources;
   std::vector<Item> plain;         // one Tensor.to, safe for its direction
   std::vector<Item> non_blocking;  // one Tensor.to that does not wait
-  std::vector<uint32_t> kept;
+  std::vector<uint32_t> kept;      // leaves that stay as they are
 };
 
 // What a plan needs to know of the machine.

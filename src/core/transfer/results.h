@@ -11,7 +11,7 @@ namespace ferry::core {
 
 inline constexpr size_t kNoLeaf = std::numeric_limits<size_t>::max();
 
-// Where a transfer's results go, and which leaf is in hand, so that the caller can name it after an error.
+// A transfer's results, one per leaf. It tracks the leaf that is being worked on, so that an error can name its path.
 struct Results {
   std::span<at::Tensor> tensors;
   size_t& current_leaf;

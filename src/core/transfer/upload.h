@@ -16,8 +16,7 @@ namespace ferry::core {
 class Upload {
  public:
   // Queues the copies. The sources may be overwritten on return. The host waits for staging space and for large pinned
-  // sources, never for compute. The results must not be used before `land`,
-  // and `source_plan` lasts until then.
+  // sources, never for compute. The results must not be used before `land`, and `source_plan` must last until then.
   Upload(Lane& lane, const SourcePlan& source_plan, const Options& options, const Results& results);
 
   bool has_arrived() const { return arrived_.query(); }
@@ -35,7 +34,7 @@ class Upload {
   const SourcePlan& source_plan_;
   bool packed_;
   c10::SmallVector<c10::Storage, 1> buffers_;  // one for each group; null if it is scattered already
-  Event arrived_;                              // not set if the copy is on the caller's stream
+  Event arrived_;                              // not recorded if the copy is on the caller's stream
 };
 
 }  // namespace ferry::core

@@ -50,7 +50,8 @@ void add_adapted(Tree& tree, Node& node) {
   add_elements(tree, py::list(children));
 }
 
-// Reads through the built-in base class, since a subclass may show other items than it stores.
+// Reads through the built-in base class, since a subclass may show other items than it stores. The node's context
+// becomes a deque's maxlen, or a shallow copy of a dataclass or UserDict that has state in C.
 void add_items(Tree& tree, Node& node, py::handle object) {
   switch (node.kind) {
     case Kind::List:

@@ -44,7 +44,7 @@ PyObject* defined(PyTypeObject* type, py::handle name) { return class_attribute(
 bool is_method(PyObject* attribute) {
   if (attribute == nullptr) return false;
   if (PyCallable_Check(attribute) != 0) return true;
-  // Such as functools.partialmethod. Fields and properties have a setter slot, and are not methods.
+  // A descriptor such as functools.partialmethod is a method too. One with a setter slot is a field or a property.
   return Py_TYPE(attribute)->tp_descr_get != nullptr && Py_TYPE(attribute)->tp_descr_set == nullptr;
 }
 

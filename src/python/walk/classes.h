@@ -1,4 +1,4 @@
-// What the walk makes of a class, and how an instance's attributes are read and written without running its code.
+// Classifies a class for the walk, and reads and writes an instance's attributes without running code of its class.
 #pragma once
 
 #include <c10/util/FunctionRef.h>

@@ -10,8 +10,9 @@
 namespace ferry::python {
 namespace {
 
-// The items of a container whose attributes are being visited. An attribute that holds an item, as those of a
-// ModelOutput or the storage of a custom mapping do, must become the very object that the item becomes.
+// Some containers hold the same object as an item and as an attribute: a ModelOutput does, and so does a custom mapping
+// in the dict that stores its items. Both must become the same moved object. So while the walk visits a container's
+// attributes, it keeps the container's items here, as the siblings of those attributes.
 struct Siblings {
   std::unordered_multimap<PyObject*, uint32_t> edges;
   ska::flat_hash_set<uint32_t> reached;
@@ -22,8 +23,8 @@ class Walker {
  public:
   Walker(const Request& request, Tree& tree) : request_(request), policy_(request.policy), tree_(tree) {}
 
-  // `sole` says that no other edge can lead to the same object.
-  void visit(uint32_t edge, at::ScalarType dtype, bool sole, int depth) {
+  // `is_unique` says that no other edge can lead to the same object, which spares a look-up.
+  void visit(uint32_t edge, at::ScalarType dtype, bool is_unique, int depth) {
     PyObject* object = tree_.edges[edge].value.ptr();
     current = edge;
     const ClassInfo& info = class_of(Py_TYPE(object));
@@ -36,7 +37,7 @@ class Walker {
     const bool is_slot = is_tensor && kind != Kind::TensorSubclass;
     const Target::Is is = is_slot ? Target::Is::Tensor : Target::Is::Node;
     const auto index = static_cast<uint32_t>(is_slot ? tree_.tensors.size() : tree_.nodes.size());
-    if (!sole && policy_.keeps_identity) {
+    if (!is_unique && policy_.keeps_identity) {
       const auto [seen, is_new] = seen_.emplace(identity(object, dtype), Target{is, index});
       if (!is_new) return revisit(edge, seen->second, depth);
     }
@@ -51,7 +52,8 @@ class Walker {
   uint32_t current = Tree::kNoEdge;
 
  private:
-  // An object that is cast in one place and not in another moves twice. Addresses leave the top byte free.
+  // An object that is cast in one place and not in another must move twice, so the dtype is part of its identity. It
+  // goes in the top byte, which addresses do not use.
   static uint64_t identity(PyObject* object, at::ScalarType dtype) {
     return reinterpret_cast<uintptr_t>(object) ^ (static_cast<uint64_t>(dtype) << 56U);
   }
@@ -134,7 +136,6 @@ class Walker {
     tree_.bottom_up.push_back(index);
   }
 
-  // `height` counts the levels of containers in the node, plus one.
   void close(Node& node, bool is_container) const {
     int below = 1;
     node.has_movables = !is_container || leads_to_movables(node.first_item, node.end);
@@ -164,7 +165,8 @@ class Walker {
       }
     }
     if (siblings_ != nullptr && take_from_sibling(index)) return;
-    // The container holds one reference and the edge another. With casts by key, a container may be entered twice.
+    // A count of two, the container's reference and the edge's, shows that nothing else holds the value. That does not
+    // make it unique with casts by key, under which the container itself may be entered twice.
     visit(index, dtype, in_builtin && Py_REFCNT(value) == 2 && !request_.dtype_by_key, depth);
   }
 
@@ -181,7 +183,8 @@ class Walker {
       const Edge& attribute = tree_.edges[edge];
       if (is_configuration && may_be_parent(attribute.value) && !siblings.edges.contains(attribute.value.ptr()))
         continue;
-      // The names under which a mapping stores its items are not keys, and a UserDict is one level with its dict.
+      // The attributes in which a mapping stores its items are not subject to `skip_keys` or casts by key. A UserDict
+      // and its `data` count as one level.
       const bool is_data = node.kind == Kind::UserDict && attribute_name(attribute.key).equal(py::str("data"));
       const bool keyed =
           policy_.native && !is_data && (node.kind != Kind::Mapping || THPVariable_Check(attribute.value.ptr()));
@@ -197,8 +200,8 @@ class Walker {
     tree_.nodes[index].hides_items = hides_items;
   }
 
-  // A mapping without cargo is often a node of a configuration, with a reference to the node above that is no cycle of
-  // the batch's.
+  // A mapping without movables is often a node of a configuration, and has an attribute that leads to its parent node.
+  // Following it would report a cycle, though there is nothing to move.
   bool may_be_parent(py::handle value) {
     return !PyDict_CheckExact(value.ptr()) && is_mapping(class_of(Py_TYPE(value.ptr())).kind);
   }
@@ -246,10 +249,10 @@ void flatten(py::handle root, const Request& request, Tree& tree) {
   if (is_scalar(Py_TYPE(root.ptr()))) return;
   Walker walker(request, tree);
   try {
-    // A cycle through the root is found on its second round, which spares most calls a hash table.
-    walker.visit(0, request.dtype, /*sole=*/true, 0);
+    // Calling the root unique spares most calls a hash table. A cycle through it is still found, one lap later.
+    walker.visit(0, request.dtype, /*is_unique=*/true, 0);
   } catch (const std::exception&) {
-    blame(tree, walker.current);
+    rethrow_with_path(tree, walker.current);
   }
 }
 

@@ -38,7 +38,7 @@ std::string path_to(const Tree& tree, uint32_t edge) {
   return "batch" + path.substr(0, std::min(path.rfind('[', kLongestPath), path.size())) + "...";
 }
 
-void blame(const Tree& tree, uint32_t edge) {
+void rethrow_with_path(const Tree& tree, uint32_t edge) {
   if (edge == Tree::kNoEdge) throw;
   throw_with_remark(std::current_exception(), "at " + path_to(tree, edge));
 }

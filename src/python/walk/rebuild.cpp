@@ -1,3 +1,8 @@
+// Rebuilds the containers of a tree around the moved tensors.
+//
+// A constructor or a `__setitem__` may validate, convert or count, so a container is rebuilt without running code of
+// its class: an empty instance of its built-in base is filled with the items, and then the attributes are set directly.
+// Only a class that keeps state where the walk cannot see it is constructed.
 #include <torch/csrc/autograd/python_variable.h>
 
 #include <algorithm>
@@ -8,19 +13,20 @@
 namespace ferry::python {
 namespace {
 
-// Whether `got` has the keys of `wanted`, and its tensors on the same devices, as far as built-in containers show.
-bool has_moved_like(py::handle got, py::handle wanted) {
+// Whether `got` has the same keys as `wanted`, and its tensors are on the same devices. It looks into dicts, lists and
+// tuples only.
+bool has_same_keys_and_devices(py::handle got, py::handle wanted) {
   if (got.is(wanted)) return true;
   if (THPVariable_Check(wanted.ptr()))
     return THPVariable_Check(got.ptr()) && got.attr("device").equal(wanted.attr("device"));
   if (PyDict_CheckExact(wanted.ptr())) {
     return py::list(py::object(got.attr("keys")())).equal(py::list(wanted.attr("keys")())) &&
-           has_moved_like(py::list(got.attr("values")()), py::list(wanted.attr("values")()));
+           has_same_keys_and_devices(py::list(got.attr("values")()), py::list(wanted.attr("values")()));
   }
   if (!PyList_CheckExact(wanted.ptr()) && !PyTuple_CheckExact(wanted.ptr())) return true;
   const size_t count = py::len(wanted);
   for (size_t index = 0; index < count; ++index) {
-    if (!has_moved_like(py::object(got[py::int_(index)]), py::object(wanted[py::int_(index)]))) return false;
+    if (!has_same_keys_and_devices(py::object(got[py::int_(index)]), py::object(wanted[py::int_(index)]))) return false;
   }
   return true;
 }
@@ -29,6 +35,7 @@ class Builder {
  public:
   explicit Builder(const Tree& tree) : tree_(tree) {}
 
+  // The moved object at the end of `edge`, or the original if that has not changed.
   const py::object& value_of(const Edge& edge) const {
     const py::object* result = nullptr;
     if (edge.target.is == Target::Is::Tensor) result = &tree_.tensors[edge.target.index].result;
@@ -48,8 +55,9 @@ class Builder {
     if (node.kind == Kind::Registered) return info.unflatten(sequence(node, &PyList_Type), node.context);
     if (node.kind == Kind::Adapted) return node.context(sequence(node, &PyList_Type));
     if (node.kind == Kind::TensorSubclass) return with_attributes(node, value_of(items(node)[0]));
-    if (node.kind == Kind::Mapping && (node.hides_items || info.native == nullptr)) return hidden_mapping(node);
-    return with_attributes(node, info.native != nullptr ? bare(node) : constructed(node));
+    if (node.kind == Kind::Mapping && (node.hides_items || info.native == nullptr))
+      return mapping_with_hidden_items(node);
+    return with_attributes(node, info.native != nullptr ? without_constructor(node) : constructed(node));
   }
 
  private:
@@ -57,11 +65,11 @@ class Builder {
     return {tree_.edges.data() + first, end - first};
   }
 
-  static py::object blank(const ClassInfo& info) {
+  static py::object empty_instance(const ClassInfo& info) {
     return checked(info.native->tp_new(info.python_type(), py::tuple().ptr(), nullptr));
   }
 
-  // A list, or an instance of a tuple class, of the node's items.
+  // The node's items as an instance of `type`, which is list, tuple or a subclass of tuple.
   py::object sequence(const Node& node, PyTypeObject* type) const {
     const auto count = static_cast<Py_ssize_t>(items(node).size());
     py::object made = checked(type == &PyList_Type ? PyList_New(count) : PyTuple_New(count));
@@ -80,8 +88,8 @@ class Builder {
     return filled(checked(presized_dict(static_cast<Py_ssize_t>(items(node).size()))), node, PyDict_SetItem);
   }
 
-  // An instance with the node's items, made without running any code of its class.
-  py::object bare(const Node& node) const {
+  // An instance of the node's class, with its items and no attributes yet.
+  py::object without_constructor(const Node& node) const {
     const ClassInfo& info = *node.info;
     const bool is_builtin = info.native == info.python_type();
     switch (node.kind) {
@@ -89,22 +97,23 @@ class Builder {
         return sequence(node, info.python_type());
       case Kind::List: {
         if (is_builtin) return sequence(node, &PyList_Type);
-        py::object list = blank(info);
+        py::object list = empty_instance(info);
         checked(PyList_SetSlice(list.ptr(), 0, 0, sequence(node, &PyList_Type).ptr()));
         return list;
       }
       case Kind::Deque: {
-        py::object deque = blank(info);
+        py::object deque = empty_instance(info);
         checked(info.native->tp_init(deque.ptr(), py::make_tuple(sequence(node, &PyList_Type), node.context).ptr(),
                                      nullptr));
         return deque;
       }
       case Kind::Dict:
-        return info.python_type() == &PyDict_Type ? plain_dict(node) : filled(blank(info), node, PyDict_SetItem);
+        return info.python_type() == &PyDict_Type ? plain_dict(node)
+                                                  : filled(empty_instance(info), node, PyDict_SetItem);
       case Kind::OrderedDict:
-        return filled(blank(info), node, PyODict_SetItem);
+        return filled(empty_instance(info), node, PyODict_SetItem);
       default:
-        return blank(info);
+        return empty_instance(info);
     }
   }
 
@@ -114,20 +123,24 @@ class Builder {
     return node.info->type(is_mapping(node.kind) ? plain_dict(node) : sequence(node, &PyList_Type));
   }
 
-  // A mapping whose attributes do not hold its items either derives the items from them, or keeps them out of sight.
-  // Only then is it constructed, which would apply what its getter does a second time.
-  py::object hidden_mapping(const Node& node) const {
+  // A custom mapping whose items were not found among its attributes is one of two kinds:
+  //  1. It computes the items from its attributes. Then a copy with the moved attributes is right.
+  //  2. It stores them where the walk does not look. Then only `cls(dict of moved items)` can make one.
+  // The first is tried first, because constructing a mapping of that kind would apply its computation twice. Either
+  // result is accepted only if it shows the moved items.
+  py::object mapping_with_hidden_items(const Node& node) const {
     const py::object entries = plain_dict(node);
     const auto attempt = [&entries](const auto& make) {
       try {
-        if (py::object mapping = make(); has_moved_like(py::dict(mapping), entries)) return mapping;
+        if (py::object mapping = make(); has_same_keys_and_devices(py::dict(mapping), entries)) return mapping;
       } catch (const py::error_already_set& error) {
         if (!error.matches(PyExc_Exception)) throw;
       }
       return py::object();
     };
     if (node.info->native != nullptr && has_changed(attributes(node)) && leads_to_movables(attributes(node))) {
-      if (py::object mapping = attempt([&] { return with_attributes(node, blank(*node.info)); })) return mapping;
+      if (py::object mapping = attempt([&] { return with_attributes(node, empty_instance(*node.info)); }))
+        return mapping;
     }
     py::object mapping = attempt([&] { return node.info->type(entries); });
     const char* name = node.info->python_type()->tp_name;
@@ -135,7 +148,7 @@ class Builder {
                      "(dict) does not make one. Describe it with torchferry.register");
     for (const Edge& edge : attributes(node)) {
       const py::object& value = value_of(edge);
-      // What the constructor has set may be the new items' storage.
+      // An attribute that the constructor has set may hold the new items, so only a scalar one is overwritten.
       if (is_scalar(Py_TYPE(value.ptr())) || !py::hasattr(mapping, attribute_name(edge.key)))
         set_attribute(mapping, edge.key, value);
     }
@@ -155,6 +168,7 @@ class Builder {
   const Tree& tree_;
 };
 
+// Whether the policy wants a new container even though nothing in it has moved.
 bool must_copy(const Node& node, const Policy& policy) {
   if (policy.copies == Policy::Copies::None || node.kind == Kind::Tuple || node.kind == Kind::TensorSubclass)
     return false;
@@ -169,17 +183,20 @@ py::object rebuild(Tree& tree, const Policy& policy) {
   for (const uint32_t index : tree.bottom_up) {
     Node& node = tree.nodes[index];
     if (node.kind == Kind::OwnTo) continue;
-    // Without cargo, a mapping is copied only by its attributes, and not if the copy's end would close what they share.
-    const bool is_bare_mapping = node.kind == Kind::Mapping && !node.has_movables;
-    if (is_bare_mapping && (node.info->native == nullptr || node.info->python_type()->tp_finalize != nullptr)) continue;
-    if ((is_bare_mapping || !must_copy(node, policy)) && !builder.has_changed(builder.items(node)) &&
+    // A custom mapping without movables can be copied only through its attributes. That is impossible for a class
+    // written in C, and unsafe for one with a `__del__`, which might close a file that the copy and the original share.
+    const bool is_mapping_without_movables = node.kind == Kind::Mapping && !node.has_movables;
+    if (is_mapping_without_movables &&
+        (node.info->native == nullptr || node.info->python_type()->tp_finalize != nullptr))
+      continue;
+    if ((is_mapping_without_movables || !must_copy(node, policy)) && !builder.has_changed(builder.items(node)) &&
         !builder.has_changed(builder.attributes(node))) {
       continue;
     }
     try {
       node.result = builder.build(node);
     } catch (const std::exception&) {
-      blame(tree, node.edge);
+      rethrow_with_path(tree, node.edge);
     }
   }
   return builder.value_of(tree.edges[0]);

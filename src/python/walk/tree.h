@@ -1,4 +1,5 @@
-// A Python object taken apart into tensors and a flat shape.
+// A Python object taken apart into its tensors and a flat description of the containers around them. Tensors and
+// objects with their own `to` are called movables.
 #pragma once
 
 #include <limits>
@@ -16,8 +17,8 @@ struct Target {
   uint32_t index = 0;
 };
 
-// An item or an attribute, held strongly from the moment that its container was entered. So nothing that happens to the
-// container afterwards, on another thread or in a custom `to`, reaches the tree.
+// An item or an attribute of a container. The tree owns a reference to it, so the tree stays valid if another thread or
+// a custom `to` changes the container.
 struct Edge {
   py::object key;  // null in a sequence
   py::object value;
@@ -29,22 +30,23 @@ struct Node {
   const ClassInfo* info;
   Kind kind;
   uint32_t edge;  // the first one that led here
+  // Its edges are consecutive in the tree: first the items, then the attributes.
   uint32_t first_item = 0;
   uint32_t first_attribute = 0;
   uint32_t end = 0;
-  int height = 0;             // 0 while its edges are being visited
-  bool has_movables = false;  // a tensor or an object with its own `to` lies somewhere below
+  int height = 0;             // the levels of containers in it, plus one; 0 while its edges are being visited
+  bool has_movables = false;  // it is a movable, or one lies somewhere below
   bool is_own_dict = false;   // self.__dict__ = self
   bool hides_items = false;   // a mapping whose attributes do not hold its items
-  bool replaced = false;      // known to differ from the original
-  py::object context{};       // from `flatten` or the adapter; a deque's maxlen; an exotic dataclass's shallow copy
+  bool replaced = false;      // it will be rebuilt, and the tree has let go of the original
+  py::object context{};       // what else rebuilding needs: see children.cpp
   py::object result{};
 };
 
 struct TensorSlot {
   uint32_t edge;
   const ClassInfo* info;
-  bool foreign;  // Python moves it
+  bool foreign;  // its own `Tensor.to` moves it, and not the engine
   py::object result{};
 };
 
@@ -77,7 +79,7 @@ void release_sources(Tree& tree, c10::function_ref<bool(size_t)> replaces_tensor
 // Such as batch['targets'][3].boxes
 std::string path_to(const Tree& tree, uint32_t edge);
 
-// Throws the exception in flight as a Python exception that names the path to `edge`.
-[[noreturn]] void blame(const Tree& tree, uint32_t edge);
+// Throws the current exception as a Python exception that names the path to `edge`.
+[[noreturn]] void rethrow_with_path(const Tree& tree, uint32_t edge);
 
 }  // namespace ferry::python
