@@ -24,14 +24,23 @@ class _Collate:
 
     def __init__(self, collate_fn: CollateFn | None) -> None:
         vars(self)["__wrapped__"] = collate_fn
-        weakref.finalize(self, _C.release_closed_segments).atexit = False  # its loader's workers have ended by then
+        weakref.finalize(self, _C.release_closed_segments).atexit = False  # usually just after its workers have ended
 
     def __call__(self, samples: Any) -> Any:
-        caller = inspect.currentframe().f_back  # type: ignore[union-attr]
+        caller: Any = inspect.currentframe().f_back  # type: ignore[union-attr]
+        fetcher = fetcher_of(caller)
+        is_outermost = getattr(fetcher, "collate_fn", None) is self
         collate_fn = self.__wrapped__
         if collate_fn is None:
-            collate_fn = default_collate if getattr(fetcher_of(caller), "auto_collation", True) else default_convert
-        if get_worker_info() is None or not _goes_to_the_loader(caller) or not _can_share(os.getpid()):
+            collate_fn = default_convert if is_outermost and not fetcher.auto_collation else default_collate
+        if get_worker_info() is not None and not is_outermost:
+            warnings.warn(
+                "torchferry.collate speeds up nothing when another function calls it. Make it the outermost: "
+                "collate_fn=torchferry.collate(your_function).",
+                stacklevel=2,
+            )
+        # Only a worker's queue turns a ticket back into a batch. Any other caller must get the batch itself.
+        if not (is_outermost and is_worker_loop(caller.f_back) and _can_share(os.getpid())):
             return collate_fn(samples)
         return _handoff.send(collate_fn, samples)
 
@@ -48,19 +57,6 @@ class _Collate:
 
     def __repr__(self) -> str:
         return f"torchferry.collate({self.__wrapped__!r})"
-
-
-def _goes_to_the_loader(caller: Any) -> bool:
-    """Only the loader's queue turns a ticket back into a batch. Any other caller must get the batch itself."""
-    if is_worker_loop(caller.f_back):
-        return True
-    if fetcher_of(caller) is None:  # otherwise it is a loader without workers, inside the dataset
-        warnings.warn(
-            "torchferry.collate speeds up nothing when another function calls it. Make it the outermost: "
-            "collate_fn=torchferry.collate(your_function).",
-            stacklevel=3,
-        )
-    return False
 
 
 @functools.cache
@@ -127,10 +123,10 @@ class HandOff:
         # A subclass whose `__iter__` is a generator starts its workers with the first batch.
         with contextlib.nullcontext() if is_loader_iterator(batches) else _collating_through_ferry(loader):
             try:
-                first = [next(batches)]
+                first = [next(batches)]  # in a list, so that this frame can let go of it when it yields
             except StopIteration:
                 return
-        if not self._checked and _handoff.batches_received == received:
+        if not self._checked and _handoff.batches_received == received and not isinstance(loader.collate_fn, _Collate):
             warnings.warn(
                 f"The workers of this {type(loader).__name__} were not started by prefetch, so their batches travel "
                 "torch's slower way. Give the loader collate_fn=torchferry.collate(your_function).",

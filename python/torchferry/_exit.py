@@ -14,7 +14,7 @@ _FLUSHER = "ferry-flush"
 
 
 @functools.cache
-def finish_at_exit(user: str) -> None:
+def register_exit_handler(user: str) -> None:
     """Register the exit handler when the feature `user` is first used.
 
     Handlers run last in, first out. So ours runs before those of whatever the program set up for that feature.

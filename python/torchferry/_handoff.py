@@ -14,6 +14,7 @@ from torchferry import _C
 from torchferry._private_torch import collate_tensor_fn, default_collate_fn_map, reduce_tensor_subclass
 
 batches_received = 0
+_current = threading.local()
 
 
 class _Pickler(ForkingPickler):
@@ -65,25 +66,25 @@ def _collate_into(writer: _C.BatchWriter, collate_fn: Callable[[Any], Any], samp
     """Has `default_collate` stack straight into the writer's memory, also where a custom function calls it."""
     if default_collate_fn_map.get(torch.Tensor) is not collate_tensor_fn:  # the user has a function of their own
         return collate_fn(samples)
-    thread = threading.get_ident()
-
-    def stack(samples: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
-        if threading.get_ident() != thread:
-            return collate_tensor_fn(samples)
-        stacked = writer.stack(samples)
-        return _stack_mixed(samples, writer) if stacked is None else stacked
-
-    default_collate_fn_map[torch.Tensor] = stack
+    default_collate_fn_map[torch.Tensor], _current.writer = _stack, writer
     try:
         if collate_fn is default_collate and not any(issubclass(dict, kind) for kind in default_collate_fn_map):
             return writer.collate(samples, default_collate)
         return collate_fn(samples)
     finally:
-        default_collate_fn_map[torch.Tensor] = collate_tensor_fn
+        _current.writer = None
+        if default_collate_fn_map.get(torch.Tensor) is _stack:
+            default_collate_fn_map[torch.Tensor] = collate_tensor_fn
 
 
-def _stack_mixed(samples: Sequence[Any], writer: _C.BatchWriter) -> Any:
-    """Subclasses and mixed dtypes need `torch.stack` itself. Anything else is left to torch, with its errors."""
+def _stack(samples: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
+    """Torch's function for tensors, but into the batch that this thread is collating. A user may keep a reference."""
+    writer = getattr(_current, "writer", None)
+    if writer is None:
+        return collate_tensor_fn(samples)
+    if (stacked := writer.stack(samples)) is not None:
+        return stacked
+    # Subclasses and mixed dtypes need `torch.stack` itself. Anything else is left to torch, with its errors.
     if not all(isinstance(sample, torch.Tensor) and _C.can_hand_off(sample) for sample in samples):
         return collate_tensor_fn(samples)
     first = samples[0]

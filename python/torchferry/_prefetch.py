@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 from torchferry import _C
 from torchferry._arguments import Device, DType, SkipKeys, positive
 from torchferry._collate import HandOff
-from torchferry._exit import finish_at_exit
+from torchferry._exit import register_exit_handler
 from torchferry._sharding import refuse_unsharded
 
 T = TypeVar("T")
@@ -189,6 +189,6 @@ def prefetch(
     if not isinstance(iterable, Iterable) and not hasattr(iterable, "__getitem__"):
         raise TypeError(f"prefetch needs an iterable, but got a {type(iterable).__name__}.")
     request = _C.SnapshotRequest(device, dtype, skip_keys, bool(packed), bool(thread))
-    finish_at_exit("prefetch")
+    register_exit_handler("prefetch")
     kind = _SizedPrefetcher if isinstance(iterable, Sized) else Prefetcher
     return kind(iterable, request, positive("depth", depth), bool(thread))

@@ -4,7 +4,7 @@ from typing import Any
 
 from torchferry import _C
 from torchferry._arguments import DType, SkipKeys, positive
-from torchferry._exit import finish_at_exit
+from torchferry._exit import register_exit_handler
 
 
 class Sink:
@@ -36,7 +36,7 @@ class Sink:
         self._write = write
         self._request = _C.SnapshotRequest("cpu", dtype, skip_keys, False, False)
         self._writer = _C.Writer(positive("depth", depth))
-        finish_at_exit("Sink")
+        register_exit_handler("Sink")
 
     def put(self, obj: Any, *args: Any) -> None:
         """Snapshot the tensors and containers of `obj`, and queue its write. If this raises, `obj` was not accepted."""

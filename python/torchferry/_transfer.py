@@ -4,7 +4,7 @@ from typing import Generic, TypeVar
 
 from torchferry import _C
 from torchferry._arguments import Device, DType, SkipKeys
-from torchferry._exit import finish_at_exit
+from torchferry._exit import register_exit_handler
 
 T = TypeVar("T")
 
@@ -59,5 +59,5 @@ def to_async(
     >>> ferry.to_async([torch.ones(2, device="sim:0")], "cpu").result()
     [tensor([1., 1.])]
     """
-    finish_at_exit("to_async")
+    register_exit_handler("to_async")
     return Transfer(_C.Transfer(obj, device, dtype, skip_keys, bool(packed)))

@@ -12,6 +12,9 @@ using core::BatchWriter;
 // Below this, copying takes less time than letting go of the GIL and getting it back may.
 constexpr size_t kBytesWorthTheGil = size_t{1} << 20;
 
+// From this size on, a copy takes about as long as torch needs to pass a descriptor.
+constexpr size_t kBytesWorthADescriptor = size_t{1} << 20;
+
 bool is_exactly_tensor(PyObject* object) {
   return Py_IS_TYPE(object, reinterpret_cast<PyTypeObject*>(THPVariableClass));
 }
@@ -69,6 +72,9 @@ py::object collate(BatchWriter& writer, py::handle samples, py::handle default_c
 PyObject* persistent_id(PyObject* self, PyObject* object) {
   try {
     if (!is_exactly_tensor(object) || !core::can_hand_off(THPVariable_Unpack(object))) Py_RETURN_NONE;
+    // Torch passes a tensor that is shared already without a copy, and both processes then see each other's writes.
+    const bool is_large = THPVariable_Unpack(object).nbytes() >= kBytesWorthADescriptor;
+    if (is_large && py::handle(object).attr("is_shared")().cast<bool>()) Py_RETURN_NONE;
     auto& writer = **static_cast<std::shared_ptr<BatchWriter>*>(PyCapsule_GetPointer(self, nullptr));
     return PyLong_FromSize_t(writer.add(THPVariable_Unpack(object)));
   } catch (const std::exception&) {

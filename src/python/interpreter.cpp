@@ -24,11 +24,19 @@ void start_python_thread(const char* name, std::function<void()> body) {
           .attr("Thread")(py::arg("target") = context.attr("run"), py::arg("args") = py::make_tuple(run),
                           py::arg("name") = name, py::arg("daemon") = true);
   try {
-    thread.attr("start")();
+    // Under gevent a Python thread is a greenlet, whose waits in the engine would block every other.
+    if (PyCFunction_Check(py::module_::import("_thread").attr("start_new_thread").ptr())) {
+      thread.attr("start")();
+      return;
+    }
   } catch (const py::error_already_set& error) {
+    // Python 3.12 starts no thread in an exit handler, where a sink must still write.
     if (!error.matches(PyExc_RuntimeError)) throw;
-    std::thread(std::move(body)).detach();  // Python 3.12 starts none in an exit handler, where a sink must still write
   }
+  std::thread([run_thread = py::object(thread.attr("run")).release()] {
+    const WithGil own;
+    py::reinterpret_steal<py::object>(run_thread)();
+  }).detach();
 }
 
 void check_signals() {
@@ -104,7 +112,7 @@ void bind_threads(py::module_& module) {
   py::register_local_exception_translator([](std::exception_ptr error) {  // NOLINT(performance-unnecessary-value-param)
     set_python_error(error);
   });
-  module.def("flush_sinks", [] { core::finish_work(core::Task::Stage::Writers); }, py::call_guard<WithoutGil>());
+  module.def("flush_sinks", [] { core::finish_stage(core::Task::Stage::Writers); }, py::call_guard<WithoutGil>());
   module.def("begin_exit", core::begin_exit, py::call_guard<WithoutGil>());
   module.def("has_used_a_device", core::Lane::any_exists);
 }

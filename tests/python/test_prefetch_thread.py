@@ -4,8 +4,9 @@ import contextvars
 import multiprocessing
 import threading
 
+import pytest
 import torch
-from support import DEVICE, numbers
+from support import DEVICE, numbers, run_script
 from torch.profiler import ProfilerActivity, profile, record_function
 
 import torchferry as ferry
@@ -72,6 +73,22 @@ def test_a_profile_may_start_and_stop_within_an_epoch():
     assert len(list(batches)) == 1
     names = {event.name for event in recorded.events()}
     assert "step 6" in names and not names & {"step 0", "open when the profile stops"}
+
+
+@pytest.mark.subprocess
+def test_threads_are_real_ones_under_gevent():
+    pytest.importorskip("gevent")
+    finished = run_script(
+        """
+        from gevent import monkey
+        monkey.patch_thread()
+        with ferry.Sink(print) as sink:
+            for batch in ferry.prefetch([torch.ones(1)], "sim:0"):
+                sink.put(batch)
+    """,
+        timeout=100,
+    )
+    assert finished.stdout == "tensor([1.])\n", finished.stderr
 
 
 def exit_code_of_a_child():

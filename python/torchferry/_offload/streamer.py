@@ -11,7 +11,7 @@ import torch
 
 from torchferry import _C
 from torchferry import _private_torch as private
-from torchferry._exit import finish_at_exit
+from torchferry._exit import register_exit_handler
 from torchferry._move import to
 from torchferry._offload.checkpoint import Tensors, read_tensor
 from torchferry._offload.exchange import Exchange
@@ -97,7 +97,7 @@ def _read_from(checkpoint: Tensors | None, keys: list[list[tuple[Any, torch.Tens
 
 class Streamer:
     def __init__(self, device: torch.device, inventory: Inventory, units: list[list[Entry]], running: Running) -> None:
-        finish_at_exit("offload")
+        register_exit_handler("offload")
         self.running = running
         # For each weight in a state dict: the tensor given out, an alias that sees writes to it, and its version.
         self.exports: dict[StreamedWeight, tuple[weakref.ref[torch.Tensor], torch.Tensor | None, int]] = {}

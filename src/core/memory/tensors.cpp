@@ -89,10 +89,6 @@ c10::Storage borrow_host(const void* memory, size_t bytes) {
   return make_storage(bytes, {const_cast<void*>(memory), c10::kCPU}, nullptr);
 }
 
-c10::Storage adopt_host(c10::DataPtr memory, size_t bytes) {
-  return make_storage(bytes, std::move(memory), c10::GetDefaultCPUAllocator());
-}
-
 at::Tensor host_tensor(c10::Storage storage, at::ScalarType dtype, size_t offset, at::IntArrayRef sizes,
                        at::IntArrayRef strides) {
   auto impl =

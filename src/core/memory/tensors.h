@@ -33,26 +33,6 @@ c10::Storage allocate_host(size_t bytes, bool aligned);
 // Host memory that the caller keeps alive.
 c10::Storage borrow_host(const void* memory, size_t bytes);
 
-// Resizable storage that starts out on the caller's memory.
-c10::Storage adopt_host(c10::DataPtr memory, size_t bytes);
-
-template <class Owner>
-void delete_owner(void* owner) {
-  delete static_cast<Owner*>(owner);
-}
-
-// The same for host memory that stays valid while `owner` lives.
-template <class Owner>
-c10::Storage adopt_host(void* memory, size_t bytes, std::unique_ptr<Owner> owner) {
-  return adopt_host({memory, owner.release(), delete_owner<Owner>, c10::kCPU}, bytes);
-}
-
-// The owner that `adopt_host` was given for this storage, or null if it has none of that type.
-template <class Owner>
-const Owner* owner_of_host(const c10::StorageImpl& storage) {
-  return storage.data_ptr().cast_context<Owner>(delete_owner<Owner>);
-}
-
 // A CPU tensor that begins `offset` bytes into `storage`.
 at::Tensor host_tensor(c10::Storage storage, at::ScalarType dtype, size_t offset, at::IntArrayRef sizes,
                        at::IntArrayRef strides);

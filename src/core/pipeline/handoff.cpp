@@ -10,6 +10,7 @@
 #include <cstring>
 
 #include "core/memory/host_copy.h"
+#include "core/pipeline/owning_storage.h"
 #include "core/pipeline/segment_cache.h"
 #include "core/transfer/plan.h"
 
@@ -28,7 +29,7 @@ struct TensorLayout {
 };
 
 // Keeps a segment from reuse while one of the worker's own tensors lies in it.
-using SegmentOwner = std::shared_ptr<Segment>;
+using StorageInSegment = OwningStorage<std::shared_ptr<Segment>>;
 
 // How far the tensor's last byte is from its first.
 size_t extent_of(const at::Tensor& tensor) {
@@ -86,7 +87,7 @@ BatchWriter::Range BatchWriter::allocate(size_t bytes) {
 
 at::Tensor BatchWriter::empty(at::IntArrayRef sizes, at::ScalarType dtype) {
   const Range range = allocate(at::detail::computeStorageNbytesContiguous(sizes, c10::elementSize(dtype)));
-  c10::Storage storage = adopt_host(address_of(range), range.bytes, std::make_unique<SegmentOwner>(segments_.back()));
+  c10::Storage storage = StorageInSegment::make(address_of(range), range.bytes, segments_.back());
   return host_tensor(std::move(storage), dtype, 0, sizes, c10::contiguous_strides(sizes));
 }
 
@@ -143,7 +144,7 @@ std::vector<BatchWriter::Range> BatchWriter::write_tensors(std::vector<Entry>& e
     const size_t begin = views[0]->begin / widest * widest;
     const std::byte* source = static_cast<const std::byte*>(storage.data()) + begin;
 
-    const SegmentOwner* owner = owner_of_host<SegmentOwner>(storage);
+    const std::shared_ptr<Segment>* owner = StorageInSegment::owner_of(storage);
     const auto home = owner == nullptr ? segments_.end() : std::ranges::find(segments_, *owner);
     if (home != segments_.end()) {
       ranges.emplace_back(home - segments_.begin(), source - (*home)->mapping.data(), end - begin);

@@ -69,7 +69,8 @@ class ReadAhead final : public detail::Epoch, public Task, public std::enable_sh
   }
 
   void join(Clock::time_point deadline) override {
-    if (worker_ && fork_guard.in_own_process() && !worker_->is_current_thread()) worker_->wait_for(1, deadline);
+    if (worker_ && fork_guard.in_own_process() && !worker_->is_current_thread())
+      worker_->wait_for(/*jobs=*/1, deadline);
   }
 
   void finish_work() override {

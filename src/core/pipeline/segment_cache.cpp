@@ -7,6 +7,7 @@
 #include <map>
 #include <thread>
 
+#include "core/pipeline/owning_storage.h"
 #include "core/runtime/worker.h"
 
 namespace ferry::core {
@@ -28,7 +29,7 @@ unsigned children_forked() {
 
 }  // namespace
 
-// All but the constants belongs to the cache's mutex.
+// The cache's mutex guards the members that change.
 struct CachedSegment {
   CachedSegment(const Descriptor& file, size_t capacity) : mapping(file, capacity), capacity(capacity) {
     ++mapped_segments;
@@ -66,7 +67,8 @@ struct SegmentCache {
     return segments.emplace(id, std::make_shared<CachedSegment>(file, id.capacity)).first->second;
   }
 
-  // Unmapping would not free the pages, because forked children may have inherited the mapping.
+  // Forgets the segments that their workers have closed, and discards their unused pages. Unmapping alone would not
+  // free those, because forked children may have inherited the mapping.
   void sweep() {
     std::erase_if(segments, [](const auto& entry) {
       CachedSegment& segment = *entry.second;
@@ -134,7 +136,7 @@ SegmentReader::SegmentReader(const SegmentId& id) {
   const std::scoped_lock lock(segment_cache().mutex);
   segment_ = segment_cache().find_or_map(id);
   TORCH_CHECK(segment_->mapping.change_state(SegmentState::Sent, SegmentState::Received),
-              "A batch from DataLoader worker (pid ", id.pid, ") is no longer in shared memory: it can be read once.");
+              "A batch from DataLoader worker (pid ", id.pid, ") has been read already, or its worker has ended.");
   segment_->being_read = true;
 }
 
@@ -150,11 +152,12 @@ const std::byte* SegmentReader::data() const { return segment_->mapping.data(); 
 c10::Storage SegmentReader::take(size_t offset, size_t bytes) const {
   std::byte* first = segment_->mapping.data() + offset;
   if (bytes < kSmallestLentRange || mapped_segments > kMostMappedSegments) {
-    c10::Storage copy = allocate_host(bytes, /*aligned=*/false);
-    if (bytes > 0) std::memcpy(copy.mutable_data(), first, bytes);
-    return copy;
+    c10::DataPtr copy = c10::GetDefaultCPUAllocator()->allocate(bytes);
+    void* memory = copy.get();
+    if (bytes > 0) std::memcpy(memory, first, bytes);
+    return OwningStorage<c10::DataPtr>::make(memory, bytes, std::move(copy));
   }
-  return adopt_host(first, bytes, std::make_unique<LentRange>(segment_, offset, bytes));
+  return OwningStorage<LentRange>::make(first, bytes, segment_, offset, bytes);
 }
 
 void release_closed_segments() {

@@ -12,7 +12,8 @@ namespace ferry::core {
 namespace {
 
 constexpr size_t kCommitStep = size_t{256} << 10;
-// Ages, in batches of this worker. A loop that accumulates gradients may hold a few batches without keeping them.
+// A segment is closed once this many of the worker's batches have not needed it: sooner if the user holds a tensor in
+// it, and later if it is free.
 constexpr uint64_t kKeptAfter = 8;
 constexpr uint64_t kIdleAfter = 16;
 
@@ -52,7 +53,6 @@ size_t Segment::allocate(size_t bytes) {
 
 std::shared_ptr<Segment> SegmentPool::acquire(size_t bytes, size_t written) {
   refuse_more_than_the_machine_has(bytes + written);
-  std::erase_if(segments_, [this](const auto& segment) { return !is_worth_keeping(*segment); });
 
   // The batch is likely to be as large as the last one, and then it should not need a further segment.
   const size_t likely = std::max(bytes, last_batch_bytes_ - std::min(written, last_batch_bytes_));
@@ -74,6 +74,8 @@ std::shared_ptr<Segment> SegmentPool::acquire(size_t bytes, size_t written) {
 void SegmentPool::send(std::span<const std::shared_ptr<Segment>> segments) {
   ++batches_;
   last_batch_bytes_ = 0;
+  std::erase_if(segments_,
+                [this](const auto& segment) { return segment.use_count() == 1 && !is_worth_keeping(*segment); });
   for (const auto& segment : segments) {
     last_batch_bytes_ += segment->used_;
     if (segment->committed_ <= 4 * std::max(segment->used_, kCommitStep)) segment->last_needed_ = batches_;

@@ -29,7 +29,7 @@ class Segment {
 
   size_t used_ = SegmentMapping::kFirstOffset;
   size_t committed_ = 0;
-  uint64_t last_needed_ = 0;  // the number of the last batch that filled a fair part of it
+  uint64_t last_needed_ = 0;  // the number of the last batch that used at least a quarter of its memory
 };
 
 // The segments of one worker, for one thread at a time. The pool never waits for the loader: if no segment is free it

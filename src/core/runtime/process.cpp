@@ -56,7 +56,7 @@ void finish_at_exit(Task::Stage stage, std::weak_ptr<Task> task) {
   list.tasks.emplace_back(stage, std::move(task));
 }
 
-void finish_work(Task::Stage stage) {
+void finish_stage(Task::Stage stage) {
   auto& list = per_process<TaskList>();
   std::unique_lock lock(list.mutex);
   const auto tasks = list.tasks;
@@ -69,7 +69,7 @@ void finish_work(Task::Stage stage) {
 
 void begin_exit() {
   if (exiting.exchange(true)) return;
-  for (const auto stage : {Task::Stage::Readers, Task::Stage::Writers, Task::Stage::Copiers}) finish_work(stage);
+  for (const auto stage : {Task::Stage::Readers, Task::Stage::Writers, Task::Stage::Copiers}) finish_stage(stage);
 }
 
 bool is_exiting() { return exiting; }

@@ -62,7 +62,7 @@ class Task {
 void finish_at_exit(Task::Stage stage, std::weak_ptr<Task> task);
 
 // Calls `finish_work` on each task of `stage`.
-void finish_work(Task::Stage stage);
+void finish_stage(Task::Stage stage);
 
 // Finishes every stage, once. Afterwards no work is left to a thread, so none calls the driver while it unloads.
 void begin_exit();

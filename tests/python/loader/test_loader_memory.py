@@ -1,6 +1,7 @@
 """Shared memory and descriptors stay bounded, and no batch is overwritten."""
 
 import ctypes
+import functools
 import itertools
 import multiprocessing
 import os
@@ -22,6 +23,7 @@ from loader_support import (
 )
 from support import DEVICE, eventually
 from torch.utils.data import DataLoader, default_collate
+from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
 import torchferry as ferry
 
@@ -81,6 +83,26 @@ def test_what_the_collate_function_keeps_is_not_overwritten():
     loader = DataLoader(Filled([LENT] * 60), 1, num_workers=1, collate_fn=ferry.collate(with_history))
     for index, (newest, older) in enumerate(loader):
         assert is_filled(newest, index) and is_filled(older, (index + 1) // 2)
+
+
+def test_a_collate_function_may_keep_a_copy_of_torchs_table():
+    table = functools.cache(default_collate_fn_map.copy)
+    collate_fn = ferry.collate(lambda samples: collate(samples, collate_fn_map=table()))
+    batches = iter(DataLoader(Filled([MIB // 4] * 60), 1, num_workers=1, collate_fn=collate_fn))
+    assert all(is_filled(values, index) for index, (_, values) in enumerate(itertools.islice(batches, 50)))
+    assert workers_shared_bytes() <= 8 * MIB
+
+
+@pytest.mark.parametrize("size", [100, LENT])
+def test_a_numpy_view_stays_valid_when_its_tensor_is_shared_with_another_process(size):
+    views = [(values.numpy(), values.share_memory_())[0] for _, values in filled_loader([size] * 20)]
+    assert all(is_filled(view, index) for index, view in enumerate(views))
+
+
+def test_a_large_tensor_that_is_shared_already_is_not_copied():
+    table = torch.zeros(MIB).share_memory_()
+    through_worker(lambda: table).fill_(1)
+    assert is_filled(table, 1)
 
 
 @pytest.mark.parametrize("rest_of_epoch", [20, 0])
