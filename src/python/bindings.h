@@ -6,7 +6,8 @@ namespace ferry::python {
 
 void bind_to(py::module_& module);
 void bind_transfer(py::module_& module);
-void bind_pipeline(py::module_& module);
+void bind_prefetch(py::module_& module);
+void bind_sink(py::module_& module);
 void bind_handoff(py::module_& module);
 void bind_offload(py::module_& module);
 

@@ -38,7 +38,8 @@ PYBIND11_MODULE(_C, module) {
   bind_settings(module);
   bind_to(module);
   bind_transfer(module);
-  bind_pipeline(module);
+  bind_prefetch(module);
+  bind_sink(module);
   bind_handoff(module);
   bind_offload(module);
 }

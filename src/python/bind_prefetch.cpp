@@ -1,52 +1,10 @@
-// Python's face of `prefetch` and `Sink`.
-#include <ferry/detail/pipeline.h>
-
 #include "python/bindings.h"
-#include "python/move.h"
+#include "python/snapshot.h"
 
 namespace ferry::python {
 namespace {
 
-// Shares Python state with the engine, which may drop it on any thread and without the GIL.
-template <class State>
-std::shared_ptr<State> dropped_with_gil(State* state) {
-  return {state, [](State* dropped) {
-            const WithGil gil;
-            delete dropped;
-          }};
-}
-
-// Holds a pointer of the engine's, and drops it without the GIL, since that may wait for a thread that needs the GIL.
-template <class Scheduler>
-struct Handle {
-  explicit Handle(std::shared_ptr<Scheduler> scheduler) : scheduler(std::move(scheduler)) {}
-  Handle(const Handle&) = delete;
-  Handle& operator=(const Handle&) = delete;
-  ~Handle() {
-    const WithoutGil released;
-    scheduler.reset();
-  }
-
-  std::shared_ptr<Scheduler> scheduler;
-};
 using EpochHandle = Handle<detail::Epoch>;
-using WriterHandle = Handle<detail::Writer>;
-
-// The arguments of moves whose sources, containers included, may be refilled as soon as they have started.
-Request snapshot_request(py::handle device, py::handle dtype, py::handle skip_keys, bool packed, bool in_background) {
-  Request request(device, dtype, skip_keys, core::Options::snapshotting(packed, in_background));
-  request.policy.copies = Policy::Copies::All;
-  return request;
-}
-
-// An object and, once started, its move.
-struct Snapshot {
-  Request request;
-  py::object object;
-  std::optional<Move> move{};
-
-  Move& start() { return move.emplace(std::exchange(object, {}), request); }
-};
 
 class PythonBatch final : public detail::PendingBatch {
  public:
@@ -97,30 +55,9 @@ py::object next_batch(const EpochHandle& epoch, py::object end) {
   return static_cast<PythonBatch&>(*batch).snapshot->object;
 }
 
-// `write` comes with each call and is not kept here, so that the garbage collector can see who holds it.
-void put(const WriterHandle& writer, const Request& request, const py::object& object, const py::object& write,
-         const py::tuple& arguments) {
-  struct State {
-    Snapshot snapshot;
-    py::object write;
-    py::tuple arguments;
-  };
-  const WithoutGil released;
-  writer.scheduler->put([&]() -> detail::Writer::Write {
-    const WithGil gil;
-    const auto state = dropped_with_gil(new State{{request, object}, write, arguments});
-    state->snapshot.start().call_own_to();
-    return [state] {
-      const WithGil writing;
-      const py::tuple all = py::make_tuple(state->snapshot.move->finish()) + state->arguments;
-      checked(unkillable([&] { return PyObject_Call(state->write.ptr(), all.ptr(), nullptr); }));
-    };
-  });
-}
-
 }  // namespace
 
-void bind_pipeline(py::module_& module) {
+void bind_prefetch(py::module_& module) {
   using detail::PrefetchTotals;
   const py::call_guard<WithoutGil> without_gil;
   py::class_<Request>(module, "SnapshotRequest").def(py::init(&snapshot_request));
@@ -137,12 +74,6 @@ void bind_pipeline(py::module_& module) {
       .def(
           "join", [](const EpochHandle& epoch, double seconds) { epoch.scheduler->join(deadline_after(seconds)); },
           without_gil);
-  py::class_<WriterHandle>(module, "Writer")
-      .def(py::init([](size_t depth) { return std::make_unique<WriterHandle>(detail::Writer::start(depth)); }))
-      .def("put", put)
-      .def(
-          "flush", [](const WriterHandle& writer) { writer.scheduler->flush(); }, without_gil)
-      .def("close", [](const WriterHandle& writer) { writer.scheduler->close(); }, without_gil);
 }
 
 }  // namespace ferry::python
