@@ -22,6 +22,8 @@ struct Options {
   std::vector<std::string> skip_keys{};
   // Lets small results be slices of one buffer, which is faster.
   bool packed = false;
+  // Puts the results of a download in pinned memory, which the device writes directly.
+  bool pin_memory = false;
 };
 
 }  // namespace ferry

@@ -26,12 +26,13 @@ class Sink {
   void put(Batch batch) {
     writer_->put([&]() -> detail::Writer::Write {
       const auto move = std::make_shared<detail::MoveOf<Batch>>(std::move(batch));
-      move->start(c10::kCPU, options_, detail::Timing::LaterFromSnapshot);
+      move->start(c10::kCPU, options_, detail::Timing::Saving);
       return [this, move] {
         move->finish();
         write_(std::move(move->batch));
       };
     });
+    writer_->flush_if_exiting();
   }
 
   // Waits until all that was accepted is written.

@@ -40,6 +40,17 @@ detail::Owned<Batch> to(const Batch& batch, c10::Device device, const Options& o
   return std::move(move.batch);
 }
 
+// Copies the tensors of `batch` into those at the same paths of `out`, which are on `device`, after the work that the
+// caller's stream has queued. It waits as `to` does. A mismatch throws c10::ValueError before anything is written.
+template <class Out, class Batch>
+Out& to_out(Out& out, const Batch& batch, c10::Device device, const Options& options = {}) {
+  auto source = detail::owned(batch);
+  auto destination = detail::owned(out);  // the copy has the same tensors
+  detail::fill([&](Parts& parts) { parts(source); }, [&](Parts& parts) { parts(destination); },
+               detail::prepare(device, options), options);
+  return out;
+}
+
 struct TimeoutError : std::runtime_error {
   TimeoutError() : std::runtime_error("The transfer did not finish in time.") {}
 };

@@ -5,6 +5,7 @@ from torch.compiler import is_dynamo_compiling
 
 from torchferry import _C
 from torchferry._arguments import Device, DType, SkipKeys
+from torchferry._private_torch import graph_break
 from torchferry._traced import registered, traced_to
 
 T = TypeVar("T")
@@ -18,6 +19,8 @@ def to(
     non_blocking: bool | None = None,
     skip_keys: SkipKeys = (),
     packed: bool = False,
+    out: T | None = None,
+    pin_memory: bool = False,
 ) -> T:
     """Return `obj` with every tensor in it on `device`. The input is not changed.
 
@@ -32,9 +35,13 @@ def to(
             the caller leaves them alone until then. With `False` it is complete on return.
         skip_keys: Keys and field names whose values stay as they are, at any depth.
         packed: Let small results be slices of one buffer, which is faster. Clone one before saving or resizing it.
+        out: A structure with tensors on `device` at the same paths, of the same shapes and dtypes. They are filled
+            after the work that is queued on the caller's stream, and `out` is returned.
+        pin_memory: For a move to the CPU, put the results in pinned memory, which the device writes directly.
 
     Raises:
         TypeError, ValueError: An argument is invalid, or `obj` has a cycle or a container that cannot be rebuilt.
+            A ValueError also says that `out` does not match, and then nothing has been written.
         RuntimeError: The device does not exist, or a copy has failed. The message gives the tensor's path.
 
     >>> import torch, torchferry as ferry
@@ -42,8 +49,15 @@ def to(
     device(type='sim', index=0)
     """
     if is_dynamo_compiling():
-        return traced_to(obj, device, dtype, non_blocking, skip_keys, packed)
-    return _C.to(obj, device, dtype, non_blocking, skip_keys, packed)
+        if out is None and not pin_memory:
+            return traced_to(obj, device, dtype, non_blocking, skip_keys, packed)
+        graph_break()
+    if out is not None:
+        if pin_memory:
+            raise ValueError("pin_memory cannot be combined with out, whose tensors exist already. Pin those instead.")
+        _C.to_out(obj, device, dtype, non_blocking, skip_keys, out)
+        return out
+    return _C.to(obj, device, dtype, non_blocking, skip_keys, packed, pin_memory)
 
 
 def register(

@@ -1,3 +1,4 @@
+import inspect
 from collections.abc import Callable
 from types import TracebackType
 from typing import Any
@@ -14,10 +15,11 @@ class Sink:
     is written even if the sink is dropped or the program exits.
 
     Args:
-        write: Gets final values in ordinary memory.
+        write: Gets final values. It must be an ordinary function, and not a coroutine or a generator.
         depth: How many objects may be pending, the one being written included, before `put` waits.
         dtype: As for `to`.
         skip_keys: As for `to`.
+        pin_memory: As for `to`.
 
     Raises:
         TypeError, ValueError: An argument is invalid.
@@ -29,12 +31,24 @@ class Sink:
     """
 
     def __init__(
-        self, write: Callable[..., object], *, depth: int = 4, dtype: DType = None, skip_keys: SkipKeys = ()
+        self,
+        write: Callable[..., object],
+        *,
+        depth: int = 4,
+        dtype: DType = None,
+        skip_keys: SkipKeys = (),
+        pin_memory: bool = False,
     ) -> None:
         if not callable(write):
             raise TypeError(f"write must be callable, but is {write!r}.")
+        if (
+            inspect.iscoroutinefunction(write)
+            or inspect.isasyncgenfunction(write)
+            or inspect.isgeneratorfunction(write)
+        ):
+            raise TypeError(f"Calling {write!r} would not run its body. Pass a function that runs it to its end.")
         self._write = write
-        self._request = _C.SnapshotRequest("cpu", dtype, skip_keys, False, False)
+        self._request = _C.sink_request(dtype, skip_keys, bool(pin_memory))
         self._writer = _C.Writer(positive("depth", depth))
         register_exit_handler("Sink")
 

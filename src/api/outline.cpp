@@ -37,6 +37,12 @@ std::string Outline::path_to(size_t step) const {
   return path_to(last.parent) + "[" + (is_key ? "'" + last.key + "'" : std::to_string(last.index)) + "]";
 }
 
+std::multimap<std::string, size_t> Outline::leaves_by_path() const {
+  std::multimap<std::string, size_t> leaves;
+  for (const auto& [step, leaf] : appearances_) leaves.emplace(path_to(step), leaf);
+  return leaves;
+}
+
 size_t Outline::leaf_for(const at::Tensor& tensor) {
   const at::ScalarType dtype = core::moved_dtype({&tensor, steps_[here_].dtype});
   const auto [seen, is_new] = seen_.emplace(std::pair(tensor.unsafeGetTensorImpl(), dtype), leaves_.size());
@@ -44,6 +50,7 @@ size_t Outline::leaf_for(const at::Tensor& tensor) {
     leaves_.push_back({&tensors_.emplace_back(tensor), dtype});
     places_.push_back(here_);
   }
+  appearances_.emplace_back(here_, seen->second);
   return seen->second;
 }
 

@@ -18,6 +18,8 @@ class Outline final : public Parts {
   std::span<const core::Leaf> leaves() const { return leaves_; }
   // Where a leaf is, such as batch['targets'][3]
   std::string path_of(size_t leaf) const { return path_to(places_[leaf]); }
+  // The leaf at each path. A tensor that appears twice has two paths.
+  std::multimap<std::string, size_t> leaves_by_path() const;
 
   // Drops the source of each leaf that `is_replaced`, so that a pending transfer does not keep them alive.
   void release(c10::function_ref<bool(size_t)> is_replaced);
@@ -66,7 +68,8 @@ class Outline final : public Parts {
 
   std::deque<at::Tensor> tensors_;
   std::vector<core::Leaf> leaves_;
-  std::vector<size_t> places_;  // the last step to each leaf
+  std::vector<size_t> places_;                          // the last step to each leaf
+  std::vector<std::pair<size_t, size_t>> appearances_;  // a step and its leaf
   std::vector<Node> nodes_;
   // The leaf or node for each address and cast. A container has kNone while it is being entered.
   std::map<std::pair<const void*, at::ScalarType>, size_t> seen_;

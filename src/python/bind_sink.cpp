@@ -14,23 +14,44 @@ void put(const WriterHandle& writer, const Request& request, const py::object& o
     py::object write;
     py::tuple arguments;
   };
-  const WithoutGil released;
-  writer.scheduler->put([&]() -> detail::Writer::Write {
-    const WithGil gil;
+  std::optional<WithoutGil> released(std::in_place);
+  const auto prepare = [&]() -> detail::Writer::Write {
+    // The GIL is kept from here on, so that little can come between the check for Ctrl-C below and the return to
+    // Python. A later Ctrl-C would look like an error of this call, although the object was accepted.
+    released.reset();
     const auto state = dropped_with_gil(new State{{request, object}, write, arguments});
     state->snapshot.start().call_own_to();
+    checked(PyErr_CheckSignals());
     return [state] {
       const WithGil writing;
       const py::tuple all = py::make_tuple(state->snapshot.move->finish()) + state->arguments;
-      checked(unkillable([&] { return PyObject_Call(state->write.ptr(), all.ptr(), nullptr); }));
+      const py::object returned =
+          checked(unkillable([&] { return PyObject_Call(state->write.ptr(), all.ptr(), nullptr); }));
+      if (!PyCoro_CheckExact(returned.ptr())) return;
+      returned.attr("close")();
+      TORCH_CHECK_TYPE(false,
+                       "A sink's write returned a coroutine, which nobody would await. Run it with asyncio.run.");
     };
-  });
+  };
+  // A `__del__` may put while the interpreter is being torn down, when no other thread can run Python any more.
+  if (Py_IsInitialized() == 0) return prepare()();
+  writer.scheduler->put(prepare);
+  if (!core::is_exiting()) return;
+  released.emplace();
+  writer.scheduler->flush_if_exiting();
+}
+
+Request sink_request(py::handle dtype, py::handle skip_keys, bool pin_memory) {
+  Request request = snapshot_request(py::str("cpu"), dtype, skip_keys, /*packed=*/false, /*in_background=*/false);
+  request.options = core::Options::saving().pinning_results(pin_memory);
+  return request;
 }
 
 }  // namespace
 
 void bind_sink(py::module_& module) {
   const py::call_guard<WithoutGil> without_gil;
+  module.def("sink_request", sink_request);
   py::class_<WriterHandle>(module, "Writer")
       .def(py::init([](size_t depth) { return std::make_unique<WriterHandle>(detail::Writer::start(depth)); }))
       .def("put", put)

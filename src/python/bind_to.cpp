@@ -12,13 +12,19 @@ bool truth_of(py::handle flag) {
   return truth != 0;
 }
 
-// to(obj, device, dtype, non_blocking, skip_keys, packed). pybind11's dispatch would be a tenth of a small move.
+std::optional<bool> optional_truth_of(py::handle flag) {
+  return flag.is_none() ? std::nullopt : std::optional(truth_of(flag));
+}
+
+// to(obj, device, dtype, non_blocking, skip_keys, packed, pin_memory=False). pybind11's dispatch would be a tenth of a
+// small move.
 PyObject* to(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t count) {
   try {
-    TORCH_CHECK_TYPE(count == 6, "to takes six arguments");
-    const auto non_blocking = arguments[3] == Py_None ? std::nullopt : std::optional(truth_of(arguments[3]));
+    TORCH_CHECK_TYPE(count == 6 || count == 7, "to takes six or seven arguments");
+    const auto non_blocking = optional_truth_of(arguments[3]);
     const Request request(arguments[1], arguments[2], arguments[4],
-                          core::Options::immediate(truth_of(arguments[5]), non_blocking));
+                          core::Options::immediate(truth_of(arguments[5]), non_blocking)
+                              .pinning_results(count == 7 && truth_of(arguments[6])));
     return move_now(arguments[0], request).release().ptr();
   } catch (const std::exception&) {
     set_python_error(std::current_exception());
@@ -56,6 +62,12 @@ void bind_to(py::module_& module) {
       {{"to", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(to)), METH_FASTCALL, nullptr}, {}}};
   checked(PyModule_AddFunctions(module.ptr(), methods.data()));
 
+  module.def("to_out", [](py::handle object, py::handle device, py::handle dtype, py::handle non_blocking,
+                          py::handle skip_keys, py::handle out) {
+    // The results are only buffers on the way to `out`, so they may as well be packed.
+    const auto options = core::Options::immediate(/*packed=*/true, optional_truth_of(non_blocking));
+    move_into(object, out, Request(device, dtype, skip_keys, options));
+  });
   module.def("resolve", [](py::handle device) { return Request(device, {}, {}, {}).device_object(); });
   module.def("overlapped_to", [](py::handle object, py::handle device, py::handle skip_keys) {
     const auto options = core::Options::drop_in(core::PinnedRead::BeforeReturn, /*side_stream=*/true);

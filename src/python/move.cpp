@@ -5,6 +5,9 @@
 
 #include <algorithm>
 
+#include "core/transfer/download_watch.h"
+#include "python/walk/match.h"
+
 namespace ferry::python {
 
 Move::Move(py::handle object, const Request& request) : request_(request) {
@@ -35,8 +38,8 @@ Move::~Move() {
 bool Move::needs_engine() const {
   if (request_.options.deferred) return request_.device_is_real && !tree_.leaves.empty();
   return std::any_of(tree_.leaves.begin(), tree_.leaves.end(), [this](const core::Leaf& leaf) {
-    return !leaf.already_moved &&
-           (leaf.tensor->device() != request_.device || leaf.dtype != leaf.tensor->scalar_type());
+    return !leaf.already_moved && (request_.options.pin_results || leaf.tensor->device() != request_.device ||
+                                   leaf.dtype != leaf.tensor->scalar_type());
   });
 }
 
@@ -51,10 +54,12 @@ void Move::move_foreign_tensors() {
     core::Leaf& leaf = tree_.leaves[index];
     py::object moved;
     try {
-      moved = call_tensor_to(slot, leaf);
+      moved = call_users_to([&] { return call_tensor_to(slot, leaf); });
     } catch (const std::exception&) {
       rethrow_with_path(tree_, slot.edge);
     }
+    if (request_.options.pin_results)
+      moved = (moved.is_none() ? tree_.edges[slot.edge].value : moved).attr("pin_memory")();
     leaf.already_moved = true;
     if (moved.is_none() || moved.is(tree_.edges[slot.edge].value)) continue;
     if (THPVariable_Check(moved.ptr())) leaf.tensor = &THPVariable_Unpack(moved.ptr());
@@ -78,6 +83,16 @@ void Move::add_inner_tensors(py::handle wrapper) {
   }
 }
 
+// A download must be final when the user's `to` has returned, whatever that method does.
+py::object Move::call_users_to(c10::function_ref<py::object()> call) const {
+  if (!request_.device.is_cpu() || !request_.use_engine) return call();
+  const core::DownloadWatch watch;
+  py::object moved = call();
+  const WithoutGil released;
+  watch.synchronize();
+  return moved;
+}
+
 py::object Move::call_tensor_to(const TensorSlot& slot, const core::Leaf& leaf) const {
   const py::object& tensor = tree_.edges[slot.edge].value;
   if (request_.call_to) return request_.call_to(tensor);
@@ -99,12 +114,17 @@ py::object Move::call_tensor_to(const TensorSlot& slot, const core::Leaf& leaf) 
 }
 
 void Move::call_own_to() {
-  if (std::exchange(own_to_called_, true)) return;
-  for (Node& node : tree_.nodes) {
+  for (; next_own_to_ < tree_.nodes.size(); ++next_own_to_) {
+    Node& node = tree_.nodes[next_own_to_];
     if (node.kind != Kind::OwnTo) continue;
     const py::object& object = tree_.edges[node.edge].value;
     try {
-      py::object moved = request_.call_to ? request_.call_to(object) : object.attr("to")(request_.device_object());
+      py::object moved = call_users_to([&] {
+        if (request_.call_to) return request_.call_to(object);
+        const bool is_saved = request_.options.keep_ties;
+        return py::module_::import("torchferry._own_to")
+            .attr(is_saved ? "snapshot" : "move")(object, request_.device_object());
+      });
       if (!moved.is_none()) node.result = std::move(moved);
     } catch (const std::exception&) {
       rethrow_with_path(tree_, node.edge);
@@ -118,7 +138,8 @@ bool Move::is_done() {
 }
 
 bool Move::wait_until(Clock::time_point deadline) {
-  if (!flight_ || !flight_->may_block()) return true;
+  if (!flight_) return true;
+  if (!flight_->may_block()) return flight_->wait_until(deadline);
   const WithoutGil released;
   return flight_->wait_until(deadline);
 }
@@ -136,7 +157,7 @@ void Move::wrap(std::vector<at::Tensor>& results) {
 
 py::object Move::finish(std::vector<at::Tensor>* landed) {
   call_own_to();
-  if (flight_ && request_.options.deferred) {
+  if (flight_ && !flight_->has_landed()) {
     size_t current_leaf = core::kNoLeaf;
     try {
       const WithoutGil released;
@@ -145,8 +166,8 @@ py::object Move::finish(std::vector<at::Tensor>* landed) {
       rethrow_with_path(tree_, edge_of(current_leaf));
     }
   }
-  if (landed != nullptr) {
-    *landed = std::exchange(inner_tensors_, {});
+  if (landed != nullptr && !results_.empty()) {
+    *landed = inner_tensors_;
     for (size_t index = 0; index < std::min(results_.size(), tree_.tensors.size()); ++index) {
       const py::object& foreign = tree_.tensors[index].result;
       const bool is_foreign = foreign && THPVariable_Check(foreign.ptr());
@@ -157,14 +178,31 @@ py::object Move::finish(std::vector<at::Tensor>* landed) {
   wrap(results_);
   py::object moved = rebuild(tree_, request_.policy);
   if (request_.options.deferred) tree_ = Tree();
+  inner_tensors_.clear();
   return moved;
 }
 
 void Move::order_on_current_stream(std::span<const at::Tensor> landed) {
+  if (!flight_ || !flight_->has_landed()) return;
   const WithoutGil released;
-  if (flight_) flight_->order_on_current_stream(landed);
+  flight_->order_on_current_stream(landed);
 }
 
 py::object move_now(py::handle object, const Request& request) { return Move(object, request).finish(); }
+
+void move_into(py::handle object, py::handle out, const Request& request) {
+  Tree sources;
+  Tree outs;
+  flatten(object, request, sources);
+  flatten(out, request, outs);
+  const Matches matches = match_tensors(sources, outs);
+  size_t current_leaf = core::kNoLeaf;
+  try {
+    const WithoutGil released;
+    core::Flight(matches.leaves, request.device, request.options, current_leaf).land(current_leaf);
+  } catch (const std::exception&) {
+    rethrow_with_path(sources, current_leaf < matches.edges.size() ? matches.edges[current_leaf] : Tree::kNoEdge);
+  }
+}
 
 }  // namespace ferry::python

@@ -21,7 +21,8 @@ class Move {
   // False if a download is still under way at the deadline.
   bool wait_until(Clock::time_point deadline);
 
-  // The moved object, ordered on the caller's stream. Call it once. The tensors go to `landed` too, if it is given.
+  // The moved object, ordered on the caller's stream. Call it once, or again after an error. The tensors go to `landed`
+  // too, if it is given.
   py::object finish(std::vector<at::Tensor>* landed = nullptr);
 
   // Makes the tensors that `finish` gave safe on the caller's stream too.
@@ -30,6 +31,7 @@ class Move {
  private:
   bool needs_engine() const;
   void move_foreign_tensors();
+  py::object call_users_to(c10::function_ref<py::object()> call) const;
   py::object call_tensor_to(const TensorSlot& slot, const core::Leaf& leaf) const;
   void add_inner_tensors(py::handle wrapper);
   void wrap(std::vector<at::Tensor>& results);
@@ -40,10 +42,13 @@ class Move {
   std::optional<core::Flight> flight_;
   std::vector<at::Tensor> results_;
   std::vector<at::Tensor> inner_tensors_;  // leaves beyond those of the tree
-  bool own_to_called_ = false;
+  size_t next_own_to_ = 0;                 // the nodes before it have had their `to` called
 };
 
 // Moves `object` at once.
 py::object move_now(py::handle object, const Request& request);
+
+// Copies the tensors of `object` into those of `out`, which has them at the same paths.
+void move_into(py::handle object, py::handle out, const Request& request);
 
 }  // namespace ferry::python

@@ -54,6 +54,8 @@ at::ScalarType scalar_type_of(py::handle dtype) {
 Request::Request(py::handle device_argument, py::handle dtype_argument, py::handle skip_keys_argument,
                  core::Options options)
     : device(parse_device(device_argument)), options(options), use_engine(!core::has_dispatch_modes()) {
+  TORCH_CHECK_VALUE(!options.pin_results || device.is_cpu(), "pin_memory is for moves to the CPU, and not to ", device,
+                    ".");
   if (is_given(skip_keys_argument)) skip_keys = parse_skip_keys(skip_keys_argument);
   if (is_given(dtype_argument)) {
     if (py::hasattr(dtype_argument, "keys")) {

@@ -1,6 +1,7 @@
 // The untyped halves of the templates. Nothing in ferry::detail is part of the interface.
 #pragma once
 
+#include <c10/util/FunctionRef.h>
 #include <ferry/batch.h>
 #include <ferry/options.h>
 
@@ -13,11 +14,16 @@ enum class Timing {
   Now,
   Later,
   LaterFromSnapshot,  // tensors that are on the target already, and the containers in IValues, are copied too
-  InBackground,       // the same, on a thread that may wait for the link
+  Saving,             // the same, and tied weights stay tied
+  InBackground,       // as LaterFromSnapshot, on a thread that may wait for the link
 };
 
 // Checks the arguments, and fills in the device's index.
 c10::Device prepare(c10::Device device, const Options& options);
+
+// Copies the tensors that `source` visits to those at the same paths of `out`.
+void fill(c10::function_ref<void(Parts&)> source, c10::function_ref<void(Parts&)> out, c10::Device device,
+          const Options& options);
 
 // Replaces the tensors in a batch that it owns.
 class Move {

@@ -68,8 +68,10 @@ class Writer {
   virtual ~Writer() = default;
 
   // Waits until fewer than `depth` writes are pending, then queues the one that `prepare` returns. It will run under
-  // the caller's grad and inference modes. Once the process is exiting, this also waits for the write.
+  // the caller's grad and inference modes. Nothing waits after `prepare` has returned.
   virtual void put(c10::function_ref<Write()> prepare) = 0;
+  // Call it after `put`. Once the process is exiting, nobody else would wait for the write.
+  virtual void flush_if_exiting() = 0;
   // Waits for the writes accepted so far. Later ones do not count, or a busy producer would starve the caller.
   virtual void flush() = 0;
   // Accepts no more, and flushes.

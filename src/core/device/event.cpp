@@ -1,8 +1,26 @@
 #include "core/device/event.h"
 
+#include <thread>
+
 #include "core/runtime/counters.h"
+#include "core/runtime/language.h"
 
 namespace ferry::core {
+namespace {
+
+constexpr int kPollsBeforeSleeping = 16;
+constexpr std::chrono::microseconds kLongestSleep{1000};
+
+// `Event::synchronize` spins on CUDA. Each sleep is an eighth of the wait so far, which bounds the delay that it adds.
+void sleep_until_complete(const c10::Event& event) {
+  const Clock::time_point begin = Clock::now();
+  for (int polls = 1; !event.query(); polls += polls < kPollsBeforeSleeping ? 1 : 0) {
+    if (polls < kPollsBeforeSleeping) continue;
+    std::this_thread::sleep_for(std::min<Clock::duration>((Clock::now() - begin) / 8, kLongestSleep));
+  }
+}
+
+}  // namespace
 
 Event& Event::operator=(Event&& other) noexcept {
   std::swap(lane_, other.lane_);
@@ -45,6 +63,7 @@ bool Event::query() const {
 void Event::synchronize() const {
   if (!event_) return;
   const LaneGuard guard(*lane_);
+  if (is_background_thread()) return sleep_until_complete(*event_);
   count_host_wait();
   event_->synchronize();
 }

@@ -20,7 +20,7 @@ class Event {
   void record(Lane& lane, c10::Stream stream);
   bool was_recorded() const { return event_ != nullptr; }
   bool query() const;
-  // The host waits.
+  // The host waits. A background thread sleeps meanwhile, and leaves its core to others.
   void synchronize() const;
   // Makes later work on `stream`, which belongs to the same device, wait for the event. The host does not wait.
   void block(c10::Stream stream) const;

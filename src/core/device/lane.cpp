@@ -4,6 +4,7 @@
 #include <ATen/core/CachingHostAllocator.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty.h>
+#include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/DeviceGuard.h>
 
 #include <array>
@@ -37,18 +38,31 @@ int device_count(c10::DeviceType type) {
   return static_cast<uint8_t>(backend_of(type).deviceCount());
 }
 
+// C10 cannot say whether an allocator honours `record_stream`. Torch's own do, and only they keep statistics.
+bool is_caching_allocator(c10::Device device) {
+  try {
+    c10::getDeviceAllocator(device.type())->getDeviceStats(device.index());
+    return true;
+  } catch (const c10::Error&) {
+    return false;
+  }
+}
+
 }  // namespace
 
 Lane::Lane(c10::Device device, c10::Allocator* allocator, c10::DispatchKeySet keys)
     : device(device),
       allocator(allocator),
+      allocator_records_streams(is_caching_allocator(device)),
       keys(keys),
       upload_stream(backend_of(device.type()).getNewStream(device, kStreamPriority)),
       download_stream(backend_of(device.type()).getNewStream(device, kStreamPriority)),
       weight_stream(backend_of(device.type()).getNewStream(device, kStreamPriority)),
       worker(std::make_shared<Worker>(Worker::Settings{"ferry-copy", device})),
+      reclaimer(std::make_shared<Worker>(Worker::Settings{"ferry-reclaim", device})),
       backend_(&backend_of(device.type())) {
   finish_at_exit(Task::Stage::Copiers, worker);
+  finish_at_exit(Task::Stage::Copiers, reclaimer);
 }
 
 Lane* Lane::open(c10::Device device) {
@@ -104,10 +118,6 @@ bool Lane::is_capturing() const {
   const LaneGuard guard(*this);
   if (const std::optional<bool> answer = stream_is_capturing(stream)) return *answer;
   return capture_probe != nullptr && device.is_cuda() && capture_probe();
-}
-
-void Lane::record_stream(const c10::DataPtr& memory, c10::Stream stream) const {
-  if (memory.get() != nullptr) backend_->recordDataPtrOnStream(memory, stream);
 }
 
 LaneGuard::LaneGuard(const Lane& lane)

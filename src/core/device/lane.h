@@ -16,7 +16,7 @@ namespace ferry::core {
 
 class Worker;
 
-// A lane is what the engine keeps for one accelerator: its streams, its allocator and its worker. It is made on first
+// A lane is what the engine keeps for one accelerator: its streams, its allocator and its workers. It is made on first
 // use and never destroyed, so that exit makes no driver call. The whole process shares its three streams, because torch
 // keeps a memory pool for each stream.
 class Lane {
@@ -33,16 +33,15 @@ class Lane {
   bool is_pinned(const void* host_memory) const;
   bool is_capturing() const;
 
-  // Keeps `memory` from being reused before the work that `stream` has queued when it is freed.
-  void record_stream(const c10::DataPtr& memory, c10::Stream stream) const;
-
   const c10::Device device;
   c10::Allocator* const allocator;
+  const bool allocator_records_streams;  // Note [Allocators without record_stream]
   const c10::DispatchKeySet keys;
-  const c10::Stream upload_stream;    // never waits for compute
-  const c10::Stream download_stream;  // never waits for compute
-  const c10::Stream weight_stream;    // for offload; it waits for compute, so it cannot be one of the others
-  const std::shared_ptr<Worker> worker;
+  const c10::Stream upload_stream;          // never waits for compute
+  const c10::Stream download_stream;        // never waits for compute
+  const c10::Stream weight_stream;          // for offload; it waits for compute, so it cannot be one of the others
+  const std::shared_ptr<Worker> worker;     // carries out background downloads
+  const std::shared_ptr<Worker> reclaimer;  // frees memory for `record_stream`
 
  private:
   friend class LaneGuard;

@@ -1,6 +1,7 @@
 #include "core/memory/host_copy.h"
 
 #include <ATen/ExpandUtils.h>
+#include <ATen/Parallel.h>
 #include <c10/core/InferenceMode.h>
 
 #ifdef __SSE2__
@@ -17,7 +18,7 @@
 namespace ferry::core {
 namespace {
 
-constexpr size_t kParallelBytes = size_t{2} << 20;  // below this, waking a thread costs more than it saves
+constexpr size_t kParallelBytes = size_t{1} << 20;  // below this, waking a thread costs more than it saves
 [[maybe_unused]] constexpr size_t kUncachedBytes = size_t{4} << 20;
 constexpr size_t kTaskBytes = size_t{256} << 10;
 
@@ -63,6 +64,27 @@ at::Tensor in_memory_order(const at::Tensor& source) {
   std::iota(order.begin(), order.end(), 0);
   std::ranges::sort(order, [&](int64_t a, int64_t b) { return strides[a] > strides[b]; });
   return source.permute(order);
+}
+
+// Calls `copy(first, count)`, which uses ATen's kernels, for consecutive parts of `elements`. Those kernels use several
+// threads by themselves, unless torch is limited to one.
+void copy_in_parts(int64_t elements, at::ScalarType dtype, c10::function_ref<void(int64_t, int64_t)> copy) {
+  const auto per_task = static_cast<int64_t>(kTaskBytes / c10::elementSize(dtype));
+  const auto copy_raw = [copy](int64_t first, int64_t count) {
+    const c10::InferenceMode raw;
+    const ExcludeDispatchKeyGuard untracked_views(c10::DispatchKey::ADInplaceOrView);
+    copy(first, count);
+  };
+  if (elements * c10::elementSize(dtype) < kParallelBytes || at::get_num_threads() > 1) return copy_raw(0, elements);
+  copy_raw(0, per_task);  // on this thread, where a cast that does not exist may throw
+  parallel_for((elements - 1) / per_task, [&](size_t task) {
+    const int64_t first = static_cast<int64_t>(task + 1) * per_task;
+    copy_raw(first, std::min(per_task, elements - first));
+  });
+}
+
+void* element_at(const void* memory, at::ScalarType dtype, int64_t index) {
+  return const_cast<std::byte*>(static_cast<const std::byte*>(memory)) + index * c10::elementSize(dtype);
 }
 
 }  // namespace
@@ -118,19 +140,20 @@ void convert_on_host(void* to, at::ScalarType to_dtype, const void* from, at::Sc
     copy_on_host({&copy, 1});
     return;
   }
-  const c10::InferenceMode raw;
-  host_elements(to, to_dtype, count).copy_(host_elements(from, from_dtype, count));
+  copy_in_parts(count, to_dtype, [&](int64_t first, int64_t part) {
+    host_elements(element_at(to, to_dtype, first), to_dtype, part)
+        .copy_(host_elements(element_at(from, from_dtype, first), from_dtype, part));
+  });
 }
 
 void pack_on_host(void* to, at::ScalarType dtype, const at::Tensor& source, int64_t first, int64_t count) {
   if (source.is_non_overlapping_and_dense()) {
-    const auto* from = static_cast<const std::byte*>(source.const_data_ptr()) + first * source.itemsize();
-    convert_on_host(to, dtype, from, source.scalar_type(), count);
-    return;
+    return convert_on_host(to, dtype, element_at(source.const_data_ptr(), source.scalar_type(), first),
+                           source.scalar_type(), count);
   }
-  const c10::InferenceMode raw;
-  const ExcludeDispatchKeyGuard untracked_views(c10::DispatchKey::ADInplaceOrView);
-  copy_row_major(host_elements(to, dtype, count), in_memory_order(source), first);
+  copy_in_parts(count, dtype, [&](int64_t done, int64_t part) {
+    copy_row_major(host_elements(element_at(to, dtype, done), dtype, part), in_memory_order(source), first + done);
+  });
 }
 
 }  // namespace ferry::core

@@ -7,13 +7,20 @@ namespace ferry::core {
 StagedDownload::~StagedDownload() {
   try {
     for (const Block& block : in_flight_) block.lease.wait();
+    direct_copies_.synchronize();
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the first error is already on its way
   }
 }
 
 void StagedDownload::add(DeviceRange range) {
   const auto shared = std::make_shared<DeviceRange>(std::move(range));
-  for (size_t begin = 0; begin < shared->bytes;) {
+  if (shared->is_direct) {
+    direct_.push_back(shared);
+    current_leaf_ = shared->targets[0].leaf;
+    queue_copy(place_of(shared->targets[0].result, lane_), {shared->memory, lane_.keys, shared->start}, shared->bytes);
+    direct_copies_.record(lane_, stream_);
+  }
+  for (size_t begin = 0; !shared->is_direct && begin < shared->bytes;) {
     const size_t bytes = std::min(staging_block_bytes(), shared->bytes - begin);
     current_leaf_ = shared->targets[0].leaf;
     Block& block = block_with_room(bytes);
@@ -34,19 +41,22 @@ StagedDownload::Block& StagedDownload::block_with_room(size_t bytes) {
     if (auto lease = Lease::try_take(Direction::Down, lane_, stream_, capacity)) {
       return in_flight_.emplace_back(Block{std::move(*lease), capacity});
     }
-    unpack_oldest((in_flight_.size() + 1) / 2);
+    unpack_oldest();
   }
   return in_flight_.emplace_back(Block{Lease::take(Direction::Down, lane_, stream_, capacity), capacity});
 }
 
-void StagedDownload::unpack_oldest(size_t blocks) {
-  if (blocks == 0) return;
-  in_flight_[blocks - 1].lease.wait();
-  for (; blocks > 0; --blocks) {
-    in_flight_.front().lease.mark_complete();
-    unpack(in_flight_.front());
-    in_flight_.pop_front();
-  }
+void StagedDownload::finish() {
+  while (!in_flight_.empty()) unpack_oldest();
+  if (const Event direct_copies = std::move(direct_copies_); !direct_copies.query()) direct_copies.synchronize();
+}
+
+void StagedDownload::unpack_oldest() {
+  Block& block = in_flight_.front();
+  block.lease.wait();
+  block.lease.mark_complete();
+  unpack(block);
+  in_flight_.pop_front();
 }
 
 void StagedDownload::unpack(const Block& block) const {

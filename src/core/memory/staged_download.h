@@ -16,16 +16,17 @@ struct HostTarget {
   uint32_t leaf;
 };
 
-// Consecutive bytes of device memory, and the host tensors that it fills.
+// Consecutive bytes of device memory, and the host tensors that they fill.
 struct DeviceRange {
   c10::Storage memory;
   size_t start;
   size_t bytes;
   std::vector<HostTarget> targets;
+  bool is_direct = false;  // its one target is pinned and needs no cast, so the device writes it without staging
 };
 
-// Copies device ranges to their host tensors through staging, on `stream`, which is current. When staging is full, the
-// host waits for the older half of the copies. It waits once more in `finish`.
+// Copies device ranges to their host tensors through staging, on `stream`, which is current. The host unpacks each
+// staging block as soon as it has arrived, while the link carries the next ones.
 class StagedDownload {
  public:
   StagedDownload(Lane& lane, c10::Stream stream, size_t& current_leaf)
@@ -35,8 +36,10 @@ class StagedDownload {
   // After an error, waits for the copies that still read the ranges.
   ~StagedDownload();
 
+  // The host waits only if staging is full.
   void add(DeviceRange range);
-  void finish() { unpack_oldest(in_flight_.size()); }
+  // The host waits until every target is final.
+  void finish();
 
  private:
   // The part of a range that one copy brings into one staging block.
@@ -54,13 +57,15 @@ class StagedDownload {
   };
 
   Block& block_with_room(size_t bytes);
-  void unpack_oldest(size_t blocks);
+  void unpack_oldest();
   void unpack(const Block& block) const;
 
   Lane& lane_;
   c10::Stream stream_;
   size_t& current_leaf_;
   std::deque<Block> in_flight_;
+  std::vector<std::shared_ptr<DeviceRange>> direct_;
+  Event direct_copies_;
 };
 
 }  // namespace ferry::core

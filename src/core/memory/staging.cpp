@@ -1,6 +1,7 @@
 #include "core/memory/staging.h"
 
 #include <ATen/core/CachingHostAllocator.h>
+#include <c10/util/ScopeExit.h>
 #include <c10/util/SmallVector.h>
 #include <ferry/stats.h>
 
@@ -9,7 +10,9 @@
 #include <bit>
 #include <condition_variable>
 
+#include "core/memory/host_cache.h"
 #include "core/runtime/counters.h"
+#include "core/runtime/language.h"
 
 namespace ferry::core {
 namespace {
@@ -19,7 +22,17 @@ constexpr int64_t kSmallestLimit = 32 << 10;
 constexpr size_t kFewestBlocks = 4;                 // in each direction
 constexpr size_t kRewindBytes = size_t{256} << 10;  // small leases start over this often, to stay in the CPU's cache
 
-std::atomic<size_t> staging_limit{size_t{128} << 20};
+constexpr size_t kMostCopiesPerEvent = 16;
+constexpr unsigned kMostHalvings = 5;
+constexpr std::chrono::minutes kLongestShortage{1};
+
+std::atomic<size_t> staging_limit{kDefaultStagingLimit};
+
+// Note [Short of pinned memory]: how often the block size has been halved. Past kMostHalvings, blocks are not pinned.
+std::atomic<unsigned> shortage{0};
+std::atomic<Clock::time_point> shortage_ends;
+
+bool blocks_are_pinned() { return shortage <= kMostHalvings; }
 
 size_t block_bytes_under(size_t limit) { return std::min(kLargestBlock, std::bit_floor(limit / 2 / kFewestBlocks)); }
 
@@ -31,11 +44,13 @@ bool is_behind_compute(const Lane& lane, c10::Stream stream) {
 
 // Leases take consecutive ranges of a block while they stay on one stream, so that one event covers them all.
 struct StagingBlock {
-  StagingBlock(Lane& first_user, size_t bytes) : size(bytes), lane(&first_user), stream(first_user.upload_stream) {
-    const LaneGuard guard(*lane);
-    memory = c10::Storage(c10::Storage::use_byte_size_t(), bytes,
-                          at::getHostAllocator(lane->device.type())->allocate(bytes));
-    count_staging(static_cast<int64_t>(size));
+  StagingBlock(Lane& first_user, size_t bytes, bool pinned)
+      : memory(pinned ? allocate_pinned(first_user, bytes) : allocate_host(bytes, /*aligned=*/true)),
+        size(bytes),
+        pinned(pinned),
+        lane(&first_user),
+        stream(first_user.upload_stream) {
+    if (pinned) count_staging(static_cast<int64_t>(size));
   }
   StagingBlock(const StagingBlock&) = delete;
   StagingBlock& operator=(const StagingBlock&) = delete;
@@ -43,17 +58,40 @@ struct StagingBlock {
   ~StagingBlock() {
     const LaneGuard guard(*lane);
     memory = {};
-    count_staging(-static_cast<int64_t>(size));
+    if (pinned) count_staging(-static_cast<int64_t>(size));
   }
 
   bool behind_compute() const { return used > 0 && is_behind_compute(*lane, stream); }
 
+  void record() {
+    last_copy.record(*lane, stream);
+    unrecorded_copies = 0;
+  }
+
+  // Makes `last_copy` cover every copy. False if that is impossible now, because the stream is capturing a graph.
+  bool cover_copies() {
+    if (unrecorded_copies == 0) return true;
+    const LaneGuard guard(*lane);
+    if (stream.id() != 0 && stream_is_capturing(stream).value_or(true)) return false;
+    record();
+    return true;
+  }
+
+  void rewind() {
+    used = 0;
+    next_rewind = kRewindBytes;
+  }
+
   c10::Storage memory;
   size_t size;
-  size_t used = 0;  // nothing is in flight at 0
+  bool pinned;
+  size_t used = 0;                    // nothing is in flight at 0
+  size_t next_rewind = kRewindBytes;  // from this much use on, it is worth asking whether the copies have ended
   Lane* lane;
   c10::Stream stream;
   Event last_copy;
+  size_t unrecorded_copies = 0;       // after `last_copy`
+  bool counts_toward_ration = false;  // while it is leased
 };
 
 class StagingPool {
@@ -77,10 +115,11 @@ class StagingPool {
   }
 
   void give_back(Block block) {
+    if (shortage > 0 && Clock::now() > shortage_ends.load()) shortage = 0;
     const std::scoped_lock lock(mutex_);
-    --leased_;
-    if (block->size == staging_block_bytes() && idle_.size() + leased_ < capacity()) idle_.push_back(std::move(block));
-    returned_.notify_all();
+    end_lease(block->counts_toward_ration);
+    const bool is_current = block->size == staging_block_bytes() && block->pinned == blocks_are_pinned();
+    if (is_current && idle_.size() + leased_ < capacity()) idle_.push_back(std::move(block));
   }
 
   // Drops the blocks that are not leased. The others go when they come back, if they no longer fit the limit.
@@ -105,30 +144,34 @@ class StagingPool {
 
   Block find_block(Lane& lane, c10::Stream stream, size_t bytes, bool may_wait) {
     const bool rationed = direction_ == Direction::Up && is_behind_compute(lane, stream);
-    std::exception_ptr pinning_failure;
+    bool can_grow = true;
     std::unique_lock lock(mutex_);
     while (true) {
-      if (const auto open = find_open(stream, bytes); open != idle_.end()) return lend(open);
+      if (const auto open = find_open(stream, bytes); open != idle_.end()) return lend(open, rationed);
       // Note [Staging behind compute]: past the ration, a block can only take the place of another such block.
       const bool past_ration = rationed && count_behind_compute() >= capacity() / kFewestBlocks;
-      if (const auto complete = find_complete(lane, bytes, past_ration); complete != idle_.end()) return lend(complete);
+      if (const auto complete = find_complete(lane, bytes, past_ration); complete != idle_.end())
+        return lend(complete, rationed);
 
-      const bool outgrown = bytes > staging_block_bytes();  // the limit shrank after the caller had made its plan
-      if (!pinning_failure && (outgrown || (!past_ration && idle_.size() + leased_ < capacity()))) {
-        if (Block block = pin(lock, lane, bytes, pinning_failure)) return block;
+      const bool outgrown = bytes > staging_block_bytes();  // blocks shrank after the caller had made its plan
+      if (can_grow && (outgrown || (!past_ration && idle_.size() + leased_ < capacity()))) {
+        const bool has_others = (leased_ > 0 && !outgrown) || std::ranges::any_of(idle_, [&](const Block& block) {
+                                  return suits(*block, lane, bytes);
+                                });
+        if (Block block = grow(lock, lane, bytes, rationed, /*insist=*/may_wait && !has_others)) return block;
+        can_grow = false;
         continue;
       }
       if (!may_wait) return nullptr;
       if (const auto oldest = find_oldest(lane, bytes, past_ration); oldest != idle_.end()) {
-        return wait_for(lock, lend(oldest));
+        return wait_for(lock, lend(oldest, rationed));
       }
       if (leased_ > 0) {
         returned_.wait(lock);
-      } else if (pinning_failure) {
-        std::rethrow_exception(pinning_failure);
-      } else {
-        idle_.erase(idle_.begin());  // pinned for another back end
+      } else if (!idle_.empty()) {
+        idle_.erase(idle_.begin());  // too small, or pinned for another back end
       }
+      can_grow = true;
     }
   }
 
@@ -137,7 +180,7 @@ class StagingPool {
   }
 
   size_t count_behind_compute() const {
-    return std::ranges::count_if(idle_, [](const Block& block) { return block->behind_compute(); });
+    return rationed_leases_ + std::ranges::count_if(idle_, [](const Block& block) { return block->behind_compute(); });
   }
 
   Position find_open(c10::Stream stream, size_t bytes) {
@@ -146,8 +189,10 @@ class StagingPool {
     if (open == idle_.end()) return open;
     StagingBlock& block = **open;
     if (block.used == 0) return idle_.end();  // an empty block is subject to the ration
-    const bool due = block.used / kRewindBytes != (block.used + bytes) / kRewindBytes;
-    if (due && block.last_copy.query()) block.used = 0;
+    if (block.used + bytes >= block.next_rewind && block.unrecorded_copies == 0) {
+      block.next_rewind = block.used + bytes + kRewindBytes;
+      if (block.last_copy.query()) block.rewind();
+    }
     return open;
   }
 
@@ -159,8 +204,8 @@ class StagingPool {
       StagingBlock& block = **position;
       if (!suits(block, lane, bytes) || (only_behind_compute && !block.behind_compute())) continue;
       if (block.used > 0 && std::ranges::find(running, block.stream) == running.end()) {
-        if (block.last_copy.query()) {
-          block.used = 0;
+        if (block.cover_copies() && block.last_copy.query()) {
+          block.rewind();
         } else {
           running.push_back(block.stream);
         }
@@ -172,31 +217,73 @@ class StagingPool {
 
   // Prefers the kind of block that is asked for, and takes the other kind only if no lease can still come back.
   Position find_oldest(const Lane& lane, size_t bytes, bool behind_compute) {
-    const auto usable = [&](const Block& block) { return suits(*block, lane, bytes); };
+    const auto usable = [&](const Block& block) { return suits(*block, lane, bytes) && block->cover_copies(); };
     const auto preferred = std::ranges::find_if(
         idle_, [&](const Block& block) { return usable(block) && block->behind_compute() == behind_compute; });
     return preferred != idle_.end() || leased_ > 0 ? preferred : std::ranges::find_if(idle_, usable);
   }
 
-  Block lend(Position position) {
+  Block lend(Position position, bool rationed) {
     Block block = std::move(*position);
     idle_.erase(position);
-    ++leased_;
+    begin_lease(rationed);
+    block->counts_toward_ration = rationed;
     return block;
   }
 
-  Block pin(std::unique_lock<std::mutex>& lock, Lane& lane, size_t bytes, std::exception_ptr& failure) {
+  void begin_lease(bool rationed) {
     ++leased_;
-    lock.unlock();
-    try {
-      return std::make_unique<StagingBlock>(lane, std::max(staging_block_bytes(), std::bit_ceil(bytes)));
-    } catch (const std::exception&) {
-      failure = std::current_exception();  // the blocks that exist may still do
-    }
-    lock.lock();
+    rationed_leases_ += rationed ? 1 : 0;
+  }
+
+  void end_lease(bool rationed) {
     --leased_;
+    rationed_leases_ -= rationed ? 1 : 0;
     returned_.notify_all();
-    return nullptr;
+  }
+
+  // A new block, which counts as leased. Null, with `lock` held again, if none could be pinned and `insist` is false.
+  Block grow(std::unique_lock<std::mutex>& lock, Lane& lane, size_t bytes, bool rationed, bool insist) {
+    begin_lease(rationed);
+    lock.unlock();
+    auto undo = c10::make_scope_exit([&] {
+      lock.lock();
+      end_lease(rationed);
+    });
+    Block block = try_new_block(lane, bytes);
+    if (!block && insist) block = new_block_in_shortage(lane, bytes);
+    if (!block) return nullptr;
+    undo.release();
+    block->counts_toward_ration = rationed;
+    return block;
+  }
+
+  static Block try_new_block(Lane& lane, size_t bytes) {
+    const size_t size = std::max(staging_block_bytes(), std::bit_ceil(bytes));
+    if (!blocks_are_pinned()) return std::make_unique<StagingBlock>(lane, size, /*pinned=*/false);
+    try {
+      return std::make_unique<StagingBlock>(lane, size, /*pinned=*/true);
+    } catch (const std::exception&) {
+      return nullptr;
+    }
+  }
+
+  // Note [Short of pinned memory]
+  static Block new_block_in_shortage(Lane& lane, size_t bytes) {
+    const LaneGuard guard(lane);
+    at::getHostAllocator(lane.device.type())->empty_cache();
+    Block block = try_new_block(lane, bytes);
+    while (!block && bytes <= staging_block_bytes()) {
+      TORCH_WARN_ONCE(
+          "torchferry is short of pinned memory, so its copies are slower and may wait for compute. "
+          "Pin less elsewhere, or lower the limit with set_staging_limit.");
+      shortage_ends = Clock::now() + kLongestShortage;
+      ++shortage;
+      of(Direction::Up).clear();
+      of(Direction::Down).clear();
+      block = try_new_block(lane, bytes);
+    }
+    return block ? std::move(block) : std::make_unique<StagingBlock>(lane, std::bit_ceil(bytes), /*pinned=*/false);
   }
 
   Block wait_for(std::unique_lock<std::mutex>& lock, Block block) {
@@ -207,7 +294,7 @@ class StagingPool {
       give_back(std::move(block));
       throw;
     }
-    block->used = 0;
+    block->rewind();
     return block;
   }
 
@@ -216,9 +303,14 @@ class StagingPool {
   std::condition_variable returned_;
   std::vector<Block> idle_;  // not leased, oldest first; their copies may be in flight
   size_t leased_ = 0;
+  size_t rationed_leases_ = 0;  // those of `leased_` that will be behind compute
 };
 
-size_t staging_block_bytes() { return block_bytes_under(staging_limit.load(std::memory_order_relaxed)); }
+size_t staging_block_bytes() {
+  const size_t bytes = block_bytes_under(staging_limit.load(std::memory_order_relaxed));
+  const unsigned halvings = shortage.load(std::memory_order_relaxed);
+  return halvings > kMostHalvings ? bytes : std::max(bytes >> halvings, block_bytes_under(kSmallestLimit));
+}
 
 size_t staging_bytes_per_direction() { return staging_limit.load(std::memory_order_relaxed) / 2; }
 
@@ -245,19 +337,22 @@ Place Lease::place() const { return {block_->memory, kHostKeys, offset_}; }
 
 std::byte* Lease::data() const { return static_cast<std::byte*>(block_->memory.mutable_data()) + offset_; }
 
-void Lease::send(const Place& to, size_t bytes) {
+void Lease::send(const Place& to, size_t bytes, bool share_event) {
+  ++block_->unrecorded_copies;
   queue_copy(to, place(), bytes);
-  block_->last_copy.record(*block_->lane, block_->stream);
+  // To record later, the pool must be able to tell that the stream is not capturing by then. A default stream never is.
+  const bool can_record_later = kCanTellCapture || block_->stream.id() == 0;
+  if (!share_event || !can_record_later || block_->unrecorded_copies >= kMostCopiesPerEvent) block_->record();
 }
 
 void Lease::receive(const Place& from, size_t bytes, size_t offset) {
   queue_copy(place() + offset, from, bytes);
-  block_->last_copy.record(*block_->lane, block_->stream);
+  block_->record();
 }
 
 void Lease::wait() const { block_->last_copy.synchronize(); }
 
-void Lease::mark_complete() { block_->used = 0; }
+void Lease::mark_complete() { block_->rewind(); }
 
 }  // namespace ferry::core
 
@@ -266,7 +361,9 @@ void ferry::set_staging_limit(int64_t bytes) {
   TORCH_CHECK_VALUE(bytes >= core::kSmallestLimit, "The staging limit must be at least ", core::kSmallestLimit,
                     " bytes, but is ", bytes, ".");
   core::Lane::require_unforked();
-  if (core::staging_limit.exchange(bytes) == static_cast<size_t>(bytes)) return;
+  const bool was_short = core::shortage.exchange(0) > 0;
+  if (core::staging_limit.exchange(bytes) == static_cast<size_t>(bytes) && !was_short) return;
+  core::set_host_cache_limit(bytes);
   StagingPool::of(core::Direction::Up).clear();
   StagingPool::of(core::Direction::Down).clear();
 }

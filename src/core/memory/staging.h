@@ -4,6 +4,11 @@
 // A small upload goes on the caller's own stream, so its block stays in flight until the compute before it has run.
 // If that happened to every block, the next upload would have to wait for compute. So at most a quarter of the upload
 // blocks, the ration, may be behind compute, and an upload on the side stream waits only for the others.
+//
+// Note [Short of pinned memory]
+// A pool that cannot pin a block makes do with those that it has. If it has none, it frees torch's idle pinned memory.
+// If that fails too, both pools drop their idle blocks and halve the size of new ones, again and again. In the end the
+// blocks are ordinary memory, from which the driver copies as it does for `Tensor.to`. After a minute they try again.
 #pragma once
 
 #include <optional>
@@ -11,6 +16,8 @@
 #include "core/memory/tensors.h"
 
 namespace ferry::core {
+
+inline constexpr size_t kDefaultStagingLimit = size_t{128} << 20;
 
 enum class Direction { Up, Down };
 
@@ -36,7 +43,8 @@ class Lease {
   ~Lease();
 
   std::byte* data() const;
-  void send(const Place& to, size_t bytes);
+  // With `share_event`, the copy gets no event of its own, which saves a driver call. A later one will cover it.
+  void send(const Place& to, size_t bytes, bool share_event = false);
   void receive(const Place& from, size_t bytes, size_t offset = 0);
   // The host waits for the copies of this lease, and so for all earlier ones on its stream.
   void wait() const;

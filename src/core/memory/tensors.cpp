@@ -1,6 +1,7 @@
 #include "core/memory/tensors.h"
 
 #include <ATen/ExpandUtils.h>
+#include <ATen/core/CachingHostAllocator.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/InferenceMode.h>
 
@@ -9,6 +10,7 @@
 
 #include "core/memory/aliases.h"
 #include "core/memory/free_list.h"
+#include "core/memory/host_cache.h"
 #include "core/runtime/counters.h"
 
 namespace ferry::core {
@@ -78,11 +80,18 @@ c10::Storage allocate_device(const Lane& lane, size_t bytes) {
 
 c10::Storage allocate_host(size_t bytes, bool aligned) {
   c10::Allocator* allocator = c10::GetDefaultCPUAllocator();
+  if (bytes >= kSmallestCachedBytes) return make_storage(bytes, allocate_cached(bytes), allocator);
   if (!aligned || bytes == 0) return make_storage(bytes, allocator->allocate(bytes), allocator);
   constexpr std::align_val_t kHostAlignment{kAlignment};
   void* memory = ::operator new(bytes, kHostAlignment);
   const auto release = [](void* owned) { ::operator delete(owned, kHostAlignment); };
   return make_storage(bytes, {memory, memory, release, c10::kCPU}, allocator);
+}
+
+c10::Storage allocate_pinned(const Lane& lane, size_t bytes) {
+  const LaneGuard guard(lane);
+  c10::Allocator* allocator = at::getHostAllocator(lane.device.type());
+  return make_storage(bytes, allocator->allocate(bytes), allocator);
 }
 
 c10::Storage borrow_host(const void* memory, size_t bytes) {

@@ -30,6 +30,8 @@ Place place_of(const at::Tensor& tensor, const Lane& lane);
 c10::Storage allocate_device(const Lane& lane, size_t bytes);
 // Ordinary host memory. If `aligned`, it starts at a multiple of kAlignment.
 c10::Storage allocate_host(size_t bytes, bool aligned);
+// Pinned memory from torch's cache of it.
+c10::Storage allocate_pinned(const Lane& lane, size_t bytes);
 // Host memory that the caller keeps alive.
 c10::Storage borrow_host(const void* memory, size_t bytes);
 

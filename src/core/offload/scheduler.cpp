@@ -1,5 +1,7 @@
 #include "core/offload/scheduler.h"
 
+#include "core/device/record_stream.h"
+
 #include <c10/core/InferenceMode.h>
 #include <c10/core/StreamGuard.h>
 
@@ -79,7 +81,7 @@ std::vector<at::Tensor> WeightScheduler::lend(std::span<const size_t> units, boo
     } while (!await_loads(held, loan));
     for (const SlotTable::Slot& slot : loan.slots) {
       slot->load->arrived.block(*loan.stream);
-      lane_->record_stream(slot->memory->data_ptr(), *loan.stream);
+      record_stream(*lane_, *slot->memory, *loan.stream);
     }
     if (in_forward) {
       for (const size_t unit : units) order_.observe(unit);

@@ -63,12 +63,8 @@ void WeightStore::for_each_piece(size_t start, size_t bytes, Visit visit) const 
 void WeightStore::add_slab() {
   const size_t bytes = std::min(slab_bytes_, host_bytes_ - slabs_.size() * slab_bytes_);
   if (pinning_) {
-    const c10::DeviceGuard guard(lane_->device);
     try {
-      const size_t rounded = std::bit_ceil(bytes);
-      c10::Storage memory(c10::Storage::use_byte_size_t(), rounded,
-                          at::getHostAllocator(lane_->device.type())->allocate(rounded));
-      return slabs_.push_back({make_arena(lane_, std::move(memory)), true});
+      return slabs_.push_back({make_arena(lane_, allocate_pinned(*lane_, std::bit_ceil(bytes))), true});
     } catch (const std::exception&) {
       stop_pinning();
     }

@@ -2,12 +2,16 @@
 #include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/util/Exception.h>
+#include <c10/util/ScopeExit.h>
 #include <ferry/detail/pipeline.h>
 
 #include "core/runtime/worker.h"
 
 namespace ferry::core {
 namespace {
+
+// A put from within another, by a signal handler or a `__del__`, does not wait for room: the outer one may hold it all.
+thread_local bool is_preparing = false;
 
 // Writes and errors may take the language's lock when they die, so none of them dies under `mutex_`.
 class WriteBehind final : public detail::Writer, public Task, public std::enable_shared_from_this<WriteBehind> {
@@ -17,6 +21,7 @@ class WriteBehind final : public detail::Writer, public Task, public std::enable
   void put(c10::function_ref<Write()> prepare) override {
     throw_failure();
     reserve_room();
+    const auto leave = c10::make_scope_exit([outer = std::exchange(is_preparing, true)] { is_preparing = outer; });
     try {
       worker_->start();
       throw_failure();  // of a write that ended during the wait for room
@@ -28,6 +33,9 @@ class WriteBehind final : public detail::Writer, public Task, public std::enable
       free_room();
       throw;
     }
+  }
+
+  void flush_if_exiting() override {
     if (is_exiting()) finish_work();
   }
 
@@ -69,7 +77,8 @@ class WriteBehind final : public detail::Writer, public Task, public std::enable
       std::unique_lock lock(mutex_);
       TORCH_CHECK(pending_ < depth_ || !worker_->is_current_thread(),
                   "A sink's write cannot wait for room in that same sink.");
-      if (!changed_.wait_until(lock, soon, [this] { return closed_ || pending_ < depth_; })) return false;
+      if (!changed_.wait_until(lock, soon, [this] { return closed_ || pending_ < depth_ || is_preparing; }))
+        return false;
       TORCH_CHECK(!closed_, "This sink is closed.");
       ++pending_;
       return true;

@@ -25,6 +25,8 @@ void core::count_staging(int64_t change) { held_staging.fetch_add(change, std::m
 
 void core::mark_background_thread() { in_background = true; }
 
+bool core::is_background_thread() { return in_background; }
+
 Stats stats() { return {total_copies, total_bytes, total_host_waits, held_staging}; }
 
 }  // namespace ferry

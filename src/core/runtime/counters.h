@@ -11,5 +11,6 @@ void count_staging(int64_t change);
 
 // Leaves the calling thread's waits out of the count, since they stall no caller.
 void mark_background_thread();
+bool is_background_thread();
 
 }  // namespace ferry::core

@@ -1,11 +1,14 @@
 #include "core/runtime/parallel_for.h"
 
-#include <ATen/Parallel.h>
 #include <c10/core/thread_pool.h>
+#include <sched.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <cstdlib>
+#include <fstream>
 
 #include "core/runtime/process.h"
 
@@ -23,6 +26,16 @@ void spin_until(c10::function_ref<bool()> is_over) {
   const auto deadline = std::chrono::steady_clock::now() + kLongestSpin;
   while (!is_over() && std::chrono::steady_clock::now() < deadline) {
   }
+}
+
+// The processors of the machine, or of the container's quota, divided among the ranks that `torchrun` has started here.
+int processors_per_rank() {
+  int64_t processors = sysconf(_SC_NPROCESSORS_ONLN);
+  int64_t quota = 0;
+  int64_t period = 0;
+  if (std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period) processors = std::min(processors, quota / period);
+  const char* ranks = std::getenv("LOCAL_WORLD_SIZE");
+  return static_cast<int>(processors / std::max(ranks == nullptr ? 1 : std::strtol(ranks, nullptr, 10), 1L));
 }
 
 struct Helpers {
@@ -55,9 +68,16 @@ struct ParallelLoop {
 
 }  // namespace
 
+int parallel_threads() {
+  static const int share_of_machine = processors_per_rank();
+  cpu_set_t allowed;
+  const int bound_to = sched_getaffinity(0, sizeof(allowed), &allowed) == 0 ? CPU_COUNT(&allowed) : share_of_machine;
+  return std::clamp(std::min(bound_to, share_of_machine), 1, kMostHelpers + 1);
+}
+
 void parallel_for(size_t count, c10::function_ref<void(size_t)> work) {
   const auto shared = std::make_shared<ParallelLoop>(count, work);
-  const int wanted = std::min({kMostHelpers, at::get_num_threads() - 1, static_cast<int>(count / 4)});
+  const int wanted = std::min(parallel_threads() - 1, static_cast<int>(count / 4));
   try {
     for (int helper = 0; helper < wanted; ++helper)
       per_process<Helpers>().threads.run([shared] { shared->help_and_linger(); });

@@ -58,12 +58,16 @@ void finish_at_exit(Task::Stage stage, std::weak_ptr<Task> task) {
 
 void finish_stage(Task::Stage stage) {
   auto& list = per_process<TaskList>();
-  std::unique_lock lock(list.mutex);
-  const auto tasks = list.tasks;
-  lock.unlock();
-  for (const auto& [its_stage, weak] : tasks) {
-    if (its_stage != stage) continue;
-    if (const auto task = weak.lock()) task->finish_work();
+  // A write may put into another sink that has been finished already, so writers take one round per link of a chain.
+  for (size_t round = 0, rounds = 1; round < rounds; ++round) {
+    std::unique_lock lock(list.mutex);
+    auto tasks = list.tasks;
+    lock.unlock();
+    std::erase_if(tasks, [stage](const auto& entry) { return entry.first != stage; });
+    if (stage == Task::Stage::Writers) rounds = std::max(rounds, tasks.size() + 1);
+    for (const auto& entry : tasks) {
+      if (const auto task = entry.second.lock()) task->finish_work();
+    }
   }
 }
 

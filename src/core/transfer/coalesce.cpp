@@ -48,6 +48,17 @@ class WordCopies {
 
 }  // namespace
 
+void copy_on_device(const Lane& lane, std::span<const DeviceCopy> copies) {
+  const auto address = [](const Place& place) {
+    return reinterpret_cast<uintptr_t>(place.storage.data()) | place.offset;
+  };
+  size_t bits = 0;
+  for (const DeviceCopy& copy : copies) bits |= copy.bytes | address(copy.to) | address(copy.from);
+  WordCopies words(lane, copies.size(), bits);
+  for (const DeviceCopy& copy : copies) words.add(copy.to, copy.from, copy.bytes);
+  words.queue();
+}
+
 c10::Storage gather(const Lane& lane, const Group& group) {
   c10::Storage buffer = allocate_device(lane, group.bytes);
   const Place start{buffer, lane.keys};

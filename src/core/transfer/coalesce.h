@@ -7,6 +7,15 @@
 
 namespace ferry::core {
 
+struct DeviceCopy {
+  Place to;
+  Place from;
+  size_t bytes;
+};
+
+// Queues copies within the lane's device.
+void copy_on_device(const Lane& lane, std::span<const DeviceCopy> copies);
+
 // Copies the sources of `group` into a new buffer, at their offsets.
 c10::Storage gather(const Lane& lane, const Group& group);
 

@@ -10,76 +10,87 @@
 namespace ferry::core {
 namespace {
 
-HostTarget make_result(const Item& item, c10::Storage memory, size_t offset, const Results& results) {
-  at::Tensor& result = results.of(item);
-  result = shaped_like(*item.source, item.dtype, std::move(memory), kHostKeys, offset);
-  return {result, item.offset, item.bytes, item.wire, item.leaf};
-}
-
 size_t result_bytes(const Item& item) { return item.source->numel() * c10::elementSize(item.dtype); }
 
-std::vector<HostTarget> make_results(std::span<const Item> items, bool packed, const Results& results) {
-  std::vector<HostTarget> targets;
-  targets.reserve(items.size());
-  results.current_leaf = items[0].leaf;
-  if (packed) {
-    size_t end = 0;
-    for (const Item& item : items) end = align_up(end) + result_bytes(item);
-    const c10::Storage buffer = allocate_host(end, /*aligned=*/true);
-    size_t offset = 0;
-    for (const Item& item : items) {
-      targets.push_back(make_result(item, buffer, offset, results));
-      offset += align_up(result_bytes(item));
-    }
-  } else {
-    for (const Item& item : items) {
-      results.current_leaf = item.leaf;
-      targets.push_back(make_result(item, allocate_host(result_bytes(item), /*aligned=*/false), 0, results));
-    }
-  }
-  return targets;
-}
+// Makes the results of a download, and the ranges of device memory that fill them, on the current stream.
+class RangeMaker {
+ public:
+  // With `snapshot`, the ranges are copies, so the sources may change while they are downloaded.
+  RangeMaker(const Lane& lane, const Options& options, bool snapshot, const Results& results)
+      : lane_(lane), options_(options), snapshot_(snapshot), results_(results) {}
 
-DeviceRange single_range(const Lane& lane, Item item, bool packed, bool snapshot, const Results& results) {
-  item.offset = 0;
-  results.current_leaf = item.leaf;
-  const auto range_of = [&](const at::Tensor& dense) {
-    return DeviceRange{dense.storage(), place_of(dense, lane).offset, item.bytes,
-                       make_results({&item, 1}, packed, results)};
-  };
-  const at::Tensor& source = *item.source;
-  try {
-    if (item.wire != source.scalar_type()) return range_of(source.to(item.wire));
-  } catch (const c10::OutOfMemoryError&) {
-    if (snapshot) throw;
-    item.wire = source.scalar_type();  // the host casts it instead
-    item.bytes = source.nbytes();
+  // Passes `take` each range as soon as its contents are queued.
+  void for_each(const SourcePlan& source_plan, c10::function_ref<void(DeviceRange)> take) const {
+    for (const Item& item : source_plan.empty) make_targets({&item, 1});
+    for (const Group& group : source_plan.groups) {
+      const std::span items(group.items.data(), group.items.size());
+      results_.current_leaf = items[0].leaf;
+      c10::Storage buffer;
+      try {
+        if (items.size() > 1) buffer = gather(lane_, group);
+      } catch (const c10::OutOfMemoryError&) {
+        if (snapshot_) throw;  // otherwise one by one: a download is how a full device gets room
+      }
+      if (buffer) {
+        take({std::move(buffer), 0, group.bytes, make_targets(items)});
+      } else {
+        for (const Item& item : items) take(range_of(item));
+      }
+    }
+    for (const Item& item : source_plan.large) take(range_of(item));
   }
-  if (snapshot || !source.is_non_overlapping_and_dense()) return range_of(source.clone());
-  return range_of(source);
-}
 
-// Passes `take` each range of device memory to download, as soon as its contents are queued on the current stream.
-void for_each_range(const Lane& lane, const SourcePlan& source_plan, bool packed, bool snapshot, const Results& results,
-                    c10::function_ref<void(DeviceRange)> take) {
-  for (const Item& item : source_plan.empty) make_result(item, allocate_host(0, /*aligned=*/false), 0, results);
-  for (const Group& group : source_plan.groups) {
-    const std::span items(group.items.data(), group.items.size());
-    results.current_leaf = items[0].leaf;
+ private:
+  c10::Storage allocate(size_t bytes, bool aligned) const {
+    return options_.pin_results ? allocate_pinned(lane_, bytes) : allocate_host(bytes, aligned);
+  }
+
+  std::vector<HostTarget> make_targets(std::span<const Item> items) const {
     c10::Storage buffer;
-    try {
-      if (items.size() > 1) buffer = gather(lane, group);
-    } catch (const c10::OutOfMemoryError&) {
-      if (snapshot) throw;  // otherwise one by one: a download is how a full device gets room
+    size_t offset = 0;
+    if (options_.packed) {
+      size_t end = 0;
+      for (const Item& item : items) end = results_.of(item).defined() ? end : align_up(end) + result_bytes(item);
+      buffer = allocate(end, /*aligned=*/true);
     }
-    if (buffer) {
-      take({std::move(buffer), 0, group.bytes, make_results(items, packed, results)});
-    } else {
-      for (const Item& item : items) take(single_range(lane, item, packed, snapshot, results));
+    std::vector<HostTarget> targets;
+    targets.reserve(items.size());
+    for (const Item& item : items) {
+      at::Tensor& result = results_.of(item);
+      if (!result.defined()) {
+        result = shaped_like(*item.source, item.dtype,
+                             buffer ? buffer : allocate(result_bytes(item), /*aligned=*/false), kHostKeys, offset);
+        if (buffer) offset += align_up(result_bytes(item));
+      }
+      targets.push_back({result, item.offset, item.bytes, item.wire, item.leaf});
     }
+    return targets;
   }
-  for (const Item& item : source_plan.large) take(single_range(lane, item, packed, snapshot, results));
-}
+
+  DeviceRange range_of(Item item) const {
+    item.offset = 0;
+    const at::Tensor& existing = results_.of(item);
+    const bool is_pinned = existing.defined() ? lane_.is_pinned(existing.storage().data()) : options_.pin_results;
+    const auto range_over = [&](const at::Tensor& dense) {
+      return DeviceRange{dense.storage(), place_of(dense, lane_).offset, item.bytes, make_targets({&item, 1}),
+                         is_pinned && item.wire == item.dtype};
+    };
+    const at::Tensor& source = *item.source;
+    try {
+      if (item.wire != source.scalar_type()) return range_over(source.to(item.wire));
+    } catch (const c10::OutOfMemoryError&) {
+      if (snapshot_) throw;
+      item.wire = source.scalar_type();  // the host casts it instead
+      item.bytes = source.nbytes();
+    }
+    return range_over(snapshot_ || !source.is_non_overlapping_and_dense() ? source.clone() : source);
+  }
+
+  const Lane& lane_;
+  const Options& options_;
+  const bool snapshot_;
+  const Results& results_;
+};
 
 struct Snapshot {
   std::vector<DeviceRange> ranges;
@@ -100,23 +111,25 @@ void download_snapshot(Lane& lane, Snapshot& snapshot, size_t& current_leaf) {
 
 }  // namespace
 
-void download(Lane& lane, const SourcePlan& source_plan, bool packed, const Results& results) {
+void download(Lane& lane, const SourcePlan& source_plan, const Options& options, const Results& results) {
   const ProfilerScope scope("ferry::download");
   const LaneGuard guard(lane);
   StagedDownload staged(lane, lane.current_stream(), results.current_leaf);
-  for_each_range(lane, source_plan, packed, /*snapshot=*/false, results,
-                 [&](DeviceRange range) { staged.add(std::move(range)); });
+  RangeMaker(lane, options, /*snapshot=*/false, results).for_each(source_plan, [&](DeviceRange range) {
+    staged.add(std::move(range));
+  });
   staged.finish();
 }
 
-std::shared_ptr<AsyncDownload> AsyncDownload::start(Lane& lane, const SourcePlan& source_plan, bool packed,
+std::shared_ptr<AsyncDownload> AsyncDownload::start(Lane& lane, const SourcePlan& source_plan, const Options& options,
                                                     const Results& results) {
   const ProfilerScope scope("ferry::snapshot");
   const LaneGuard guard(lane);
   auto snapshot = std::make_shared<Snapshot>();
   try {
-    for_each_range(lane, source_plan, packed, /*snapshot=*/true, results,
-                   [&](DeviceRange range) { snapshot->ranges.push_back(std::move(range)); });
+    RangeMaker(lane, options, /*snapshot=*/true, results).for_each(source_plan, [&](DeviceRange range) {
+      snapshot->ranges.push_back(std::move(range));
+    });
   } catch (const c10::OutOfMemoryError&) {
     return nullptr;
   }

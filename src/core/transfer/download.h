@@ -8,16 +8,16 @@
 
 namespace ferry::core {
 
-// Copies the leaves of `source_plan` into ordinary memory, on the caller's stream. They are final on return.
-// The host waits once for as many bytes as fit in staging.
-void download(Lane& lane, const SourcePlan& source_plan, bool packed, const Results& results);
+// Copies the leaves of `source_plan` to the host, on the caller's stream. They are final on return. A result that is
+// defined already is filled: it must be dense, with the layout that a new one would have.
+void download(Lane& lane, const SourcePlan& source_plan, const Options& options, const Results& results);
 
 // A download that the lane's worker carries out. Dropping it cancels it, unless the worker has begun.
 class AsyncDownload {
  public:
   // Snapshots the leaves on the caller's stream, and the host does not wait. The results must not be read before the
   // download has ended. Null, with nothing started, if there is no memory for the snapshot.
-  static std::shared_ptr<AsyncDownload> start(Lane& lane, const SourcePlan& source_plan, bool packed,
+  static std::shared_ptr<AsyncDownload> start(Lane& lane, const SourcePlan& source_plan, const Options& options,
                                               const Results& results);
 
   bool ends_by(Clock::time_point deadline) const { return outcome_.wait_until(deadline) == std::future_status::ready; }

@@ -1,9 +1,15 @@
 #include "core/transfer/flight.h"
 
+#include <c10/core/DeviceGuard.h>
+#include <c10/core/InferenceMode.h>
+#include <c10/util/flat_hash_map.h>
+
 #include <algorithm>
 
+#include "core/device/record_stream.h"
 #include "core/runtime/counters.h"
 #include "core/runtime/profiler_scope.h"
+#include "core/transfer/fill.h"
 #include "core/transfer/peer.h"
 
 namespace ferry::core {
@@ -24,7 +30,7 @@ Plan plan_for(std::span<const Leaf> leaves, c10::Device target, const Options& o
   return make_plan(leaves, target, options, {access, is_pinned, staging_block_bytes()});
 }
 
-void record_parts(const Lane& lane, const at::Tensor& tensor, c10::Stream stream) {
+void record_parts(Lane& lane, const at::Tensor& tensor, c10::Stream stream) {
   if (!tensor.defined() || tensor.device() != lane.device || tensor.key_set().has_any(c10::python_ks)) return;
   const auto record = [&](const auto&... parts) { (record_parts(lane, parts, stream), ...); };
   switch (tensor.layout()) {
@@ -37,7 +43,7 @@ void record_parts(const Lane& lane, const at::Tensor& tensor, c10::Stream stream
     case at::kSparseBsc:
       return record(tensor.ccol_indices(), tensor.row_indices(), tensor.values());
     default:
-      if (tensor.has_storage()) lane.record_stream(tensor.storage().data_ptr(), stream);
+      if (tensor.has_storage()) record_stream(lane, tensor.storage(), stream);
   }
 }
 
@@ -60,24 +66,73 @@ void count_plain_copy(c10::Device source, const at::Tensor& result, bool non_blo
 }
 
 Flight::Flight(std::span<const Leaf> leaves, c10::Device target, const Options& options, size_t& current_leaf)
-    : target_(target), options_(options), plan_(plan_for(leaves, target, options)), results_(leaves.size()) {
+    : target_(target),
+      options_(options),
+      filled_(!leaves.empty() && leaves[0].out != nullptr ? leaves : std::span<const Leaf>()),
+      inference_mode_(c10::InferenceMode::is_enabled()),
+      plan_(plan_for(leaves, target, options)),
+      results_(leaves.size()) {
   const Results results{results_, current_leaf};
+  if (!filled_.empty()) claim_outs(results);
   for (const SourcePlan& source_plan : plan_.sources) start_source(source_plan, results);
   for (const Item& item : plan_.non_blocking) copy_plainly(item, /*non_blocking=*/true, results);
   for (const Item& item : plan_.plain) copy_plainly(item, /*non_blocking=*/false, results);
+  if (options.pin_results) pin_host_results(leaves, results);
+  for (const auto& [leaf, first] : plan_.tied) {
+    const at::Tensor& shared = results_[first];
+    results_[leaf] = shaped_like(*leaves[leaf].tensor, shared.scalar_type(), shared.storage(), kHostKeys,
+                                 shared.storage_offset() * shared.itemsize());
+  }
   current_leaf = kNoLeaf;
   if (options.deferred && !leaves.empty()) mark_residents(leaves);
+}
+
+// A download writes straight into an `out` that has the right layout. Other leaves get results, which `land` copies.
+void Flight::claim_outs(const Results& results) {
+  check_outs(filled_, target_, results.current_leaf);
+  ska::flat_hash_set<const c10::StorageImpl*> written;
+  const auto storage_of = [](const at::Tensor& tensor) {
+    return tensor.has_storage() ? tensor.storage().unsafeGetStorageImpl() : nullptr;
+  };
+  for (const Leaf& leaf : filled_) written.insert(storage_of(*leaf.out));
+  for (size_t index = 0; index < filled_.size(); ++index) {
+    const at::Tensor& source = *filled_[index].tensor;
+    const at::Tensor& out = *filled_[index].out;
+    if (source.device() == target_ && !source.is_same(out)) {
+      // A source that is also some leaf's `out` must be read before anything is written.
+      results_[index] = written.count(storage_of(source)) > 0 ? source.clone() : source;
+    } else if (target_.is_cpu() && !source.is_cpu() && is_plain_data(source) && has_layout_for(out, source)) {
+      results_[index] = out;
+    }
+  }
+  std::erase_if(plan_.plain, [this](const Item& item) { return item.source->device() == target_; });
+}
+
+// Pins the results that no download has put in pinned memory: those of the plain path, and tensors on the host already.
+void Flight::pin_host_results(std::span<const Leaf> leaves, const Results& results) const {
+  const auto pin = [&](uint32_t leaf) {
+    at::Tensor& result = results.tensors[results.current_leaf = leaf];
+    const at::Tensor& values = result.defined() ? result : *leaves[leaf].tensor;
+    if (leaves[leaf].already_moved || !values.defined()) return;
+    // Pinning creates a context on the current device, which need not be one that the transfer uses.
+    const c10::OptionalDeviceGuard guard(leaves[leaf].tensor->is_cpu() && !plan_.sources.empty()
+                                             ? plan_.sources[0].source
+                                             : leaves[leaf].tensor->device());
+    if (!values.is_pinned()) result = values.pin_memory();
+  };
+  for (const uint32_t leaf : plan_.kept) pin(leaf);
+  for (const Item& item : plan_.plain) pin(item.leaf);
 }
 
 void Flight::start_source(const SourcePlan& source_plan, const Results& results) {
   if (target_.is_cpu()) {
     Lane& source = *Lane::find(source_plan.source);
     if (options_.deferred && !is_exiting()) {
-      if (auto started = AsyncDownload::start(source, source_plan, options_.packed, results)) {
+      if (auto started = AsyncDownload::start(source, source_plan, options_, results)) {
         return downloads_.push_back(std::move(started));
       }
     }
-    return download(source, source_plan, options_.packed, results);
+    return download(source, source_plan, options_, results);
   }
   lane_ = Lane::find(target_);
   if (source_plan.source.is_cpu()) {
@@ -89,6 +144,11 @@ void Flight::start_source(const SourcePlan& source_plan, const Results& results)
 
 void Flight::copy_plainly(const Item& item, bool non_blocking, const Results& results) const {
   at::Tensor& result = results.of(item);
+  if (!filled_.empty()) {
+    result.reset();
+    return count_plain_copy(item.source->device(), filled_[item.leaf].out->copy_(*item.source, non_blocking),
+                            non_blocking);
+  }
   result = item.source->to(target_, item.dtype, non_blocking, /*copy=*/options_.snapshot);
   count_plain_copy(item.source->device(), result, non_blocking);
   if (result.is_same(*item.source)) result.reset();
@@ -135,16 +195,36 @@ std::vector<at::Tensor> Flight::land(size_t& current_leaf) {
   wait_until(kNoDeadline);
   for (const auto& download : downloads_) download->check(current_leaf);
   order_on_current_stream(residents_);
-  residents_.clear();
-  if (upload_) upload_->land({results_, current_leaf});
+  if (upload_) land_upload({results_, current_leaf});
+  if (!filled_.empty()) {
+    fill_outs(filled_, target_, {results_, current_leaf});
+    results_.assign(results_.size(), {});
+  }
   current_leaf = kNoLeaf;
   if (upload_ && options_.complete) wait_for_queued_work(*lane_);
   if (options_.deferred && lane_ != nullptr) {
     home_ = lane_->current_stream();
     ready_.record(*lane_, *home_);
   }
+  residents_.clear();
   landed_ = true;
   return std::move(results_);
+}
+
+void Flight::land_upload(const Results& results) {
+  if (!options_.deferred) return upload_->land(results);
+  // The kernels that finish the results belong to the call that started the flight, whatever modes the taker has.
+  const NoDispatchModesGuard no_modes;
+  const c10::InferenceMode inference_mode(inference_mode_);
+  try {
+    upload_->land(results);
+  } catch (const c10::Error&) {
+    // Some results have been finished on this stream, and the next attempt may come on another.
+    residents_.insert(residents_.end(), results_.begin(), results_.end());
+    home_ = lane_->current_stream();
+    ready_.record(*lane_, *home_);
+    throw;
+  }
 }
 
 void Flight::order_on_current_stream(std::span<const at::Tensor> results) {

@@ -35,22 +35,27 @@ class Flight {
   // Waits until `land` would not block; false at `deadline`. Ctrl-C interrupts it.
   bool wait_until(Clock::time_point deadline);
 
-  // Waits for downloads, and orders the caller's stream after all else. Call it once. A leaf that stays as it is has
-  // an undefined result.
+  // Waits for downloads, and orders the caller's stream after all else. A leaf that stays as it is, or has
+  // an `out`, has an undefined result. Call it once, or again after an error.
   std::vector<at::Tensor> land(size_t& current_leaf);
 
   // After a deferred flight has landed, makes `results` safe on the caller's stream too, if that is another one.
   void order_on_current_stream(std::span<const at::Tensor> results);
 
  private:
+  void land_upload(const Results& results);
   bool downloads_end_by(Clock::time_point deadline);
   void start_source(const SourcePlan& source_plan, const Results& results);
   void copy_plainly(const Item& item, bool non_blocking, const Results& results) const;
+  void claim_outs(const Results& results);
+  void pin_host_results(std::span<const Leaf> leaves, const Results& results) const;
   void mark_residents(std::span<const Leaf> leaves);
 
   const c10::Device target_;
   const Options options_;
-  const Plan plan_;
+  const std::span<const Leaf> filled_;  // the leaves, if they have an `out`; such a flight is never deferred
+  const bool inference_mode_;
+  Plan plan_;
   Lane* lane_ = nullptr;  // the target's, if the flight has needed it
   ForkGuard fork_guard_;
   std::vector<at::Tensor> results_;

@@ -3,6 +3,7 @@
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
+#include <map>
 
 #include "core/memory/tensors.h"
 
@@ -11,6 +12,10 @@ namespace {
 
 // From this size on, a copy of its own costs a leaf less than going through a shared buffer.
 constexpr size_t kLargeBytes = size_t{1} << 20;
+
+// Beyond this, the size in bytes could overflow. No device has the memory, and `Tensor.to` says so.
+constexpr int64_t kMostElements = int64_t{1} << 56;
+constexpr size_t kMostBufferedBytes = size_t{256} << 20;
 
 bool narrows(at::ScalarType from, at::ScalarType to) { return c10::elementSize(to) < c10::elementSize(from); }
 
@@ -27,6 +32,7 @@ class Planner {
   void add(const Leaf& leaf, uint32_t index) {
     const at::Tensor& tensor = *leaf.tensor;
     if (leaf.already_moved || !tensor.defined()) return plan_.kept.push_back(index);
+    if (options_.keep_ties && is_tied(leaf, index)) return;
     if (tensor.device() != source_) set_source(tensor.device());
     Item item{&tensor, 0, 0, index, moved_dtype(leaf), tensor.scalar_type()};
     if (source_ == target_) {
@@ -38,6 +44,8 @@ class Planner {
     if (access_ == DeviceCaps::Access::Capturing)
       return (target_.is_cpu() ? plan_.plain : plan_.non_blocking).push_back(item);
     if (!is_plain_data(tensor)) return (ordered_upload ? plan_.non_blocking : plan_.plain).push_back(item);
+    if (tensor.numel() > kMostElements || (leaf.out != nullptr && !may_buffer(item)))
+      return plan_.plain.push_back(item);
     if (tensor.numel() == 0) return current_source_plan().empty.push_back(item);
 
     if (source_.is_cpu()) {
@@ -50,6 +58,27 @@ class Planner {
   }
 
  private:
+  // Whether an earlier leaf covers exactly the same memory. Both are dense, so their results have one layout too.
+  bool is_tied(const Leaf& leaf, uint32_t index) {
+    const at::Tensor& tensor = *leaf.tensor;
+    if (!is_plain_data(tensor) || !tensor.is_non_overlapping_and_dense() || tensor.numel() == 0) return false;
+    const auto [first, is_new] =
+        first_over_.emplace(std::tuple(tensor.storage().unsafeGetStorageImpl(), tensor.storage_offset(), tensor.numel(),
+                                       tensor.scalar_type(), moved_dtype(leaf)),
+                            index);
+    if (!is_new) plan_.tied.emplace_back(index, first->second);
+    return !is_new;
+  }
+
+  // A leaf reaches an `out` on a device through a buffer, so that the link need not wait for the readers of `out`.
+  bool may_buffer(const Item& item) {
+    if (target_.is_cpu()) return true;
+    const size_t bytes = bytes_as(item, item.dtype);
+    if (bytes >= large_bytes_ && buffered_ + bytes > kMostBufferedBytes) return false;
+    buffered_ += bytes;
+    return true;
+  }
+
   // Small leaves are cast on the host, where that takes no kernel. Large ones cross in the narrower dtype, unless they
   // are pinned and the host need not touch them at all.
   void add_upload(Item& item) {
@@ -134,6 +163,8 @@ class Planner {
   const size_t leaves_;
   const size_t large_bytes_;
   c10::Device source_ = target_;  // of the current leaf
+  size_t buffered_ = 0;
+  std::map<std::tuple<const c10::StorageImpl*, int64_t, int64_t, at::ScalarType, at::ScalarType>, uint32_t> first_over_;
   c10::Device asked_about_ = target_;
   DeviceCaps::Access access_ = DeviceCaps::Access::Plain;
 };

@@ -18,6 +18,7 @@ struct Leaf {
   const at::Tensor* tensor;                          // borrowed until the flight has started
   at::ScalarType dtype = at::ScalarType::Undefined;  // what a floating-point tensor is cast to
   bool already_moved = false;                        // the caller has moved it already
+  const at::Tensor* out = nullptr;                   // an existing tensor to fill; either all leaves have one, or none
 };
 
 // When the device reads a source that is in pinned memory.
@@ -35,6 +36,8 @@ struct Options {
   bool side_stream = false;  // even a small upload overlaps the caller's queued work
   bool deferred = false;     // results are taken later, maybe on another stream, and a download does not wait
   bool snapshot = false;     // a leaf that is on the target already is copied too
+  bool pin_results = false;  // results on the host are in pinned memory
+  bool keep_ties = false;    // leaves over the same memory, such as tied weights, get results that share memory
 
   // For `to`.
   static Options immediate(bool packed, std::optional<bool> non_blocking) {
@@ -51,10 +54,21 @@ struct Options {
     return {.pinned = PinnedRead::Staged, .packed = packed, .deferred = true};
   }
 
-  // For `prefetch` and `Sink`. Only a background thread may wait for the link to read a pinned source.
+  // For `prefetch`. Only a background thread may wait for the link to read a pinned source.
   static Options snapshotting(bool packed, bool in_background) {
     const PinnedRead pinned = in_background ? PinnedRead::BeforeReturn : PinnedRead::Staged;
     return {.pinned = pinned, .packed = packed, .deferred = true, .snapshot = true};
+  }
+
+  // For `Sink`.
+  static Options saving() {
+    return {.pinned = PinnedRead::Staged, .deferred = true, .snapshot = true, .keep_ties = true};
+  }
+
+  Options pinning_results(bool pin) const {
+    Options options = *this;
+    options.pin_results = pin;
+    return options;
   }
 };
 
@@ -88,9 +102,10 @@ struct SourcePlan {
 
 struct Plan {
   c10::SmallVector<SourcePlan, 1> sources;
-  std::vector<Item> plain;         // one Tensor.to, safe for its direction
-  std::vector<Item> non_blocking;  // one Tensor.to that does not wait
-  std::vector<uint32_t> kept;      // leaves that stay as they are
+  std::vector<Item> plain;                          // one Tensor.to, safe for its direction
+  std::vector<Item> non_blocking;                   // one Tensor.to that does not wait
+  std::vector<std::pair<uint32_t, uint32_t>> tied;  // a leaf, and the earlier one whose result it shares
+  std::vector<uint32_t> kept;                       // leaves that stay as they are
 };
 
 // What a plan needs to know of the machine.

@@ -2,6 +2,8 @@
 
 #include <c10/core/StreamGuard.h>
 
+#include "core/device/lead.h"
+#include "core/device/record_stream.h"
 #include "core/memory/host_copy.h"
 #include "core/memory/staged_upload.h"
 #include "core/runtime/profiler_scope.h"
@@ -12,6 +14,10 @@ namespace {
 
 // A copy of this size takes about as long as the driver calls that would move it to another stream.
 constexpr size_t kCallersStreamBytes = size_t{256} << 10;
+
+// The link is idle while the first chunk is staged, so even a small upload has several.
+constexpr size_t kFewestChunks = 4;
+constexpr size_t kSmallestChunk = size_t{1} << 20;
 
 void fill(const Group& group, std::byte* staging, const Results& results) {
   c10::SmallVector<HostCopy, 4> verbatim;
@@ -31,7 +37,7 @@ void fill(const Group& group, std::byte* staging, const Results& results) {
 }  // namespace
 
 Upload::Upload(Lane& lane, const SourcePlan& source_plan, const Options& options, const Results& results)
-    : lane_(lane), source_plan_(source_plan), packed_(options.packed) {
+    : lane_(lane), source_plan_(source_plan), packed_(options.packed), limits_lead_on_landing_(options.snapshot) {
   const ProfilerScope scope("ferry::upload");
   const LaneGuard guard(lane);
   if (source_plan_.has_pinned) wait_for_queued_work(lane);
@@ -51,6 +57,13 @@ bool Upload::try_callers_stream(const Results& results) {
 }
 
 void Upload::use_upload_stream(const Results& results) {
+  if (!limits_lead_on_landing_) limit_lead(lane_);
+  size_t staged_bytes = 0;
+  for (const Item& item : source_plan_.large) staged_bytes += item.bytes;
+  bytes_ = staged_bytes;
+  for (const Item& item : source_plan_.pinned_direct) bytes_ += item.bytes;
+  for (const Group& group : source_plan_.groups) bytes_ += group.bytes;
+
   const c10::Stream stream = lane_.upload_stream;
   const c10::StreamGuard guard(stream);  // Note [Whose pool]
 
@@ -71,7 +84,8 @@ void Upload::use_upload_stream(const Results& results) {
         scatter(lane_, group, std::exchange(buffers_.back(), {}), results);
     }
     for (const Item& item : source_plan_.large) {
-      send_staged(lane_, stream, *item.source, item.wire, make_result(item, results));
+      send_staged(lane_, stream, *item.source, item.wire, make_result(item, results),
+                  std::max(align_up(staged_bytes / kFewestChunks), kSmallestChunk));
     }
   } catch (...) {
     pinned_read.synchronize();
@@ -85,7 +99,8 @@ void Upload::send_group(const Group& group, Lease lease, const Results& results)
   fill(group, lease.data(), results);
   results.current_leaf = group.items[0].leaf;
   const c10::Storage& buffer = buffers_.emplace_back(allocate_device(lane_, group.bytes));
-  lease.send({buffer, lane_.keys}, group.bytes);
+  // With an event of its own, a group of one or two would make more driver calls than a plain loop does.
+  lease.send({buffer, lane_.keys}, group.bytes, /*share_event=*/bytes_ == 0 && group.items.size() <= 2);
   slice(lane_, group, buffer, results);
 }
 
@@ -100,24 +115,26 @@ void Upload::land(const Results& results) {
   if (!arrived_.was_recorded() && is_finished) return;
   const LaneGuard guard(lane_);
   const c10::Stream stream = lane_.current_stream();
+  if (limits_lead_on_landing_) limit_lead(lane_);
   arrived_.block(stream);
   for (size_t index = 0; index < buffers_.size(); ++index) {
-    const c10::Storage buffer = std::move(buffers_[index]);
     const Group& group = source_plan_.groups[index];
-    if (!buffer) {
-      for (const Item& item : group.items) lane_.record_stream(results.of(item).storage().data_ptr(), stream);
+    if (!buffers_[index]) {
+      for (const Item& item : group.items) record_stream(lane_, results.of(item).storage(), stream);
       continue;
     }
-    if (arrived_.was_recorded()) lane_.record_stream(buffer.data_ptr(), stream);
-    if (!packed_) scatter(lane_, group, buffer, results);
+    if (arrived_.was_recorded()) record_stream(lane_, buffers_[index], stream);
+    if (!packed_) scatter(lane_, group, buffers_[index], results);
+    buffers_[index] = {};
   }
   for (const auto* items : {&source_plan_.pinned_direct, &source_plan_.large}) {
     for (const Item& item : *items) {
       at::Tensor& result = results.of(item);
-      lane_.record_stream(result.storage().data_ptr(), stream);
+      record_stream(lane_, result.storage(), stream);
       if (item.dtype != item.wire) result = result.to(item.dtype);
     }
   }
+  if (bytes_ > 0) extend_lead(lane_, bytes_);
 }
 
 }  // namespace ferry::core

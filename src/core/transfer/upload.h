@@ -16,12 +16,14 @@ namespace ferry::core {
 class Upload {
  public:
   // Queues the copies. The sources may be overwritten on return. The host waits for staging space and for large pinned
-  // sources, never for compute. The results must not be used before `land`, and `source_plan` must last until then.
+  // sources, and for compute only as Note [The host's lead] says. The results must not be used before `land`, and
+  // `source_plan` must last until then.
   Upload(Lane& lane, const SourcePlan& source_plan, const Options& options, const Results& results);
 
   bool has_arrived() const { return arrived_.query(); }
 
-  // Orders the caller's stream after the copies, and finishes the results on it. The host does not wait.
+  // Orders the caller's stream after the copies, and finishes the results on it. After an error it may be
+  // called again, and goes on where it stopped.
   void land(const Results& results);
 
  private:
@@ -33,6 +35,8 @@ class Upload {
   Lane& lane_;
   const SourcePlan& source_plan_;
   bool packed_;
+  bool limits_lead_on_landing_;                // a prefetcher's thread does not know which stream will take the results
+  size_t bytes_ = 0;                           // allocated on the upload stream
   c10::SmallVector<c10::Storage, 1> buffers_;  // one for each group; null if it is scattered already
   Event arrived_;                              // not recorded if the copy is on the caller's stream
 };
