@@ -55,6 +55,8 @@ foreach(layer model checker backend)
   target_include_directories(sim_${layer} PUBLIC include src)
   target_link_libraries(sim_${layer} PUBLIC ferry::torch Threads::Threads)
 endforeach()
+# Python's modules share one model with the stand-in CUDA runtime, as a shared library.
+set_target_properties(sim_model PROPERTIES CXX_VISIBILITY_PRESET default)
 ferry_library(sim $<TARGET_OBJECTS:sim_model> $<TARGET_OBJECTS:sim_backend>)
 
 # The Python package has a walk of its own and no use for the C++ interface.

@@ -8,6 +8,7 @@ ENV := PATH="$(VENV)/bin:$$PATH"
 PY := $(ENV) python
 PIP := $(PY) -m pip install --quiet
 INSTALL := $(PIP) --no-build-isolation --config-settings=build-dir="$(BUILD)"
+CHECK_CUDA := $(PY) -m torchferry check --cuda --devices 4
 
 .PHONY: demo test test-build test-cpp test-python test-device test-races test-install lint sanitize gpu-check gpu-rehearsal clean
 .NOTPARALLEL:
@@ -35,12 +36,12 @@ test-cpp: test-build
 test-python: test-build
 	$(PY) -m pytest -q tests/python
 
-# The contract on the simulator, and on PyTorch's real CUDA code over the stand-in runtime if torch is a CUDA build.
+# The contract on sim. If torch is a CUDA build, also on cuda under the checker, with the tests of --cuda itself.
 test-device: test-build
 	$(PY) -m pytest -q tests/device --backend sim
 	if $(PY) -c 'import sys, torch; sys.exit(torch.version.cuda is None)'; then \
-	  $(PY) tests/standin/run.py tests/standin/selftest.py && \
-	  $(PY) tests/standin/run.py -m pytest -q tests/device --backend standin; fi
+	  $(CHECK_CUDA) -m pytest -q tests/device --backend standin && \
+	  $(CHECK_CUDA) -m pytest -q tests/cuda tests/python/sim/test_checker_corpus.py; fi
 
 # The engine's tests and the examples under the race checker.
 test-races: test-build

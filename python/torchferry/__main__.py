@@ -11,8 +11,10 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m torchferry")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     add_bench_arguments(commands.add_parser("bench", help="time torchferry beside its peers on this machine"))
-    add_check_arguments(commands.add_parser("check", help="run a script on sim and report its transfer races"))
-    add_trace_arguments(commands.add_parser("trace", help="run a script on sim and write its timeline for Perfetto"))
+    add_check_arguments(
+        commands.add_parser("check", help="run a script on the simulator and report its transfer races")
+    )
+    add_trace_arguments(commands.add_parser("trace", help="run a script on the simulator and write its timeline"))
     options = parser.parse_args()
     status: int = options.run(options)
     return status

@@ -1,5 +1,7 @@
 """Every use of torch's private Python API. Look here first when a new release of torch breaks the package."""
 
+import functools
+import inspect
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -49,3 +51,53 @@ def wrap_backward(wrap: Callable[[Any], Any]) -> Callable[[], None]:
     original = torch.autograd._engine_run_backward
     torch.autograd._engine_run_backward = wrap(original)
     return lambda: setattr(torch.autograd, "_engine_run_backward", original)
+
+
+def on_cuda_init(callback: Callable[[], object]) -> None:
+    """Calls `callback` when this process first uses CUDA. A child that is forked before then inherits the request."""
+    torch.cuda._lazy_call(callback)
+
+
+def keep_cudnn_off() -> None:
+    """Turns cuDNN off, and makes later attempts to turn it on do nothing."""
+    torch._C._set_cudnn_enabled(False)
+    torch._C._set_cudnn_enabled = lambda arg: None
+    module: Any = type(torch.backends.cudnn)
+    module.enabled = property(lambda _: False, lambda _, value: None)
+
+
+def keep_cuda_allocator_simple() -> None:
+    """Overrides a request for expandable segments, which need the driver's virtual memory."""
+    on_cuda_init(lambda: torch._C._accelerator_setAllocatorSettings("expandable_segments:False"))
+
+
+def count_devices_without_nvml() -> None:
+    """Makes torch ask the runtime for the number of devices, and not the driver of a real GPU."""
+    torch.cuda._device_count_nvml = lambda: -1
+
+
+def broadcast_without_nccl() -> None:
+    """Makes `nn.DataParallel` copy between devices, as it does in a build without NCCL."""
+    comm: Any = torch.nn.parallel.comm
+    native: Any = torch._C
+    comm.nccl.is_available = lambda tensors: False
+    native._broadcast = lambda tensor, devices: [tensor.detach().to(device) for device in devices]
+    native._broadcast_out = lambda tensor, out: [target.copy_(tensor) for target in out]
+    native._broadcast_coalesced = lambda tensors, devices, size: [
+        [tensor.detach().to(device) for tensor in tensors] for device in devices
+    ]
+
+
+def replace_nccl_with_gloo(announce: Callable[[], None]) -> None:
+    """Makes each process group that would use NCCL use gloo, and calls `announce` the first time."""
+    c10d: Any = torch.distributed.distributed_c10d
+    create, announce = c10d._new_process_group_helper, functools.cache(announce)
+
+    def create_with_gloo(*args: Any, **kwargs: Any) -> Any:
+        call = inspect.signature(create).bind(*args, **kwargs)
+        if "nccl" in str(c10d.BackendConfig(call.arguments["backend"])):
+            announce()
+            call.arguments.update(backend=c10d.Backend("gloo"), backend_options=None, device_id=None)
+        return create(*call.args, **call.kwargs)
+
+    c10d._new_process_group_helper = create_with_gloo

@@ -6,10 +6,23 @@ from collections.abc import Generator
 import pytest
 
 from torchferry import sim
+from torchferry.sim import _cuda
+from torchferry.sim._check import CUDA_HINT
 
 
 def pytest_configure() -> None:
-    sim.enable()
+    if not _cuda.is_active():
+        sim.enable()
+
+
+def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
+    counters = sim.counters()
+    # With pytest-xdist the tests ran in other processes.
+    if not any(
+        counters[name] for name in ("h2d", "d2h", "d2d", "kernels")
+    ) and not terminalreporter.config.pluginmanager.has_plugin("dsession"):
+        hint = "" if _cuda.is_active() else f" {CUDA_HINT}"
+        terminalreporter.write_line(f"--ferry-check checked nothing: no test used the simulator.{hint}", yellow=True)
 
 
 def _checked(item: pytest.Item) -> contextlib.AbstractContextManager[object]:

@@ -11,20 +11,39 @@ else()
 endif()
 set(FERRY_PACKAGE_DIR "${default_package}" CACHE PATH "Where the extension modules are written")
 
+function(ferry_place_in_package name)
+  set_target_properties(${name} PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${FERRY_PACKAGE_DIR}" INSTALL_RPATH "$ORIGIN")
+  if(SKBUILD)
+    install(TARGETS ${name} DESTINATION torchferry)
+  endif()
+endfunction()
+
 # Adds the extension module `name`, made of the sources that the remaining arguments match.
 function(ferry_module name library)
   file(GLOB sources CONFIGURE_DEPENDS ${ARGN})
   Python_add_library(${name} MODULE WITH_SOABI ${sources})
   target_include_directories(${name} SYSTEM PRIVATE "${pybind11_include}")
   target_link_libraries(${name} PRIVATE ${library} "${torch_python}")
-  set_target_properties(${name} PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${FERRY_PACKAGE_DIR}")
-  if(SKBUILD)
-    install(TARGETS ${name} DESTINATION torchferry)
-  endif()
+  ferry_place_in_package(${name})
 endfunction()
 
 ferry_module(_C ferry::core *.cpp walk/*.cpp)
-ferry_module(_sim "sim_checker;ferry::sim" sim/*.cpp)
+
+# The model and the stand-in CUDA runtime are loaded before torch, so of torch's libraries they may need only c10.
+add_library(ferry_model SHARED)
+target_link_libraries(ferry_model PRIVATE sim_model)
+file(GLOB sources CONFIGURE_DEPENDS ../sim/cuda/runtime/*.cpp)
+add_library(ferry_cuda MODULE ${sources})
+target_include_directories(ferry_cuda PRIVATE ../../include ..)
+target_link_libraries(ferry_cuda PRIVATE ferry_model ferry::torch ${CMAKE_DL_LIBS})
+# Under this name it also answers when torch opens the driver.
+target_link_options(ferry_cuda PRIVATE LINKER:-soname,libcuda.so.1)
+foreach(library ferry_model ferry_cuda)
+  target_link_options(${library} PRIVATE LINKER:--as-needed)
+  ferry_place_in_package(${library})
+endforeach()
+
+ferry_module(_sim "sim_backend;sim_checker;ferry_model" sim/*.cpp ../sim/cuda/*.cpp)
 
 file(CONFIGURE OUTPUT "${FERRY_PACKAGE_DIR}/_build.py" CONTENT "TORCH_VERSION = \"${torch_version}\"\n")
 if(SKBUILD)

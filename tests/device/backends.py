@@ -1,26 +1,19 @@
 """What differs between the back ends. Making one creates no context."""
 
-import importlib
 import os
 import time
 
 import torch
 
 import torchferry as ferry
+from torchferry.sim._cuda import is_active
 
 
 class MissingBackend(Exception):
     pass
 
 
-class Sim:
-    computes = True
-    captures_graphs = False
-
-    def __init__(self):
-        ferry.sim.enable(devices=4)
-        self.type, self.module = "sim", torch.sim
-
+class Simulated:
     def stall(self, stream):
         """Stop `stream`. Returns a function that ends the stall and tells whether it had lasted until then."""
         hold = ferry._sim.hold(stream.device_index, stream.stream_id)
@@ -36,9 +29,40 @@ class Sim:
         ferry.sim.set_memory_limit(nbytes, device)
 
 
-class Cuda:
+class Sim(Simulated):
+    captures_graphs = False
+
+    def __init__(self):
+        ferry.sim.enable(devices=4)
+        self.type, self.module = "sim", torch.sim
+
+
+class Standin(Simulated):
+    """PyTorch's real CUDA code, over the stand-in runtime."""
+
     type, module = "cuda", torch.cuda
-    computes = captures_graphs = False
+    captures_graphs = True
+
+    def __init__(self):
+        if not is_active():
+            raise MissingBackend("Start pytest with: python -m torchferry check --cuda -m pytest")
+
+
+class Gpu:
+    """Stalls a stream with a real kernel. It cannot be cut short, so a test has that long to do its part."""
+
+    type, module = "cuda", torch.cuda
+    captures_graphs = True
+    STALL_SECONDS = 0.6
+    _cycles = None
+
+    def __init__(self):
+        # Streams that share a hardware queue can hold each other up, which would look like a wait in the engine.
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+        if not torch.cuda.is_available():
+            raise MissingBackend(f"torch {torch.__version__} finds no GPU.")
+        if "no GPU" in (name := torch.cuda.get_device_name(0)):
+            raise MissingBackend(f"The device is a stand-in: {name}.")
 
     def driver_calls(self):
         return None
@@ -49,27 +73,6 @@ class Cuda:
     def cap_memory(self, device, nbytes):
         total = torch.cuda.get_device_properties(device).total_memory
         torch.cuda.set_per_process_memory_fraction(1.0 if nbytes is None else nbytes / total, device)
-
-
-class Standin(Cuda):
-    def __init__(self):
-        try:
-            self._controls = importlib.import_module("standin")
-        except ImportError:
-            raise MissingBackend("Start pytest with: python tests/standin/run.py -m pytest") from None
-
-    def stall(self, stream):
-        return self._controls.Stall(stream).end
-
-    def driver_calls(self):
-        return self._controls.counters()
-
-
-class Sleeping(Cuda):
-    """Stalls a stream with a real kernel. It cannot be cut short, so a test has that long to do its part."""
-
-    STALL_SECONDS = 0.6
-    _cycles = None
 
     def stall(self, stream):
         with torch.cuda.stream(stream):
@@ -89,24 +92,4 @@ class Sleeping(Cuda):
         return int(trial * self.STALL_SECONDS / min(seconds(trial) for _ in range(3)))
 
 
-class SleepingStandin(Sleeping, Standin):
-    """A rehearsal of the way in which races are provoked on a GPU."""
-
-    def __init__(self):
-        super().__init__()
-        self._controls.schedule("eager")
-
-
-class Gpu(Sleeping):
-    computes = captures_graphs = True
-
-    def __init__(self):
-        # Streams that share a hardware queue can hold each other up, which would look like a wait in the engine.
-        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
-        if not torch.cuda.is_available():
-            raise MissingBackend(f"torch {torch.__version__} finds no GPU.")
-        if "no GPU" in (name := torch.cuda.get_device_name(0)):
-            raise MissingBackend(f"The device is a stand-in: {name}.")
-
-
-BACKENDS = {"sim": Sim, "standin": Standin, "standin-sleep": SleepingStandin, "gpu": Gpu}
+BACKENDS = {"sim": Sim, "standin": Standin, "gpu": Gpu}

@@ -50,12 +50,6 @@ def peer(machine):
 
 
 @pytest.fixture
-def compute(machine):
-    if not machine.backend.computes:
-        pytest.skip("needs kernels that the stand-in lacks")
-
-
-@pytest.fixture
 def small_staging():
     """Four blocks of 64 KiB in each direction, so that a batch of a megabyte has to stream through them."""
     limit = 512 << 10

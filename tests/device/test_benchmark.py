@@ -2,7 +2,7 @@ import json
 import subprocess
 import sys
 
-KINDS = {"sim": "simulated", "standin": "stand-in", "standin-sleep": "stand-in", "gpu": "real"}
+KINDS = {"sim": "simulated", "standin": "stand-in", "gpu": "real"}
 
 # None in sys.modules makes an import fail, as if the package were not installed.
 WITH_TORCH_ALONE = """

@@ -1,4 +1,4 @@
-"""CUDA graph capture, which only a real GPU has."""
+"""CUDA graph capture, which sim does not have."""
 
 import threading
 
@@ -12,7 +12,7 @@ import torchferry as ferry
 @pytest.fixture
 def graph(machine):
     if not machine.backend.captures_graphs:
-        pytest.skip("needs a real GPU")
+        pytest.skip("needs cuda")
     return torch.cuda.CUDAGraph()
 
 

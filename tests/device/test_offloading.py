@@ -166,7 +166,7 @@ def test_slots_do_not_take_memory_that_queued_work_reads(machine, device, offloa
     reader.assert_saw(values)
 
 
-def test_real_layers_give_what_they_give_when_resident(machine, device, compute):
+def test_real_layers_give_what_they_give_when_resident(machine, device):
     model = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(BLOCKS)))
     inputs = [torch.rand(32, 256) for _ in range(3)]
     with torch.no_grad():

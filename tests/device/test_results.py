@@ -35,7 +35,7 @@ def test_dtypes_and_dense_layouts_are_kept(route, packed):
 
 
 @both_layouts
-def test_strided_sources_arrive_dense(route, packed, compute):
+def test_strided_sources_arrive_dense(route, packed):
     start, target = route
     small, large = placed([torch.rand(8, 6), torch.rand(LARGE, 3)], start)
     assert_like_tensor_to([small[::2, 1:], small[0].expand(3, 6), large[:, :2]], target, packed=packed)
@@ -65,9 +65,7 @@ def test_packed_results_are_aligned_and_have_their_own_versions(route):
 
 @pytest.mark.parametrize("source", ["pageable", "pinned", "device"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
-def test_dtype_casts_floats_as_tensor_to_does(request, device, source, dtype):
-    if dtype == torch.float64:
-        request.getfixturevalue("compute")
+def test_dtype_casts_floats_as_tensor_to_does(device, source, dtype):
     values = make()
     sources = {"pageable": values, "pinned": pinned(values), "device": placed(values, device)}[source]
     target = "cpu" if source == "device" else device
@@ -97,7 +95,7 @@ def test_a_device_without_an_index_is_the_current_one(machine, device):
             assert ferry.to(torch.rand(3), device.type).device == current
 
 
-def test_gradients_flow_back_through_a_move(device, compute):
+def test_gradients_flow_back_through_a_move(device):
     weight, data = torch.rand(5, requires_grad=True), torch.rand(5)
     torch.mul(*ferry.to([weight, data], device)).sum().backward()
     assert torch.equal(weight.grad, data)

@@ -1,9 +1,11 @@
 import pytest
 
 import torchferry as ferry
+from torchferry.sim import _cuda
 
-# Registration lasts for the process, and must precede the first backward().
-ferry.sim.enable(devices=4)
+# Registration lasts for the process, and must precede the first backward(). Under --cuda the devices exist already.
+if not _cuda.is_active():
+    ferry.sim.enable(devices=4)
 
 
 @pytest.fixture

@@ -11,9 +11,11 @@ from pathlib import Path
 import torch
 
 import torchferry as ferry
+from torchferry import _sim
 from torchferry._bench.results import Header, Kind, Metric
 
-# A stand-in for the CUDA runtime names its device "MODULE (no GPU)". That module has `schedule` and `counters`.
+# A stand-in for the CUDA runtime names its device "MODULE (no GPU)". Unless it is torchferry's own, that module has
+# `schedule` and `counters`.
 STANDIN_SUFFIX = " (no GPU)"
 SIMULATED_KERNEL_MS = 0.35
 
@@ -82,9 +84,30 @@ class Simulator(Machine):
 
 
 class Standin(Machine):
+    """The stand-in CUDA runtime of `check --cuda`. While timing, it only counts the driver's calls."""
+
     kind = "stand-in"
     compared_by = "returned"
 
+    def compute(self, kernels: int) -> None:
+        """Only the host's time is measured here."""
+
+    def driver_calls(self) -> dict[str, int]:
+        return ferry.sim.counters()
+
+    @contextlib.contextmanager
+    def timing(self) -> Iterator[None]:
+        self._drop_device_work(True)
+        try:
+            yield
+        finally:
+            self._drop_device_work(False)
+
+    def _drop_device_work(self, on: bool) -> None:
+        _sim.set_host_only(on)
+
+
+class OtherStandin(Standin):
     def __init__(self, device: torch.device, name: str) -> None:
         super().__init__(device, name)
         module = name.removesuffix(STANDIN_SUFFIX)
@@ -93,19 +116,11 @@ class Standin(Machine):
         except ImportError as error:
             raise DeviceError(f"{device} is a stand-in, but its controls, `{module}`, cannot be imported.") from error
 
-    def compute(self, kernels: int) -> None:
-        """A stand-in has no compute."""
-
     def driver_calls(self) -> dict[str, int]:
         return dict(self._controls.counters())
 
-    @contextlib.contextmanager
-    def timing(self) -> Iterator[None]:
-        self._controls.schedule("host-only")
-        try:
-            yield
-        finally:
-            self._controls.schedule("late")
+    def _drop_device_work(self, on: bool) -> None:
+        self._controls.schedule("host-only" if on else "late")
 
 
 def open_machine(wanted: str | None = None) -> Machine:
@@ -131,7 +146,9 @@ def open_machine(wanted: str | None = None) -> Machine:
     name = module.get_device_name(device) if hasattr(module, "get_device_name") else device.type
     if device.type == "sim":
         return Simulator(device, name)
-    return (Standin if name.endswith(STANDIN_SUFFIX) else Machine)(device, name)
+    if _sim.device_type() == "cuda":
+        return Standin(device, name)
+    return (OtherStandin if name.endswith(STANDIN_SUFFIX) else Machine)(device, name)
 
 
 def _cpu_name() -> str:

@@ -1,77 +1,118 @@
-"""`python -m torchferry check` and `trace`: run a script on sim, watched."""
+"""`python -m torchferry check` and `trace`: run a program on the simulator, watched."""
 
 import argparse
+import importlib.util
 import json
+import multiprocessing
+import os
+import re
 import runpy
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 
-from torchferry.sim._check import Report, watch
+from torchferry.sim import _check, _children, _cuda
+from torchferry.sim._check import CUDA_HINT, Report
 from torchferry.sim._machine import enable
 from torchferry.sim._trace import to_trace
 
+_MOST_DEVICES = 16
+
 
 def add_check_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--cuda", action="store_true", help='simulate "cuda", with a CUDA build of torch, and not "sim"'
+    )
     parser.add_argument("--devices", type=int, default=2, metavar="N", help="how many to simulate (default: 2)")
-    parser.add_argument("script", type=Path)
+    parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as `python -m` does")
+    parser.add_argument("script", help="a file, or with -m the name of a module")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed to the script")
-    parser.set_defaults(run=_check, parser=parser)
+    parser.set_defaults(run=_run_check, parser=parser)
 
 
 def add_trace_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", type=Path, help="before the script or last of all (default: trace.json)")
     add_check_arguments(parser)
-    parser.set_defaults(run=_trace)
+    parser.set_defaults(run=_run_trace)
 
 
-def _run_script(script: Path, arguments: list[str]) -> int:
-    """Runs it as `python script arguments` would, and returns its exit status."""
-    sys.argv = [str(script), *arguments]
-    sys.path[0] = str(script.resolve().parent)
+def _prepare(options: argparse.Namespace) -> None:
+    """Checks the options and starts the simulator, which under --cuda takes a new process."""
+    if options.is_module and not importlib.util.find_spec(options.script.partition(".")[0] or "-"):
+        options.parser.error(f"there is no module {options.script}")
+    if not options.is_module and not Path(options.script).is_file():
+        options.parser.error(f"there is no file {options.script}")
+    if not 1 <= options.devices <= _MOST_DEVICES:
+        options.parser.error(f"devices must be from 1 to {_MOST_DEVICES}, but is {options.devices}")
+    if _cuda.is_active():
+        return
+    if options.cuda:
+        _cuda.restart(options.devices, sys.orig_argv[1:])
+    enable(options.devices)
+
+
+def _run_program(options: argparse.Namespace, report: Report) -> int:
+    """Runs it as `python script arguments` or `python -m module arguments` would, and returns its exit status."""
+    sys.argv = [options.script, *options.arguments]
     try:
-        runpy.run_path(str(script), run_name="__main__")
+        if options.is_module:
+            runpy.run_module(options.script, run_name="__main__", alter_sys=True)
+        else:
+            sys.path[0] = str(Path(options.script).resolve().parent)
+            runpy.run_path(options.script, run_name="__main__")
     except SystemExit as stop:
         if stop.code is None or isinstance(stop.code, int):
-            return stop.code or 0
+            return int(stop.code or 0)
         print(stop.code, file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
-    except Exception:
+    except Exception as error:
         traceback.print_exc()
+        if not _cuda.is_active() and re.search("cuda|nvidia|nccl|gpu", str(error), re.IGNORECASE):
+            report._gaps.append(CUDA_HINT)
         return 1
     finally:
-        # What the interpreter does at exit. A thread that the script left running is still part of the program.
+        # What the interpreter does at exit. The threads and children that it left running are part of the program.
         threading._shutdown()  # type: ignore[attr-defined]
+        for child in multiprocessing.active_children():
+            if not child.daemon:
+                child.join()
     return 0
 
 
-def _watch_script(options: argparse.Namespace, timeline: bool) -> tuple[int, Report]:
-    with watch(timeline) as report:
-        status = _run_script(options.script, options.arguments)
-    sys.stdout.flush()
-    print(report, file=sys.stderr)
-    return status, report
+def _watch_program(options: argparse.Namespace, conclude: Callable[[Report], bool], timeline: bool = False) -> int:
+    """Runs the program and prints the report. `conclude` then says whether the findings fail the command."""
+    pid, report, gather = os.getpid(), _check.open_report(timeline), _children.start_gathering(timeline)
+
+    def finish(status: int) -> int:
+        if os.getpid() != pid or finished.is_set():  # A forked child reports to its parent.
+            return status
+        finished.set()
+        _check.collect()
+        gather(report)
+        if report._is_empty and CUDA_HINT in report._gaps:  # An empty report gives the hint already.
+            report._gaps.remove(CUDA_HINT)
+        if status != 0:
+            report._gaps.insert(0, f"The program failed with status {status}. What it did not reach was not checked.")
+        sys.stdout.flush()
+        print(report, file=sys.stderr, flush=True)
+        failed = conclude(report)
+        return status or int(failed or report._is_empty or bool(report._gaps))
+
+    finished = threading.Event()
+    _children.call_in_os_exit(finish)
+    return finish(_run_program(options, report))
 
 
-def _prepare(options: argparse.Namespace) -> None:
-    if not options.script.is_file():
-        options.parser.error(f"there is no file {options.script}")
-    try:
-        enable(options.devices)
-    except ValueError as error:
-        options.parser.error(str(error))
-
-
-def _check(options: argparse.Namespace) -> int:
+def _run_check(options: argparse.Namespace) -> int:
     _prepare(options)
-    status, report = _watch_script(options, timeline=False)
-    return status or int(bool(report.races))
+    return _watch_program(options, lambda report: bool(report.races))
 
 
-def _trace(options: argparse.Namespace) -> int:
+def _run_trace(options: argparse.Namespace) -> int:
     if options.output is None and options.arguments[-2:-1] in (["-o"], ["--output"]):
         *options.arguments, _, options.output = options.arguments
     _prepare(options)
@@ -80,8 +121,11 @@ def _trace(options: argparse.Namespace) -> int:
         file = path.open("w")  # Before the run, which may be long and may change directory.
     except OSError as error:
         options.parser.error(f"cannot write {path}: {error.strerror}")
-    with file:
-        status, report = _watch_script(options, timeline=True)
-        json.dump(to_trace(report._timeline), file)
-    print(f"Wrote {path}. Open it at https://ui.perfetto.dev", file=sys.stderr)
-    return status
+
+    def write(report: Report) -> bool:
+        with file:
+            json.dump(to_trace(report._timeline or []), file)
+        print(f"Wrote {path}. Open it at https://ui.perfetto.dev", file=sys.stderr, flush=True)
+        return False
+
+    return _watch_program(options, write, timeline=True)

@@ -18,11 +18,11 @@ _initialized = True
 
 
 def _index(device: Device) -> int:
-    """The index of an existing sim device. With none given, the current one's."""
+    """The index of an existing simulated device. With none given, the current one's."""
     if isinstance(device, str | torch.device):
         device = torch.device(device)
-        if device.type != "sim":
-            raise ValueError(f"Expected a sim device, but got {device}")
+        if device.type != _sim.device_type():
+            raise ValueError(f"Expected a {_sim.device_type()} device, but got {device}")
         device = device.index
     if device is not None and not 0 <= device < 128:
         raise ValueError(f"{device} is not the index of a device")
@@ -80,9 +80,16 @@ class Stream(torch.Stream):
         return super().__new__(cls, **arguments)
 
 
-class Event(torch.Event):
-    def __new__(cls, enable_timing: bool = False, blocking: bool = False) -> Event:
-        return super().__new__(cls, "sim", enable_timing=enable_timing, blocking=blocking)
+class _EventType(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, torch.Event) and instance.device.type == "sim"
+
+
+class Event(torch.Event, metaclass=_EventType):
+    """Makes a plain `torch.Event`, because `elapsed_time` refuses an instance of a subclass."""
+
+    def __new__(cls, enable_timing: bool = False, blocking: bool = False) -> Any:
+        return torch.Event("sim", enable_timing=enable_timing, blocking=blocking)
 
 
 def _stream(index: int, stream_id: int) -> Stream:

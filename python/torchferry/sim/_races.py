@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections.abc import Sequence
 
 import torch
@@ -17,6 +18,7 @@ _KINDS = {
     "missing-wait": "two streams used the same memory with no wait between them",
     "early-reuse": "memory was reused while another stream may still be using it",
 }
+_PAIRS_SHOWN = 5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Race:
     second: Access
     fix: str
     count: int
+    _cause: object = dataclasses.field(default_factory=object, repr=False, compare=False)
 
     def __str__(self) -> str:
         times = f", {self.count} times" if self.count > 1 else ""
@@ -63,8 +66,45 @@ class RaceError(RuntimeError):
         return describe_races(self.races)
 
 
+def counted(count: int, singular: str, plural: str | None = None) -> str:
+    return f"{count:,} {singular if count == 1 else plural or singular + 's'}"
+
+
+def _lines(race: Race) -> tuple[tuple[str, int] | None, ...]:
+    """The two lines of the user's code. Processes may spell one file's path differently."""
+    frames = (race.first.frame, race.second.frame)
+    return tuple((os.path.abspath(frame.file), frame.line) if frame else None for frame in frames)
+
+
+def _by_cause(races: Sequence[Race]) -> list[list[Race]]:
+    """Groups the races that one wait would prevent, and those between the same two lines of the user's code."""
+    groups: list[list[Race]] = []
+    known: dict[object, list[Race]] = {}
+    for race in races:
+        keys = (race._cause, (race.kind, _lines(race)))
+        group = next((known[key] for key in keys if key in known), None)
+        if group is None:
+            groups.append(group := [])
+        group.append(race)
+        for key in keys:
+            known.setdefault(key, group)
+    return groups
+
+
+def _describe_group(group: Sequence[Race]) -> str:
+    """The first race in full, and the other lines that have the same cause."""
+    shown = dataclasses.replace(group[0], count=sum(race.count for race in group))
+    pairs = list({_lines(race): (race.first.frame, race.second.frame) for race in group}.values())[1:]
+    lines = [f"    {first or 'native code'}, then {second or 'native code'}" for first, second in pairs[:_PAIRS_SHOWN]]
+    if len(pairs) > _PAIRS_SHOWN:
+        lines.append(f"    and {len(pairs) - _PAIRS_SHOWN} more")
+    return "\n".join([str(shown), *(["  same cause:", *lines] if lines else [])])
+
+
 def describe_races(races: Sequence[Race]) -> str:
-    return "\n\n".join([f"{len(races) or 'No'} transfer race{'' if len(races) == 1 else 's'} found", *map(str, races)])
+    groups = _by_cause(races)
+    title = f"{counted(len(groups), 'transfer race') if groups else 'No transfer races'} found"
+    return "\n\n".join([title, *map(_describe_group, groups)])
 
 
 def stream_name(stream: int) -> str:
@@ -76,7 +116,7 @@ def _access(accessor: _sim.Accessor) -> Access:
     if not accessor.name:
         return Access(f"{action} by the host", stack_of(accessor.site))
     name = accessor.name if "::" in accessor.name else f"the {accessor.name}"
-    where = f"{stream_name(accessor.stream)} of sim:{accessor.device}"
+    where = f"{stream_name(accessor.stream)} of {_sim.device_type()}:{accessor.device}"
     return Access(f"{action} by {name} on {where}", stack_of(accessor.site))
 
 
@@ -95,4 +135,5 @@ def _fix(kind: str, race: _sim.Race) -> str:
 def to_race(race: _sim.Race) -> Race:
     kind = list(_KINDS)[race.kind]
     first, second = _access(race.first), _access(race.second)
-    return Race(kind, tuple(race.shape), getattr(torch, race.dtype), first, second, _fix(kind, race), race.count)
+    dtype, cause = getattr(torch, race.dtype), (os.getpid(), race.cause)
+    return Race(kind, tuple(race.shape), dtype, first, second, _fix(kind, race), race.count, cause)

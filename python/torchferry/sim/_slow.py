@@ -29,23 +29,27 @@ class Slow:
     def __str__(self) -> str:
         copies = "copy" if self.count == 1 else "copies"
         amount = (
-            f"{self.count:>8,} {copies:<6} {self.bytes:>14,} bytes" if self.device is None else f"sim:{self.device}"
+            f"{self.count:>8,} {copies:<6} {self.bytes:>14,} bytes"
+            if self.device is None
+            else f"{_sim.device_type()}:{self.device}"
         )
         return f"{amount}  {self.frame or 'a thread with no Python frames'}"
 
 
-def by_line(tallies: Iterable[_sim.Slow]) -> list[Slow]:
-    """Adds up the stacks that end in the same line of the user's code. The most frequent comes first."""
-    totals: dict[tuple[int, Frame | None, int], tuple[int, int]] = {}
+def to_slow(tally: _sim.Slow) -> Slow:
+    device = None if tally.device < 0 else tally.device
+    return Slow(list(_KINDS)[tally.kind], user_frame(stack_of(tally.site)), tally.count, tally.bytes, device)
+
+
+def by_line(tallies: Iterable[Slow]) -> list[Slow]:
+    """Adds up the tallies of each line of the user's code. The most frequent comes first."""
+    totals: dict[tuple[str, Frame | None, int | None], tuple[int, int]] = {}
     for tally in tallies:
-        key = (tally.kind, user_frame(stack_of(tally.site)), tally.device)
+        key = (tally.kind, tally.frame, tally.device)
         count, nbytes = totals.get(key, (0, 0))
         totals[key] = (count + tally.count, nbytes + tally.bytes)
-    found = [
-        Slow(list(_KINDS)[kind], frame, count, nbytes, None if device < 0 else device)
-        for (kind, frame, device), (count, nbytes) in totals.items()
-    ]
-    return sorted(found, key=lambda slow: -slow.count)
+    found = [Slow(kind, frame, count, nbytes, device) for (kind, frame, device), (count, nbytes) in totals.items()]
+    return sorted((slow for slow in found if slow.count > 0), key=lambda slow: -slow.count)
 
 
 def describe_slow(found: Sequence[Slow]) -> list[str]:

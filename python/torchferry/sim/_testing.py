@@ -3,9 +3,11 @@
 import contextlib
 from collections.abc import Callable, Iterator
 
+import torch
+
 from torchferry import _sim
 from torchferry._sim import Fault as Fault
-from torchferry.sim._device_module import Device, current_stream
+from torchferry.sim._device_module import Device, _index
 
 
 @contextlib.contextmanager
@@ -14,7 +16,7 @@ def busy(device: Device = None, may_wait: bool = False) -> Iterator[None]:
 
     Another thread that waits for the stream blocks until the block ends, or for five seconds at most.
     """
-    stream = current_stream(device)
+    stream = torch.accelerator.current_stream(_index(device))
     hold = _sim.hold(stream.device_index, stream.stream_id)
     try:
         yield

@@ -7,6 +7,7 @@
 #include "python/sim/python_stack.h"
 #include "sim/backend/backend.h"
 #include "sim/checker/watch.h"
+#include "sim/cuda/operators.h"
 #include "sim/model/machine.h"
 #include "sim/model/testing.h"
 
@@ -48,9 +49,12 @@ void bind_machine(py::module_& module) {
   module.def("configure", [](double bandwidth, double latency, double operator_cost) {
     configure({bandwidth, latency, operator_cost});
   });
-  module.def("work", [](double ms, c10::DeviceIndex device) { work(ms, c10::Device(kSim, device)); });
+  module.def("work", [](double ms, c10::DeviceIndex device) { work(ms, c10::Device(front_end().type, device)); });
   module.def("work_on_host", [](double ms) { work(ms, at::kCPU); });
   module.def("now", now);
+  module.def("device_type", [] { return front_end().name; });
+  module.def("replace_cuda_kernels", replace_cuda_kernels);
+  module.def("set_host_only", set_host_only);
 }
 
 // What torch.sim needs beyond torch.accelerator.
@@ -77,7 +81,7 @@ void bind_testing(py::module_& module) {
   module.def("inject_fault", inject_fault, py::arg("fault"), py::arg("nth") = 1);
   module.def("fault_fired", fault_fired);
   module.def("hold", [](c10::DeviceIndex device, c10::StreamId stream) {
-    return hold(c10::Stream(c10::Stream::UNSAFE, {kSim, device}, stream));
+    return hold(c10::Stream(c10::Stream::UNSAFE, {front_end().type, device}, stream));
   });
   module.def("release", release);
 }
@@ -97,6 +101,7 @@ void bind_findings(py::module_& module) {
       .def_readonly("first", &Race::first)
       .def_readonly("second", &Race::second)
       .def_readonly("first_on_other_stream", &Race::first_on_other_stream)
+      .def_readonly("cause", &Race::cause)
       .def_readonly("count", &Race::count);
   py::class_<Slow>(module, "Slow")
       .def_property_readonly("kind", [](const Slow& slow) { return static_cast<int>(slow.kind); })
@@ -116,7 +121,8 @@ void bind_findings(py::module_& module) {
   module.def("stop_watching", stop_watching);
   module.def("take_findings", [] {
     Findings found = take_findings();
-    return std::tuple(std::move(found.races), std::move(found.slow), std::move(found.timeline));
+    return std::tuple(std::move(found.races), std::move(found.slow), std::move(found.timeline), found.copies,
+                      found.kernels);
   });
   module.def("call_backward", call_backward);
   module.def("frames_of", frames_of);

@@ -4,15 +4,15 @@
 
 namespace ferry::sim {
 
-c10::Storage alias_storage(const c10::Storage& storage) {
+c10::Storage alias_storage(const c10::Storage& storage, bool owning) {
   c10::DataPtr data(
-      storage.mutable_data(), new c10::Storage(storage), [](void* owner) { delete static_cast<c10::Storage*>(owner); },
-      at::kCPU);
+      backing_address(storage.mutable_data()), owning ? new c10::Storage(storage) : nullptr,
+      [](void* owner) { delete static_cast<c10::Storage*>(owner); }, at::kCPU);
   return {c10::Storage::use_byte_size_t(), storage.nbytes(), std::move(data), c10::GetCPUAllocator(), true};
 }
 
 at::Tensor tensor_over(c10::Storage storage, const at::Tensor& like) {
-  const c10::DispatchKeySet keys(storage.device().is_cpu() ? c10::DispatchKey::CPU : c10::DispatchKey::PrivateUse1);
+  const c10::DispatchKeySet keys(c10::computeDispatchKey(std::nullopt, at::kStrided, storage.device()));
   auto impl = c10::make_intrusive<c10::TensorImpl>(std::move(storage), keys, like.dtype());
   impl->set_sizes_and_strides(like.sizes(), like.strides(), like.storage_offset());
   impl->_set_conj(like.is_conj());

@@ -2,23 +2,16 @@
 #include <c10/core/DeviceGuard.h>
 
 #include <algorithm>
-#include <array>
-#include <cstring>
 
 #include "sim/backend/backend.h"
+#include "sim/model/capture.h"
 #include "sim/model/heap.h"
-#include "sim/model/streams.h"
 
 namespace ferry::sim {
 namespace {
 
-void copy_on_device(c10::DeviceIndex device, void* to, const void* from, size_t nbytes) {
-  if (nbytes == 0) return;
-  const std::array<int64_t, 1> sizes{static_cast<int64_t>(nbytes)}, strides{1};
-  const std::array uses{Use{static_cast<std::byte*>(const_cast<void*>(from)), sizes, strides, at::kByte, false},
-                        Use{static_cast<std::byte*>(to), sizes, strides, at::kByte, true}};
-  launch(device, "copy of a storage", uses);
-  std::memcpy(to, from, nbytes);
+void copy_on_device(void* to, const void* from, size_t nbytes) {
+  copy_within_device(current_stream(-1), "copy of a storage", to, from, nbytes);
 }
 
 class SimAllocator final : public c10::DeviceAllocator {
@@ -30,7 +23,7 @@ class SimAllocator final : public c10::DeviceAllocator {
   }
 
   c10::DeleterFnPtr raw_deleter() const override { return free_block; }
-  void copy_data(void* to, const void* from, size_t nbytes) const override { copy_on_device(-1, to, from, nbytes); }
+  void copy_data(void* to, const void* from, size_t nbytes) const override { copy_on_device(to, from, nbytes); }
   bool initialized() override { return true; }
 
   void emptyCache(c10::MempoolId_t /*pool*/) override {
@@ -129,8 +122,8 @@ void register_allocators() {
 void resize_storage(const c10::Storage& storage, size_t nbytes) {
   TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
   const c10::DeviceGuard guard(storage.device());
-  c10::DataPtr data = device_allocator()->allocate(nbytes);
-  if (storage.data() != nullptr) copy_on_device(-1, data.get(), storage.data(), std::min(nbytes, storage.nbytes()));
+  c10::DataPtr data = storage.allocator()->allocate(nbytes);
+  if (storage.data() != nullptr) copy_on_device(data.get(), storage.data(), std::min(nbytes, storage.nbytes()));
   storage.set_data_ptr_noswap(std::move(data));
   storage.set_nbytes(nbytes);
 }

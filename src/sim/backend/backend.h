@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/core/Generator.h>
+#include <ATen/core/Tensor.h>
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/Storage.h>
 #include <torch/library.h>
@@ -14,10 +15,22 @@ void register_hooks();
 void register_tensor_basics(torch::Library& aten);
 void register_copies(torch::Library& aten);
 void register_fallback(torch::Library& aten);
-void register_composites(torch::Library& aten);
+void register_composites(torch::Library& aten, torch::Library& autograd);
 void register_sparse();
 void register_autocast();
-void register_collectives();
+void register_collectives(c10::DispatchKey key);
+
+// Kernels that the cuda front end shares.
+void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack);
+void copy_within_device(const at::Tensor& to, const at::Tensor& from);
+void foreach_copy(at::TensorList to, at::TensorList from, bool non_blocking);
+at::Scalar read_item(const at::Tensor& self);
+
+// Silences, for its lifetime, torch's warning that a kernel is being replaced.
+class ReplacingKernels final : c10::WarningHandler {
+  void process(const c10::Warning& /*warning*/) override {}
+  c10::WarningUtils::WarningHandlerGuard guard_{this};
+};
 
 // A library of kernels for `key` that lives for ever. The namespace "_" is for fallbacks.
 inline torch::Library& new_library(const char* name_space, c10::DispatchKey key) {
@@ -35,7 +48,7 @@ void resize_storage(const c10::Storage& storage, size_t nbytes);
 
 const at::Generator& default_generator(c10::DeviceIndex device);
 at::Generator new_generator(c10::DeviceIndex device);
-// The CPU generator that a sim generator draws from.
-at::Generator cpu_generator(const at::Generator& generator);
+// The CPU generator from which one kernel draws in place of `generator`, by default the device's.
+at::Generator cpu_generator(const std::optional<at::Generator>& generator, c10::Device device);
 
 }  // namespace ferry::sim

@@ -1,4 +1,4 @@
-// torch.distributed on sim tensors, through the group's CPU back end, such as gloo.
+// torch.distributed on simulated devices, through the group's CPU back end, such as gloo.
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
 #include "sim/backend/backend.h"
@@ -8,7 +8,8 @@
 namespace ferry::sim {
 namespace {
 
-// A collective that has finished. Its future holds sim tensors, which DistributedDataParallel takes its gradients from.
+// A collective that has finished. Its future holds device tensors, which DistributedDataParallel takes its gradients
+// from.
 class FinishedWork final : public c10d::Work {
  public:
   explicit FinishedWork(const c10::IValue& value)
@@ -43,17 +44,11 @@ void run_point_to_point(const c10::OperatorHandle& op, torch::jit::Stack* stack)
   CpuCall(op, *stack).run(kWrites);
 }
 
-struct IgnoreWarnings final : c10::WarningHandler {
-  void process(const c10::Warning& /*warning*/) override {}
-};
-
 }  // namespace
 
-void register_collectives() {
-  // Torch's own kernels for this key look for a communication back end of the device's, and replacing them warns.
-  IgnoreWarnings ignore;
-  const c10::WarningUtils::WarningHandlerGuard quiet(&ignore);
-  torch::Library& library = new_library("c10d", c10::DispatchKey::PrivateUse1);
+void register_collectives(c10::DispatchKey key) {
+  const ReplacingKernels quiet;  // Torch's own look for a communication back end of the device's.
+  torch::Library& library = new_library("c10d", key);
   auto& dispatcher = c10::Dispatcher::singleton();
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     if (!name.name.starts_with("c10d::")) continue;

@@ -2,6 +2,7 @@
 #include <ATen/ops/histc.h>
 #include <ATen/ops/native_dropout_native.h>
 
+#include "sim/backend/alias.h"
 #include "sim/backend/backend.h"
 
 namespace ferry::sim {
@@ -43,7 +44,7 @@ at::Tensor histc_of_any_dtype(const at::Tensor& values, int64_t bins, const at::
 // `Module::to` assigns to each parameter's `.data`. Torch allows that only between the back ends that it knows.
 bool may_take_data(const at::Tensor& self, const at::Tensor& from) {
   const auto is_dense_here = [](const at::Tensor& tensor) {
-    return tensor.key_set().has(c10::DispatchKey::Dense) && (tensor.is_cpu() || tensor.is_privateuseone());
+    return tensor.key_set().has(c10::DispatchKey::Dense) && (tensor.is_cpu() || is_simulated(tensor));
   };
   return (is_dense_here(self) && is_dense_here(from)) ||
          self.unsafeGetTensorImpl()->has_compatible_shallow_copy_type(from.key_set());
@@ -51,14 +52,14 @@ bool may_take_data(const at::Tensor& self, const at::Tensor& from) {
 
 }  // namespace
 
-void register_composites(torch::Library& aten) {
+void register_composites(torch::Library& aten, torch::Library& autograd) {
   // Also registered for the autograd key, so that autograd differentiates the operators that they call.
-  for (torch::Library* library : {&aten, &new_library("aten", c10::DispatchKey::AutogradPrivateUse1)}) {
+  for (torch::Library* library : {&aten, &autograd}) {
     library->impl("_thnn_fused_lstm_cell", TORCH_FN(lstm_cell));
     library->impl("_thnn_fused_gru_cell", TORCH_FN(gru_cell));
     library->impl("_has_compatible_shallow_copy_type", TORCH_FN(may_take_data));
   }
-  // It takes no generator, so on aliases it would draw from the host's. On sim tensors it draws from the device's.
+  // It takes no generator, so on aliases it would draw from the host's. On device tensors it draws from the device's.
   aten.impl("native_dropout", TORCH_FN(at::native::native_dropout_cpu));
   aten.impl("histc", TORCH_FN(histc_of_any_dtype));
 }

@@ -8,6 +8,7 @@
 
 #include "sim/backend/alias.h"
 #include "sim/backend/backend.h"
+#include "sim/model/capture.h"
 #include "sim/model/streams.h"
 
 namespace ferry::sim {
@@ -31,22 +32,42 @@ at::Tensor empty_with_layout(const at::Tensor& like, c10::Device device) {
   return made;
 }
 
-void copy_values(const at::Tensor& to, const at::Tensor& from) {
+void copy_values(Stream& stream, const at::Tensor& to, const at::Tensor& from) {
   if (!same_dense_layout(to, from)) {
-    alias_on_cpu(to).copy_(alias_on_cpu(from));
+    do_work(stream, [to = alias_on_cpu(to), from = alias_on_cpu(from)] {
+      const InsideKernel inside;
+      to.copy_(from);
+    });
   } else if (to.numel() > 0) {
-    std::memmove(to.mutable_data_ptr(), from.const_data_ptr(), to.nbytes());
+    do_work(stream, [to = use_of(to, true).data, from = use_of(from, false).data, size = to.nbytes()] {
+      std::memmove(to, from, size);
+    });
   }
 }
 
+// Queues a copy across a link between two tensors of one dense layout. One between devices is ordered on both.
+void transfer(const at::Tensor& to, const at::Tensor& from, bool blocking) {
+  const Kind kind = from.is_cpu() ? Kind::kUpload : to.is_cpu() ? Kind::kDownload : Kind::kPeer;
+  const Transfer copy{kind, use_of(from, false), use_of(to, true), to.nbytes(), blocking};
+  Stream& stream = current_stream((from.is_cpu() ? to : from).device().index());
+  Stream& receiver = kind == Kind::kPeer ? current_stream(to.device().index()) : stream;
+  if (const auto hook = before_transfer().load()) hook();
+  Locked machine;
+  machine->create_context(receiver.device);
+  stream.tail.join(receiver.tail);
+  const bool waits = queue_transfer(*machine, stream, copy);
+  receiver.tail.join(stream.tail);
+  if (waits) synchronize_stream(machine, stream);
+}
+
+// As on CUDA, a host tensor that needs a cast or another layout is made contiguous on the host. That reads a source at
+// the call, and makes a download wait.
 void copy_tensor(const at::Tensor& to, const at::Tensor& from, bool blocking) {
   if (to.device() == from.device()) {
-    at::assert_no_partial_overlap(to, from);
-    launch(to.device().index(), "aten::copy_", std::array{Use::read(from), Use::write(to)});
-    copy_values(to, from);
+    copy_within_device(to, from);
   } else if (same_dense_layout(to, from)) {
     transfer(to, from, blocking);
-  } else if (to.is_cpu() && !to.is_non_overlapping_and_dense()) {
+  } else if (to.is_cpu() && !to.is_contiguous()) {
     const at::Tensor dense = at::empty(to.sizes(), to.options());
     copy_tensor(dense, from, true);
     to.copy_(dense);
@@ -55,7 +76,9 @@ void copy_tensor(const at::Tensor& to, const at::Tensor& from, bool blocking) {
     copy_tensor(ready, from, false);
     transfer(to, ready, blocking);
   } else {
-    const at::Tensor dense = from.is_non_overlapping_and_dense() ? from : from.contiguous();
+    const at::Tensor dense = from.is_cpu()                         ? from.expand(to.sizes()).contiguous()
+                             : from.is_non_overlapping_and_dense() ? from
+                                                                   : from.contiguous();
     if (same_dense_layout(to, dense)) return transfer(to, dense, blocking);
     const at::Tensor arrived = empty_with_layout(dense, to.device());
     transfer(arrived, dense, blocking);
@@ -75,13 +98,22 @@ at::Tensor sim_copy_from(const at::Tensor& from, const at::Tensor& to, bool non_
   return to;
 }
 
+}  // namespace
+
+void copy_within_device(const at::Tensor& to, const at::Tensor& from) {
+  at::assert_no_partial_overlap(to, from);
+  Stream& stream = current_stream(to.device().index());
+  launch(stream, "aten::copy_", std::array{use_of(from, false), use_of(to, true)});
+  copy_values(stream, to, from);
+}
+
 // As on CUDA, one kernel if the lists are of one device and one dtype each, and else a copy for each pair.
-void sim_foreach_copy(at::TensorList to, at::TensorList from, bool non_blocking) {
+void foreach_copy(at::TensorList to, at::TensorList from, bool non_blocking) {
   TORCH_CHECK(!to.empty(), "Tensor list must have at least one tensor.");
   TORCH_CHECK(to.size() == from.size(), "Tensor lists must have the same number of tensors, got ", to.size(), " and ",
               from.size());
   const c10::Device device = to[0].device();
-  bool fused = device.type() == kSim;
+  bool fused = is_simulated(to[0]);
   for (size_t i = 0; fused && i < to.size(); ++i) {
     fused = to[i].device() == device && from[i].device() == device && to[i].dtype() == to[0].dtype() &&
             from[i].dtype() == from[0].dtype() && same_strides(to[i], from[i]);
@@ -92,23 +124,21 @@ void sim_foreach_copy(at::TensorList to, at::TensorList from, bool non_blocking)
   }
   std::vector<Use> uses;
   uses.reserve(2 * to.size());
-  for (size_t i = 0; i < to.size(); ++i) uses.insert(uses.end(), {Use::read(from[i]), Use::write(to[i])});
-  launch(device.index(), "aten::_foreach_copy_", uses);
-  const InsideKernel inside;
-  for (size_t i = 0; i < to.size(); ++i) copy_values(to[i], from[i]);
+  for (size_t i = 0; i < to.size(); ++i) uses.insert(uses.end(), {use_of(from[i], false), use_of(to[i], true)});
+  Stream& stream = current_stream(device.index());
+  launch(stream, "aten::_foreach_copy_", uses);
+  for (size_t i = 0; i < to.size(); ++i) copy_values(stream, to[i], from[i]);
 }
 
-at::Scalar sim_item(const at::Tensor& self) {
+at::Scalar read_item(const at::Tensor& self) {
   TORCH_CHECK(self.numel() > 0, "An empty tensor has no item");
   return self.as_strided({}, {}).cpu().item();
 }
 
-}  // namespace
-
 void register_copies(torch::Library& aten) {
   aten.impl("_copy_from", TORCH_FN(sim_copy_from));
-  aten.impl("_foreach_copy_", TORCH_FN(sim_foreach_copy));
-  aten.impl("_local_scalar_dense", TORCH_FN(sim_item));
+  aten.impl("_foreach_copy_", TORCH_FN(foreach_copy));
+  aten.impl("_local_scalar_dense", TORCH_FN(read_item));
   // Torch's fallback for conjugate and negative views resolves them with a copy, which would recurse.
   for (const auto key : {c10::DispatchKey::Conjugate, c10::DispatchKey::Negative}) {
     new_library("aten", key).impl("_copy_from", torch::CppFunction::makeFallthrough());

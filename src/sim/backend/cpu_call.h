@@ -10,14 +10,14 @@
 
 namespace ferry::sim {
 
-// One call of an operator on sim tensors, carried out by its CPU kernel.
+// One call of an operator on device tensors, carried out by its CPU kernel.
 class CpuCall {
  public:
   // Replaces the arguments on `stack` with CPU aliases. Throws if they are not on one device.
   CpuCall(const c10::OperatorHandle& op, torch::jit::Stack& stack);
 
-  c10::DeviceIndex device() const { return device_->index(); }
-  // Runs the kernel in the order of the current stream, and leaves results on sim on the stack. The host does not
+  c10::Device device() const { return *device_; }
+  // Runs the kernel in the order of the current stream, and leaves device tensors on the stack. The host does not
   // wait. `writes_all` is for operators whose schema does not mark the arguments that they write.
   void run(bool writes_all = false);
 
@@ -26,15 +26,18 @@ class CpuCall {
     at::Tensor tensor;
     at::Tensor alias;
     bool written;
+    bool is_input;  // The schema calls it "input", so it is only read even under `writes_all`.
   };
   struct StoragePair {
     c10::Storage device;
     c10::Storage cpu;
   };
 
+  void find_device(c10::ArrayRef<c10::IValue> actuals);
+  void call_kernel();
   at::Tensor alias(const at::Tensor& tensor, const c10::Argument& formal);
   void claim_device(c10::Device device, const c10::Argument& formal);
-  // The sim tensor for a result: an argument, a view of one, or a new tensor.
+  // The device tensor for a result: an argument, a view of one, or a new tensor.
   at::Tensor to_device(const at::Tensor& tensor);
   c10::Storage device_storage(const at::Tensor& tensor);
   void store(const c10::Storage& storage, const at::Tensor& tensor);
@@ -44,6 +47,8 @@ class CpuCall {
   const c10::OperatorHandle& op_;
   torch::jit::Stack& stack_;
   std::optional<c10::Device> device_;
+  Stream* stream_ = nullptr;
+  bool capturing_ = false;
   std::vector<Argument> arguments_;
   std::vector<StoragePair> storages_;
 };

@@ -1,4 +1,6 @@
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Context.h>
+#include <c10/util/hash.h>
 
 #include "sim/backend/backend.h"
 #include "sim/model/machine.h"
@@ -59,10 +61,16 @@ const at::Generator& default_generator(c10::DeviceIndex device) {
   return (*generators)[checked_index(device)];
 }
 
-at::Generator cpu_generator(const at::Generator& generator) {
-  TORCH_CHECK(generator.device().type() == kSim, "Expected a 'sim' device type for generator but found '",
-              generator.device().type(), "'");
-  return generator.get<SimGenerator>()->source();
+at::Generator cpu_generator(const std::optional<at::Generator>& given, c10::Device device) {
+  at::Generator generator = given && given->defined() ? *given : at::globalContext().defaultGenerator(device);
+  TORCH_CHECK(generator.device().type() == device.type(), "Expected a '", device.type(),
+              "' device type for generator but found '", generator.device().type(), "'");
+  if (device.type() == kSim) return generator.get<SimGenerator>()->source();
+  // CUDA's own generator is a seed and an offset, which libraries read and set. Each kernel advances the offset.
+  const std::lock_guard lock(generator.mutex());
+  const uint64_t offset = generator.get_offset();
+  generator.set_offset(offset + 4);
+  return at::detail::createCPUGenerator(c10::twang_mix64(c10::twang_mix64(generator.current_seed()) + offset));
 }
 
 }  // namespace ferry::sim

@@ -59,29 +59,19 @@ class SimGuard final : public c10::impl::DeviceGuardImplInterface {
 
   bool queryStream(const c10::Stream& stream) const override {
     const Locked machine;
-    Stream& state = machine->stream(stream);
-    state.polled.stamp = stamp_of(*machine, state);
-    const bool finished = poll(*machine, state.polled);
-    if (finished) state.polled = {};
-    return finished;
+    return poll_stream(*machine, machine->stream(stream));
   }
 
   void synchronizeStream(const c10::Stream& stream) const override {
     Locked machine;
-    wait(machine, stamp_of(*machine, machine->stream(stream)));
+    synchronize_stream(machine, machine->stream(stream));
   }
 
   void synchronizeDevice(c10::DeviceIndex device) const override {
     device = checked_index(device);
     Locked machine;
     machine->create_context(device);
-    Stamp all;
-    for (const Stream* stream : machine->devices[device].streams) {
-      if (stream != nullptr) all.join(stream->tail);
-    }
-    wait(machine, all);
-    double& synchronized_at = machine->devices[device].synchronized_at;
-    synchronized_at = std::max(synchronized_at, this_thread().time);
+    synchronize_device(machine, device);
   }
 
   void record(void** event, const c10::Stream& stream, c10::DeviceIndex device,

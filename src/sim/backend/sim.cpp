@@ -19,11 +19,11 @@ void register_backend() {
   torch::Library& aten = new_library("aten", c10::DispatchKey::PrivateUse1);
   register_tensor_basics(aten);
   register_copies(aten);
-  register_composites(aten);
+  register_composites(aten, new_library("aten", c10::DispatchKey::AutogradPrivateUse1));
   register_fallback(aten);
   register_sparse();
   register_autocast();
-  register_collectives();
+  register_collectives(c10::DispatchKey::PrivateUse1);
   at::globalContext().lazyInitDevice(kSim);
 }
 
@@ -43,6 +43,9 @@ Locked enabled_machine() {
 void enable(int devices) {
   TORCH_CHECK_VALUE(devices >= 1 && devices <= kMostDevices, "devices must be from 1 to ", kMostDevices, ", but is ",
                     devices);
+  TORCH_CHECK(front_end().type == kSim,
+              "Cannot enable sim: this process runs under --cuda, where the simulated devices are named cuda. "
+              "Use those, or leave out --cuda.");
   if (devices <= device_count()) return;
   static std::mutex enabling;
   const std::lock_guard lock(enabling);
@@ -108,8 +111,9 @@ void work(double ms, std::optional<c10::Device> device) {
     machine->advance_host(machine->clocked_thread().time + ms);
     return;
   }
-  TORCH_CHECK_VALUE(!device || device->type() == kSim, "work runs on sim or the CPU, not on ", *device);
-  launch(checked_index(device ? device->index() : c10::DeviceIndex{-1}), "work", {}, ms);
+  TORCH_CHECK_VALUE(!device || device->type() == front_end().type, "work runs on ", front_end().name,
+                    " or the CPU, not on ", *device);
+  launch(current_stream(device ? device->index() : c10::DeviceIndex{-1}), "work", {}, ms);
 }
 
 double now() { return enabled_machine()->clocked_thread().time; }

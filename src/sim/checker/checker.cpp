@@ -18,13 +18,14 @@ void Checker::check(const Operation& operation, const Accessor& accessor) {
     const Region region(use);
     const auto block = region.extent().empty() ? nullptr : machine_.find(use.data);
     if (!block) continue;
+    const Allocation allocation = block->allocation_at(use.data);
     Access access{region,
                   at::DimVector(use.sizes),
                   use.dtype,
                   accessor,
                   operation.point,
-                  block->generation,
-                  operation.stream != block->pool_stream};
+                  allocation.generation,
+                  operation.stream != allocation.pool_stream};
     access.accessor.writes = use.writes;
     if (block->pinned()) guards_.try_emplace(block.get(), *block).first->second.add({region.extent(), use.writes});
 
@@ -37,7 +38,7 @@ void Checker::check(const Operation& operation, const Accessor& accessor) {
       const bool reused = old.generation != access.generation;
       // A race over reused memory is reported at the new owner's write, not at its reads.
       if (reused && !use.writes) return false;
-      report(reused ? RaceKind::kEarlyReuse : RaceKind::kMissingWait, old, access.accessor);
+      report(reused ? RaceKind::kEarlyReuse : RaceKind::kMissingWait, old, access.accessor, operation.stream);
       return true;  // One mistake, one report.
     });
     history.push_back(std::move(access));
@@ -53,7 +54,7 @@ Verdict Checker::check_host(const Block& block, ByteAccess access) {
     Accessor host;
     host.writes = access.writes;
     host.site = find_site_();
-    report(access.writes ? RaceKind::kEarlyWrite : RaceKind::kEarlyRead, old, host);
+    report(access.writes ? RaceKind::kEarlyWrite : RaceKind::kEarlyRead, old, host, nullptr);
     // An OpenMP worker has no site. Keeping the entry lets the thread that started the parallel loop be caught too.
     verdict = host.site != 0 ? Verdict::kRaced : Verdict::kRacedWithoutSite;
     return verdict == Verdict::kRaced;
@@ -82,10 +83,15 @@ PageGuard* Checker::guard(const Block& block) {
   return found == guards_.end() ? nullptr : &found->second;
 }
 
-void Checker::report(RaceKind kind, const Access& first, const Accessor& second) {
+void Checker::report(RaceKind kind, const Access& first, const Accessor& second, const Stream* second_stream) {
   const auto [entry, is_new] = race_index_.try_emplace({kind, first.accessor.site, second.site}, races_.size());
+  const size_t slot = first.point.slot;
+  MissingWait& wait = missing_waits_[{kind, slot, second_stream}];
+  if (first.point.tick > wait.last_tick) {
+    wait = {machine_.streams[slot].tail.clock.tick(slot), is_new ? ++causes_ : races_[entry->second].cause};
+  }
   if (is_new) {
-    races_.push_back({kind, first.shape, first.dtype, first.accessor, second, first.on_other_stream});
+    races_.push_back({kind, first.shape, first.dtype, first.accessor, second, first.on_other_stream, wait.cause});
   } else {
     ++races_[entry->second].count;
   }
@@ -100,6 +106,7 @@ std::vector<Race> Checker::take_races() {
            std::get<1>(next->first) == race.first.site;
   });
   race_index_.clear();
+  missing_waits_.clear();
   return std::exchange(races_, {});
 }
 

@@ -52,9 +52,16 @@ class Checker {
   };
   using History = std::vector<Access>;
 
+  // A wait before a race's second access would have covered all that the first stream had queued by then. Further races
+  // with that work therefore have the same cause.
+  struct MissingWait {
+    uint64_t last_tick = 0;
+    int64_t cause = 0;
+  };
+
   template <typename Predicate>
   void drop_if(const Block& block, History& history, const Predicate& predicate);
-  void report(RaceKind kind, const Access& first, const Accessor& second);
+  void report(RaceKind kind, const Access& first, const Accessor& second, const Stream* second_stream);
 
   Machine& machine_;
   FindSite find_site_;
@@ -62,6 +69,9 @@ class Checker {
   std::unordered_map<const Block*, PageGuard> guards_;
   std::vector<Race> races_;
   std::map<std::tuple<RaceKind, Site, Site>, size_t> race_index_;
+  // By the first access's slot and the second's stream, which is null for the host.
+  std::map<std::tuple<RaceKind, size_t, const Stream*>, MissingWait> missing_waits_;
+  int64_t causes_ = 0;
 };
 
 // The running checker, or null.

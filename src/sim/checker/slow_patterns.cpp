@@ -10,8 +10,8 @@ constexpr size_t kShortestRun = 8;
 }  // namespace
 
 void SlowPatterns::note(const Operation& operation, Site site) {
-  unused_contexts_.erase(operation.stream->device);
-  if (operation.receiver != nullptr) unused_contexts_.erase(operation.receiver->device);
+  note_use(operation.stream->device);
+  note_use(operation.receiver);
   if (operation.name == "aten::copy_") return;  // A cast belongs to the copy beside it.
   if (operation.blocking) tally(SlowKind::kBlockingCopy, site, operation.bytes);
   if (operation.pageable) tally(SlowKind::kPageableCopy, site, operation.bytes);
@@ -26,6 +26,17 @@ void SlowPatterns::note(const Operation& operation, Site site) {
   run.untallied.clear();
 }
 
+void SlowPatterns::note_context(c10::DeviceIndex device, Site site) {
+  unused_contexts_[device] = site;
+  context_changes_.push_back({SlowKind::kUnusedContext, site, 1, 0, device});
+}
+
+// The first use cancels the context's tally, which may have been taken already.
+void SlowPatterns::note_use(c10::DeviceIndex device) {
+  const auto context = unused_contexts_.extract(device);
+  if (context) context_changes_.push_back({SlowKind::kUnusedContext, context.mapped(), -1, 0, device});
+}
+
 void SlowPatterns::tally(SlowKind kind, Site site, size_t bytes) {
   Slow& slow = tallies_.try_emplace({kind, site}, Slow{kind, site, 0, 0, -1}).first->second;
   ++slow.count;
@@ -33,11 +44,11 @@ void SlowPatterns::tally(SlowKind kind, Site site, size_t bytes) {
 }
 
 std::vector<Slow> SlowPatterns::take() {
-  std::vector<Slow> found;
-  found.reserve(tallies_.size() + unused_contexts_.size());
+  std::vector<Slow> found = std::exchange(context_changes_, {});
+  found.reserve(found.size() + tallies_.size());
   for (const auto& [key, slow] : tallies_) found.push_back(slow);
-  for (const auto& [device, site] : unused_contexts_) found.push_back({SlowKind::kUnusedContext, site, 1, 0, device});
-  *this = {};
+  tallies_.clear();
+  runs_.clear();
   return found;
 }
 

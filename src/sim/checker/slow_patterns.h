@@ -12,7 +12,7 @@ namespace ferry::sim {
 class SlowPatterns {
  public:
   void note(const Operation& operation, Site site);
-  void note_context(c10::DeviceIndex device, Site site) { unused_contexts_[device] = site; }
+  void note_context(c10::DeviceIndex device, Site site);
   std::vector<Slow> take();
 
  private:
@@ -24,10 +24,12 @@ class SlowPatterns {
   };
 
   void tally(SlowKind kind, Site site, size_t bytes);
+  void note_use(c10::DeviceIndex device);
 
   std::map<std::pair<SlowKind, Site>, Slow> tallies_;
   std::map<int, Run> runs_;  // By thread.
   std::map<c10::DeviceIndex, Site> unused_contexts_;
+  std::vector<Slow> context_changes_;
 };
 
 }  // namespace ferry::sim

@@ -16,6 +16,7 @@ struct Watcher final : Observer {
     const Accessor accessor{std::string(operation.name), stream.device, stream.id, false, find_site()};
     checker.check(operation, accessor);
     if (operation.continues) return;
+    ++(operation.kind == Kind::kKernel ? kernels : copies);
     slow.note(operation, accessor.site);
     if (timeline_depth > 0) {
       timeline.push_back(
@@ -45,6 +46,8 @@ struct Watcher final : Observer {
   Checker checker;
   SlowPatterns slow;
   std::vector<Span> timeline;
+  int64_t copies = 0;
+  int64_t kernels = 0;
   int depth = 0;
   int timeline_depth = 0;  // The depth at which the timeline was asked for.
 };
@@ -81,7 +84,8 @@ Findings take_findings() {
   const Locked machine;
   Watcher* state = watcher(*machine);
   TORCH_CHECK(state != nullptr, "The checker is not running");
-  return {state->checker.take_races(), state->slow.take(), std::exchange(state->timeline, {})};
+  return {state->checker.take_races(), state->slow.take(), std::exchange(state->timeline, {}),
+          std::exchange(state->copies, 0), std::exchange(state->kernels, 0)};
 }
 
 }  // namespace ferry::sim

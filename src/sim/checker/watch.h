@@ -35,6 +35,7 @@ struct Race {
   Accessor first;
   Accessor second;
   bool first_on_other_stream;  // `first` ran on another stream than the one that owns the memory.
+  int64_t cause;               // Equal for races that one wait would prevent.
   int64_t count = 1;
 };
 
@@ -63,6 +64,8 @@ struct Findings {
   std::vector<Race> races;
   std::vector<Slow> slow;
   std::vector<Span> timeline;
+  int64_t copies;  // How many were checked.
+  int64_t kernels;
 };
 
 // Watches every thread until a matching stop_watching. Calls nest. What was queued earlier is taken to be safe.

@@ -22,7 +22,16 @@ Block::Block(size_t capacity, c10::DeviceIndex device, Stream* pool_stream)
   data = static_cast<std::byte*>(memory);
 }
 
+Block::Block(std::byte* data, size_t size)
+    : capacity(size), device(kHost), pool_stream(nullptr), registered(true), data(data) {}
+
+Allocation Block::allocation_at(const std::byte* address) const {
+  const auto after = parts.upper_bound(address);
+  return after == parts.begin() ? Allocation{generation, pool_stream} : std::prev(after)->second;
+}
+
 Block::~Block() {
+  if (registered) return;
   if (pinned()) {
     munmap(data, capacity);
   } else {

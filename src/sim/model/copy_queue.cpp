@@ -1,5 +1,6 @@
 #include "sim/model/copy_queue.h"
 
+#include <algorithm>
 #include <cstring>
 #include <span>
 
@@ -65,6 +66,13 @@ void CopyQueue::land(const std::byte* data, size_t size) {
     const bool due = copy.to < data + size && data < copy.to + copy.size;
     if (due) move_bytes(copy);
     return due;
+  });
+}
+
+bool CopyQueue::uses(const std::byte* data, size_t size) const {
+  return std::ranges::any_of(queued_, [&](const Copy& copy) {
+    const auto overlaps = [&](const std::byte* start) { return start < data + size && data < start + copy.size; };
+    return overlaps(copy.from) || overlaps(copy.to);
   });
 }
 

@@ -43,6 +43,8 @@ class CopyQueue {
   void land_known();
   // Lands the downloads that overlap the range.
   void land(const std::byte* data, size_t size);
+  // Whether a copy that has not run reads or writes the range.
+  bool uses(const std::byte* data, size_t size) const;
 
  private:
   using Copies = std::list<Copy>;

@@ -9,7 +9,6 @@
 namespace ferry::sim {
 namespace {
 
-constexpr int kPoison = 0xFF;  // NaN in every floating-point type, and -1 in the signed integers.
 // Queued work never finishes by itself, so the cache of a program that never waits would grow without end. When more
 // than this many blocks of the right size are busy, the oldest one's work is run. That does not count as a host wait.
 constexpr int kMostBusyBlocks = 3;
@@ -51,7 +50,9 @@ Block* take_cached(Machine& machine, Heap& heap, Stream* pool_stream, size_t siz
   return nullptr;
 }
 
-Block* make_block(Machine& machine, c10::DeviceIndex device, Stream* pool_stream, size_t size) {
+}  // namespace
+
+Block& add_block(Machine& machine, c10::DeviceIndex device, Stream* pool_stream, size_t size) {
   Heap& heap = machine.heap(device);
   const auto fits = [&] { return size <= heap.limit && reserved_bytes(heap) <= heap.limit - size; };
   if (!fits()) {
@@ -60,16 +61,32 @@ Block* make_block(Machine& machine, c10::DeviceIndex device, Stream* pool_stream
   }
   if (!fits()) {
     ++heap.stats.num_ooms;
-    TORCH_CHECK_WITH(OutOfMemoryError, false, device == kHost ? "sim" : c10::str("sim:", +device), " is out of ",
-                     device == kHost ? "pinned " : "", "memory: tried to allocate ", size, " bytes with ",
-                     reserved_bytes(heap), " of ", heap.limit, " in use");
+    TORCH_CHECK_WITH(OutOfMemoryError, false, front_end().name, device == kHost ? "" : c10::str(":", +device),
+                     " is out of ", device == kHost ? "pinned " : "", "memory: tried to allocate ", size,
+                     " bytes with ", reserved_bytes(heap), " of ", heap.limit, " in use");
   }
-  auto block = std::make_shared<Block>(device == kHost ? round_up(size, page_size()) : size, device, pool_stream);
-  ++heap.stats.num_device_alloc;
-  return machine.blocks.emplace(block->data, block).first->second.get();
+  return add_block(
+      machine,
+      std::make_shared<Block>(round_up(size, device == kHost ? page_size() : kDeviceAlignment), device, pool_stream),
+      size);
 }
 
-}  // namespace
+Block& add_block(Machine& machine, const std::shared_ptr<Block>& block, size_t size) {
+  Heap& heap = machine.heap(block->device);
+  block->size = size;
+  account(heap, heap.stats.reserved_bytes, 0, size);
+  ++heap.stats.num_device_alloc;
+  machine.blocks[block->data] = block;
+  return *block;
+}
+
+void remove_block(Machine& machine, Block& block) {
+  Heap& heap = machine.heap(block.device);
+  if (machine.observer != nullptr) machine.observer->released(block);
+  account(heap, heap.stats.reserved_bytes, block.size, 0);
+  ++heap.stats.num_device_free;
+  machine.blocks.erase(machine.blocks.find(block.data));
+}
 
 size_t allocated_bytes(const Heap& heap) { return heap.stats.allocated_bytes[0].current; }
 size_t reserved_bytes(const Heap& heap) { return heap.stats.reserved_bytes[0].current; }
@@ -82,9 +99,11 @@ std::byte* allocate_block(Machine& machine, c10::DeviceIndex device, size_t nbyt
                    " bytes");
   const size_t size = pinned ? std::bit_ceil(nbytes) : round_up(nbytes, kDeviceAlignment);
   Heap& heap = machine.heap(device);
-  Stream* pool_stream = pinned ? nullptr : &machine.current_stream(device);
+  Stream* pool_stream =
+      pinned ? nullptr
+             : &machine.stream(c10::Stream(c10::Stream::UNSAFE, {kSim, device}, this_thread().streams[device]));
   Block* block = take_cached(machine, heap, pool_stream, size);
-  if (block == nullptr) block = make_block(machine, device, pool_stream, size);
+  if (block == nullptr) block = &add_block(machine, device, pool_stream, size);
 
   if (block->size != size) account(heap, heap.stats.reserved_bytes, block->size, size);
   account(heap, heap.stats.allocated_bytes, 0, size);
@@ -118,10 +137,7 @@ void release_cache(Machine& machine, c10::DeviceIndex device) {
       Block& block = *entry.second;
       if (is_held(machine, block.busy)) return false;
       finish_work_on(machine, block);
-      if (machine.observer != nullptr) machine.observer->released(block);
-      account(heap, heap.stats.reserved_bytes, block.size, 0);
-      ++heap.stats.num_device_free;
-      machine.blocks.erase(machine.blocks.find(block.data));
+      remove_block(machine, block);
       return true;
     });
   }

@@ -1,5 +1,6 @@
 #include "sim/model/machine.h"
 
+#include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <pthread.h>
 
 #include <new>
@@ -48,6 +49,16 @@ HostThread& this_thread() {
   return thread;
 }
 
+FrontEnd& front_end() {
+  static FrontEnd chosen;
+  return chosen;
+}
+
+Stream& current_stream(c10::DeviceIndex device) {
+  const c10::Device checked(front_end().type, checked_index(device));
+  return front_end().find_stream(c10::impl::getDeviceGuardImpl(checked.type())->getStream(checked));
+}
+
 std::atomic<int>& device_count() {
   static std::atomic<int> count{0};
   return count;
@@ -56,9 +67,10 @@ std::atomic<int>& device_count() {
 c10::DeviceIndex checked_index(c10::DeviceIndex device) {
   const int count = device_count();
   TORCH_CHECK(count > 0, "The simulator is not enabled: call ferry.sim.enable() first");
-  if (device == -1) return this_thread().device;
-  TORCH_CHECK(device >= 0 && device < count, "There is no device sim:", +device, ": the simulator has ", count,
-              ". Ask for more with ferry.sim.enable(devices=...).");
+  if (device == -1) return c10::impl::getDeviceGuardImpl(front_end().type)->getDevice().index();
+  TORCH_CHECK(device >= 0 && device < count, "There is no device ", front_end().name, ":", +device,
+              ": the simulator has ", count, ". Ask for more with ",
+              front_end().type == kSim ? "ferry.sim.enable(devices=...)." : "--devices.");
   return device;
 }
 
@@ -67,17 +79,16 @@ Stream& Machine::stream(c10::Stream stream) {
   TORCH_CHECK(stream.id() >= 0 && stream.id() < kStreamsPerDevice, "sim has no stream with the id ", stream.id());
   const c10::DeviceIndex device = checked_index(stream.device_index());
   Stream*& found = devices[device].streams[stream.id()];
-  if (found == nullptr) found = &streams.emplace_back(Stream{device, stream.id(), streams.size(), {}, {}});
+  if (found == nullptr) found = &add_stream(device, stream.id());
   return *found;
 }
 
-Stream& Machine::current_stream(c10::DeviceIndex device) {
-  device = checked_index(device);
-  return stream(c10::Stream(c10::Stream::UNSAFE, {kSim, device}, this_thread().streams[device]));
+Stream& Machine::add_stream(c10::DeviceIndex device, c10::StreamId id) {
+  return streams.emplace_back(Stream{device, id, streams.size(), {}, {}, {}});
 }
 
 std::shared_ptr<Block> Machine::find(const void* pointer) const {
-  const auto* address = static_cast<const std::byte*>(pointer);
+  const auto* address = backing_address(pointer);
   const auto after = blocks.upper_bound(address);
   if (after == blocks.begin()) return nullptr;
   const auto& block = std::prev(after)->second;

@@ -36,6 +36,8 @@ inline constexpr int kPriorities = 4;
 inline constexpr int kStreamsPerPool = 32;
 inline constexpr int kStreamsPerDevice = 1 + kPriorities * kStreamsPerPool;
 
+struct Capture;
+
 // A recorded position in a stream, and how often the host has queried it.
 struct Event {
   Stamp stamp;
@@ -46,9 +48,10 @@ struct Event {
 struct Stream {
   c10::DeviceIndex device;
   c10::StreamId id;
-  size_t slot;   // Its index in every vector clock.
-  Stamp tail;    // The end of what has been queued.
-  Event polled;  // Serves queries of the stream itself.
+  size_t slot;                       // Its index in every vector clock.
+  Stamp tail;                        // The end of what has been queued.
+  Event polled;                      // Serves queries of the stream itself.
+  std::shared_ptr<Capture> capture;  // Set while it records a graph instead of running.
 };
 
 // The memory of a device, or the pinned memory.
@@ -69,6 +72,13 @@ struct Device {
   std::array<int, kPriorities> next_stream{};
 };
 
+// The tensors of the copy_ that a thread is in. cudaMemcpyAsync gets only addresses, and reports name a shape.
+struct CopyInProgress {
+  Use from;
+  Use to;
+  bool blocking;
+};
+
 struct HostThread {
   c10::DeviceIndex device = 0;
   std::array<c10::StreamId, kMostDevices> streams{};
@@ -76,7 +86,8 @@ struct HostThread {
   double time = 0;
   int64_t waits = 0;
   int64_t queued = 0;  // How many operations it has queued.
-  int locks = 0;       // Not zero while it holds the machine's lock or waits for it.
+  const CopyInProgress* copy = nullptr;
+  int locks = 0;  // Not zero while it holds the machine's lock or waits for it.
 };
 HostThread& this_thread();
 
@@ -88,7 +99,7 @@ struct Hold {
 
 struct Machine {
   Stream& stream(c10::Stream stream);
-  Stream& current_stream(c10::DeviceIndex device);
+  Stream& add_stream(c10::DeviceIndex device, c10::StreamId id);
   Heap& heap(c10::DeviceIndex device) { return device == kHost ? pinned : devices[device].heap; }
   // The block that `pointer` lies in, or null.
   std::shared_ptr<Block> find(const void* pointer) const;
@@ -115,6 +126,7 @@ struct Machine {
   std::condition_variable hold_ended;
   std::array<int64_t, 3> calls_until_fault{};
   std::array<bool, 3> fault_fired{};
+  bool host_only = false;  // For timing the host on cuda: calls are counted, and the device's work is dropped.
 };
 
 // Holds the lock. Throws in a child that was forked after the first use of a device.
@@ -137,6 +149,17 @@ class Locked {
   Machine& machine_;
   std::unique_lock<std::mutex> lock_;
 };
+
+// How torch reaches the model: as the device `sim`, or as `cuda` through the stand-in for CUDA's runtime. A process has
+// one front end. The runtime sets it before torch is loaded.
+struct FrontEnd {
+  c10::DeviceType type = kSim;
+  const char* name = "sim";
+  Stream& (*find_stream)(c10::Stream stream) = [](c10::Stream stream) -> Stream& { return Locked()->stream(stream); };
+};
+FrontEnd& front_end();
+// The calling thread's current stream. Like `FrontEnd::find_stream`, it must be called outside the lock.
+Stream& current_stream(c10::DeviceIndex device);
 
 // Zero until the simulator is enabled.
 std::atomic<int>& device_count();

@@ -1,6 +1,7 @@
 #pragma once
 
-#include <ATen/core/Tensor.h>
+#include <c10/core/ScalarType.h>
+#include <c10/util/ArrayRef.h>
 
 #include <cstddef>
 #include <span>
@@ -11,20 +12,25 @@
 
 namespace ferry::sim {
 
-// The memory that an operation reads or writes. A view: the tensor must outlive it.
+// The memory that an operation reads or writes. It borrows `sizes` and `strides`.
 struct Use {
-  static Use read(const at::Tensor& tensor) { return of(tensor, false); }
-  static Use write(const at::Tensor& tensor) { return of(tensor, true); }
-  static Use of(const at::Tensor& tensor, bool writes) {
-    return {static_cast<std::byte*>(const_cast<void*>(tensor.const_data_ptr())), tensor.sizes(), tensor.strides(),
-            tensor.scalar_type(), writes};
-  }
-
   std::byte* data;
   c10::IntArrayRef sizes;
   c10::IntArrayRef strides;
   c10::ScalarType dtype;
   bool writes;
+};
+
+// Describes plain bytes as a Use.
+class ByteRange {
+ public:
+  ByteRange(const void* data, size_t size) : data_(backing_address(data)), size_(static_cast<int64_t>(size)) {}
+  Use use(bool writes) const { return {data_, {&size_, 1}, {&kStride, 1}, c10::kByte, writes}; }
+
+ private:
+  static constexpr int64_t kStride = 1;
+  std::byte* data_;
+  int64_t size_;
 };
 
 enum class Kind { kKernel, kUpload, kDownload, kPeer };
@@ -35,7 +41,7 @@ struct Operation {
   std::string_view name;  // Lives as long as the operator is registered.
   std::span<const Use> uses;
   const Stream* stream = nullptr;
-  const Stream* receiver = nullptr;  // Of a copy between devices.
+  c10::DeviceIndex receiver = kHost;  // The device that a copy writes to.
   Point point;
   double start = 0;
   double end = 0;

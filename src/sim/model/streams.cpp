@@ -4,6 +4,8 @@
 #include <array>
 #include <chrono>
 
+#include "sim/model/capture.h"
+
 namespace ferry::sim {
 namespace {
 
@@ -20,18 +22,14 @@ void schedule(Machine& machine, Stream& stream, Operation& operation, double ms,
   if (machine.observer != nullptr) machine.observer->queued(operation);
 }
 
-void run_kernel(Machine& machine, c10::DeviceIndex device, Operation& operation, double ms) {
-  Stream& stream = machine.current_stream(device);
-  schedule(machine, stream, operation, ms, nullptr);
+void run_kernel(Machine& machine, Stream& stream, Operation& operation, double ms) {
+  if (stream.capture) {
+    capture_kernel(machine, *stream.capture, operation, ms);
+  } else {
+    schedule(machine, stream, operation, ms, nullptr);
+    machine.counters.kernels += operation.continues ? 0 : 1;
+  }
   machine.copies.run(stream.tail.clock);
-}
-
-void learn(Machine& machine, const VectorClock& clock) {
-  if (machine.known.covers(clock)) return;
-  machine.known.join(clock);
-  if (machine.observer != nullptr) machine.observer->learned();
-  machine.copies.land_known();
-  machine.copies.run(clock);
 }
 
 void end_holds(Locked& machine, const VectorClock& clock) {
@@ -63,58 +61,58 @@ Point next_point(Machine& machine, Stream& stream) {
   return stream.tail.clock.advance(stream.slot);
 }
 
-void launch(c10::DeviceIndex device, std::string_view name, std::span<const Use> uses, std::optional<double> ms) {
+void launch(Stream& stream, std::string_view name, std::span<const Use> uses, std::optional<double> ms) {
   Operation operation;
   operation.name = name;
   operation.uses = uses;
   const Locked machine;
-  run_kernel(*machine, device, operation, ms.value_or(machine->costs.operator_cost));
-  ++machine->counters.kernels;
+  run_kernel(*machine, stream, operation, ms.value_or(machine->costs.operator_cost));
 }
 
-void continue_launch(c10::DeviceIndex device, std::string_view name, std::span<const Use> uses) {
+void continue_launch(Stream& stream, std::string_view name, std::span<const Use> uses) {
   Operation operation;
   operation.name = name;
   operation.uses = uses;
   operation.continues = true;
-  run_kernel(*Locked(), device, operation, 0);
+  run_kernel(*Locked(), stream, operation, 0);
 }
 
-void transfer(const at::Tensor& to, const at::Tensor& from, bool blocking) {
-  const std::array uses{Use::read(from), Use::write(to)};
-  Operation operation;
-  operation.kind = from.is_cpu() ? Kind::kUpload : to.is_cpu() ? Kind::kDownload : Kind::kPeer;
-  operation.name = from.is_cpu() ? "upload" : to.is_cpu() ? "download" : "copy between devices";
-  operation.uses = uses;
-  operation.bytes = to.nbytes();
+bool queue_transfer(Machine& machine, Stream& stream, const Transfer& transfer) {
+  const auto& [kind, from, to, bytes, blocking] = transfer;
+  machine.maybe_fail(Fault::kCopy);
+  Copy copy{{}, to.data, from.data, bytes, machine.find(to.data), machine.find(from.data), {}};
+  const std::shared_ptr<Block> host = kind == Kind::kPeer     ? nullptr
+                                      : kind == Kind::kUpload ? copy.from_block
+                                                              : copy.to_block;
 
-  if (const auto hook = before_transfer().load()) hook();
-  Locked machine;
-  machine->maybe_fail(Fault::kCopy);
-  Copy copy{{}, uses[1].data, uses[0].data, to.nbytes(), machine->find(uses[1].data), machine->find(uses[0].data), {}};
-  const std::shared_ptr<Block>& host = from.is_cpu() ? copy.from_block : copy.to_block;
-  operation.pageable = operation.kind != Kind::kPeer && host == nullptr;
-  operation.blocking = operation.kind != Kind::kPeer && (blocking || (operation.pageable && to.is_cpu()));
+  const std::array uses{from, to};
+  Operation operation;
+  operation.kind = kind;
+  operation.name = kind == Kind::kUpload ? "upload" : kind == Kind::kDownload ? "download" : "copy between devices";
+  operation.uses = uses;
+  operation.receiver = copy.to_block ? copy.to_block->device : kHost;
+  operation.bytes = bytes;
+  operation.pageable = kind != Kind::kPeer && host == nullptr;
+  operation.blocking = kind != Kind::kPeer && (blocking || (operation.pageable && kind == Kind::kDownload));
   if (operation.pageable && !operation.blocking) copy.stage();
 
-  Stream& stream = machine->current_stream((from.is_cpu() ? to : from).device().index());
-  Device& device = machine->devices[stream.device];
-  const double ms = machine->costs.latency + static_cast<double>(copy.size) / machine->costs.bandwidth * 1e3;
-  if (operation.kind == Kind::kPeer) {
-    Stream& receiver = machine->current_stream(to.device().index());
-    operation.receiver = &receiver;
-    machine->create_context(receiver.device);
-    stream.tail.join(receiver.tail);
-    schedule(*machine, stream, operation, ms, &device.peer);
-    receiver.tail.join(stream.tail);
-  } else {
-    schedule(*machine, stream, operation, ms, from.is_cpu() ? &device.up : &device.down);
-    if (host) host->busy.join(stream.tail.clock);
-  }
-  count_copy(machine->counters, operation);
+  Device& device = machine.devices[stream.device];
+  Link& link = kind == Kind::kUpload ? device.up : kind == Kind::kDownload ? device.down : device.peer;
+  const double ms = machine.costs.latency + static_cast<double>(bytes) / machine.costs.bandwidth * 1e3;
+  schedule(machine, stream, operation, ms, &link);
+  if (host) host->busy.join(stream.tail.clock);
+  count_copy(machine.counters, operation);
   copy.point = operation.point;
-  machine->copies.push(std::move(copy));
-  if (operation.blocking) wait(machine, stamp_of(*machine, stream));
+  machine.copies.push(std::move(copy));
+  return operation.blocking;
+}
+
+void learn(Machine& machine, const VectorClock& clock) {
+  if (machine.known.covers(clock)) return;
+  machine.known.join(clock);
+  if (machine.observer != nullptr) machine.observer->learned();
+  machine.copies.land_known();
+  machine.copies.run(clock);
 }
 
 Stamp stamp_of(Machine& machine, Stream& stream) {
@@ -147,9 +145,24 @@ void wait(Locked& machine, const Stamp& stamp) {
   learn(*machine, stamp.clock);
 }
 
-void synchronize_current_stream(c10::DeviceIndex device) {
-  Locked machine;
-  wait(machine, stamp_of(*machine, machine->current_stream(device)));
+void synchronize_stream(Locked& machine, Stream& stream) { wait(machine, stamp_of(*machine, stream)); }
+
+void synchronize_device(Locked& machine, c10::DeviceIndex device) {
+  Stamp all;
+  for (const Stream& stream : machine->streams) {
+    if (device == kHost || stream.device == device) all.join(stream.tail);
+  }
+  wait(machine, all);
+  if (device == kHost) return;
+  double& synchronized_at = machine->devices[device].synchronized_at;
+  synchronized_at = std::max(synchronized_at, this_thread().time);
+}
+
+bool poll_stream(Machine& machine, Stream& stream) {
+  stream.polled.stamp = stamp_of(machine, stream);
+  const bool finished = poll(machine, stream.polled);
+  if (finished) stream.polled = {};
+  return finished;
 }
 
 }  // namespace ferry::sim

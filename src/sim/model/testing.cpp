@@ -16,8 +16,9 @@ bool fault_fired(Fault fault) { return Locked()->fault_fired[static_cast<size_t>
 
 int64_t hold(c10::Stream stream) {
   static int64_t holds_made = 0;
+  Stream& held = front_end().find_stream(stream);
   const Locked machine;
-  machine->holds[++holds_made] = {next_point(*machine, machine->stream(stream)), std::this_thread::get_id()};
+  machine->holds[++holds_made] = {next_point(*machine, held), std::this_thread::get_id()};
   return holds_made;
 }
 

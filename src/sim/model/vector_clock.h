@@ -17,7 +17,8 @@ struct Point {
 class VectorClock {
  public:
   bool empty() const { return ticks_.empty(); }
-  bool covers(Point point) const { return point.tick <= (point.slot < ticks_.size() ? ticks_[point.slot] : 0); }
+  uint64_t tick(size_t slot) const { return slot < ticks_.size() ? ticks_[slot] : 0; }
+  bool covers(Point point) const { return point.tick <= tick(point.slot); }
 
   bool covers(const VectorClock& other) const {
     for (size_t slot = 0; slot < other.ticks_.size(); ++slot) {

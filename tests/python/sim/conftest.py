@@ -1,17 +1,18 @@
 import pytest
 import torch
 
-from torchferry import sim
+from torchferry import _sim, sim
 
 
 @pytest.fixture(autouse=True)
 def _idle_machine():
     """Each test starts with nothing queued or cached, and leaves the settings as it found them."""
+    module = torch.get_device_module(_sim.device_type())
     for index in sim.contexts():
-        torch.sim.synchronize(index)
-    torch.sim.empty_cache()
+        module.synchronize(index)
+    module.empty_cache()
     costs = sim.configure()
-    with torch.sim.device(0):
+    with module.device(0):
         yield
     sim.configure(**costs)
     sim.set_memory_limit(None)

@@ -1,6 +1,6 @@
 """Racy programs, each with its corrected twin: `fixed` adds the one step that the racy one lacks.
 
-The comments `first` and `second` mark the lines that the report must name.
+The comments `first` and `second` mark the lines that the report must name. They run on sim, or on cuda under --cuda.
 """
 
 import threading
@@ -9,6 +9,10 @@ import numpy as np
 import pytest
 import torch
 
+from torchferry import _sim
+
+DEVICE = _sim.device_type()
+MODULE = torch.get_device_module(DEVICE)
 CORPUS = {}
 
 
@@ -21,7 +25,7 @@ def racy(kind, shape=(4, 8), dtype=torch.float32):
 
 
 def on_device(*shape):
-    return torch.ones(shape or (4, 8), device="sim")
+    return torch.ones(shape or (4, 8), device=DEVICE)
 
 
 def pinned(*shape):
@@ -30,7 +34,7 @@ def pinned(*shape):
 
 def ready_for_any_stream(*shape):
     x = on_device(*shape)
-    torch.sim.synchronize()
+    MODULE.synchronize()
     return x
 
 
@@ -41,7 +45,7 @@ def ready_for_any_stream(*shape):
 def sum_of_a_download(fixed, folder):
     y = on_device().to("cpu", non_blocking=True)  # first
     if fixed:
-        torch.sim.synchronize()
+        MODULE.synchronize()
     y.sum()  # second
 
 
@@ -59,7 +63,7 @@ def numpy_view_taken_before_the_copy(fixed, folder):
     array = buffer.numpy()
     buffer.copy_(on_device(), non_blocking=True)  # first
     if fixed:
-        torch.sim.synchronize()
+        MODULE.synchronize()
     assert np.mean(array) == 1  # second
 
 
@@ -67,7 +71,7 @@ def numpy_view_taken_before_the_copy(fixed, folder):
 def download_saved_by_a_system_call(fixed, folder):
     y = on_device(64, 1024).to("cpu", non_blocking=True)  # first
     if fixed:
-        torch.sim.synchronize()
+        MODULE.synchronize()
     np.save(folder / "y.npy", y.numpy())  # second
 
 
@@ -75,7 +79,7 @@ def download_saved_by_a_system_call(fixed, folder):
 def large_download_read_by_several_threads(fixed, folder):
     y = on_device(1024, 1024).to("cpu", non_blocking=True)  # first
     if fixed:
-        torch.sim.synchronize()
+        MODULE.synchronize()
     y * 2  # second
 
 
@@ -101,8 +105,8 @@ def wrong_stream_synchronized(fixed, folder):
 
 @racy("early-read")
 def wrong_device_synchronized(fixed, folder):
-    y = torch.ones(4, 8, device="sim:1").to("cpu", non_blocking=True)  # first
-    torch.sim.synchronize(1 if fixed else None)
+    y = torch.ones(4, 8, device=f"{DEVICE}:1").to("cpu", non_blocking=True)  # first
+    MODULE.synchronize(1 if fixed else None)
     torch.cat([y, y])  # second
 
 
@@ -160,7 +164,7 @@ def lightning_prediction_writer(fixed, folder):
 
     class Model(lightning.LightningModule):
         def predict_step(self, batch):
-            return (batch.to("sim") * 2).to("cpu", non_blocking=not fixed)  # first
+            return (batch.to(DEVICE) * 2).to("cpu", non_blocking=not fixed)  # first
 
     class Writer(lightning.callbacks.BasePredictionWriter):
         def write_on_batch_end(self, trainer, module, prediction, *_):
@@ -181,14 +185,14 @@ def refilled_pinned_buffer(fixed, folder):
         if fixed:
             copied.synchronize()
         buffer.fill_(step)  # second
-        total += buffer.to("sim", non_blocking=True)  # first
+        total += buffer.to(DEVICE, non_blocking=True)  # first
         copied.record()
 
 
 @racy("early-write")
 def refilled_through_numpy_with_the_same_values(fixed, folder):
     buffer = pinned()
-    buffer.to("sim", non_blocking=not fixed)  # first
+    buffer.to(DEVICE, non_blocking=not fixed)  # first
     buffer.numpy()[:] = 1  # second
 
 
@@ -200,7 +204,7 @@ def double_buffer_that_skips_a_wait(fixed, folder):
         if fixed or step < 5:
             copied[half].synchronize()
         halves[half].copy_(torch.full((100,), step))  # second
-        halves[half].to("sim", non_blocking=True)  # first
+        halves[half].to(DEVICE, non_blocking=True)  # first
         copied[half].record()
 
 
@@ -208,7 +212,7 @@ def double_buffer_that_skips_a_wait(fixed, folder):
 def file_read_into_the_half_in_flight(fixed, folder):
     (folder / "shard").write_bytes(bytes(20000))
     halves = pinned(2, 5000)
-    halves[0].to("sim", non_blocking=True)  # first
+    halves[0].to(DEVICE, non_blocking=True)  # first
     with (folder / "shard").open("rb", buffering=0) as file:
         assert file.readinto(halves[1 if fixed else 0].numpy()) == 20000  # second
 
@@ -216,7 +220,7 @@ def file_read_into_the_half_in_flight(fixed, folder):
 @racy("early-write", shape=(3000,))
 def memcpy_runs_into_the_half_in_flight(fixed, folder):
     buffer = pinned(6000)
-    buffer[3000:].to("sim", non_blocking=True)  # first
+    buffer[3000:].to(DEVICE, non_blocking=True)  # first
     count = 3000 if fixed else 3001
     memoryview(buffer.numpy()).cast("B")[: 4 * count] = bytes(4 * count)  # second
 
@@ -235,7 +239,7 @@ def destination_cleared_under_its_download(fixed, folder):
 def upload_on_a_side_stream(fixed, folder):
     side = torch.Stream()
     with side:
-        x = pinned().to("sim", non_blocking=True)  # first
+        x = pinned().to(DEVICE, non_blocking=True)  # first
     if fixed:
         torch.accelerator.current_stream().wait_stream(side)
     x * 2  # second
@@ -284,8 +288,8 @@ def interleaved_columns(fixed, folder):
 def pinned_bounce_buffer_between_devices(fixed, folder):
     bounce = on_device().to("cpu", non_blocking=True)  # first
     if fixed:
-        torch.sim.current_stream(1).wait_stream(torch.sim.current_stream(0))
-    bounce.to("sim:1", non_blocking=True)  # second
+        MODULE.current_stream(1).wait_stream(MODULE.current_stream(0))
+    bounce.to(f"{DEVICE}:1", non_blocking=True)  # second
 
 
 @racy("missing-wait")
@@ -295,7 +299,7 @@ def copy_between_devices_of_a_side_streams_result(fixed, folder):
         x.neg_()  # first
     if fixed:
         torch.accelerator.current_stream().wait_stream(side)
-    x.to("sim:1")  # second
+    x.to(f"{DEVICE}:1")  # second
 
 
 # Memory is reused too early.
@@ -306,7 +310,7 @@ def prefetcher_without_record_stream(fixed, folder):
     side, main, total = torch.Stream(), torch.accelerator.current_stream(), on_device()
     for _ in range(8):
         with side:
-            batch = pinned().to("sim", non_blocking=True)  # second
+            batch = pinned().to(DEVICE, non_blocking=True)  # second
         main.wait_stream(side)
         if fixed:
             batch.record_stream(main)
@@ -318,7 +322,7 @@ def batch_still_needed_by_backward(fixed, folder):
     side, main, weight = torch.Stream(), torch.accelerator.current_stream(), on_device().requires_grad_()
     for _ in range(4):
         with side:
-            batch = pinned().to("sim", non_blocking=True)  # second
+            batch = pinned().to(DEVICE, non_blocking=True)  # second
         main.wait_stream(side)
         if fixed:
             batch.record_stream(main)
@@ -333,7 +337,7 @@ def offloaded_activation_freed_under_its_download(fixed, folder):
     if fixed:
         activation.record_stream(side)
     del activation
-    torch.zeros(4, 8, device="sim")  # second
+    torch.zeros(4, 8, device=DEVICE)  # second
 
 
 @racy("early-reuse")
@@ -341,7 +345,7 @@ def side_stream_writes_a_block_of_the_main_stream(fixed, folder):
     x, side = ready_for_any_stream(), torch.Stream()
     total = x.sum()  # first
     del x
-    target = torch.empty(4, 8, device="sim")
+    target = torch.empty(4, 8, device=DEVICE)
     if fixed:
         side.wait_stream(torch.accelerator.current_stream())
     with side:

@@ -30,6 +30,48 @@ def test_the_report_has_the_tensor_the_source_lines_and_the_fix():
         assert part in text
 
 
+def test_races_that_one_wait_would_prevent_are_reported_once():
+    with pytest.raises(sim.RaceError) as caught, sim.check():
+        with torch.Stream():
+            first = torch.ones(4, device="sim")
+            second = torch.ones(4, device="sim")
+        first.neg()
+        second.neg()
+        with torch.Stream():
+            third = torch.ones(4, device="sim")
+        third.neg()
+    text = str(caught.value)
+    assert len(caught.value.races) == 3
+    assert text.startswith("2 transfer races found") and text.count("missing-wait:") == 2
+    assert f"then {caught.value.races[1].second.frame}" in text.partition("same cause:")[2]
+
+
+@pytest.mark.parametrize("in_hook", [False, True])
+def test_a_race_in_a_backward_pass_names_the_call(in_hook):
+    weight, side = torch.ones(4, device="sim", requires_grad=True), torch.Stream()
+    x, seed = torch.ones(4, device="sim"), torch.ones(4, device="sim")
+    y = weight + 1 if in_hook else weight * x
+    if in_hook:
+        y.register_hook(lambda gradient: gradient * x)
+    torch.sim.synchronize()
+    with pytest.raises(sim.RaceError) as caught, sim.check():
+        with side:
+            x.data.zero_()
+        line = next_line()
+        y.backward(seed)
+    [race] = caught.value.races
+    assert (__file__, line) in [frame[:2] for frame in race.second.stack]
+    assert "y.backward(seed)" in str(race)
+
+
+def test_a_source_that_cuda_would_make_contiguous_is_read_at_the_call():
+    source = torch.ones(2, 3, 4, 4).to(memory_format=torch.channels_last).pin_memory()
+    with sim.check():
+        moved = source.to("sim", torch.half, non_blocking=True)
+        source.zero_()
+    assert moved.cpu().all()
+
+
 def test_an_error_that_follows_a_race_becomes_its_cause():
     with pytest.raises(sim.RaceError) as caught, sim.check():
         int(download()[0])

@@ -69,7 +69,36 @@ def test_check_fails_a_racy_script(python):
 def test_check_passes_its_twin(python):
     result = python("-m", "torchferry", "check", "script.py", "--wait")
     assert (result.returncode, result.stdout) == (0, "250.0\n")
-    assert "No transfer races" in result.stderr
+    assert "Checked 2 copies and 1 kernel on sim.\n\nNo transfer races found" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("source", "status", "parts"),
+    [
+        ("import os\nos._exit(0)", 1, ["Nothing was checked", "check --cuda"]),
+        ("torch.ones(1, device='sim')\nraise SystemExit(3)", 3, ["1 kernel", "failed with status 3"]),
+        ("torch.ones(1, device='sim')\nraise RuntimeError('no CUDA')", 1, ["failed with status 1", "check --cuda"]),
+    ],
+)
+def test_a_run_that_is_empty_or_fails_gets_no_all_clear(python, tmp_path, source, status, parts):
+    (tmp_path / "program.py").write_text(f"import torch\n{source}")
+    result = python("-m", "torchferry", "check", "-m", "program")
+    assert result.returncode == status
+    assert all(part in result.stderr for part in parts) and "No transfer races" not in result.stderr
+
+
+def test_a_cpu_build_is_told_what_to_install(python):
+    source = "import runpy, torch; torch.version.cuda = None; runpy.run_module('torchferry', run_name='__main__')"
+    result = python("-c", source, "check", "--cuda", "script.py")
+    assert result.returncode == 1
+    assert "needs a CUDA build of torch" in result.stderr and "pip install" in result.stderr
+
+
+def test_check_runs_pytest_and_spares_marked_tests(python, tmp_path):
+    (tmp_path / "test_it.py").write_text(TESTS)
+    result = python("-m", "torchferry", "check", "-m", "pytest", "-p", "torchferry_pytest", "-k", "not off")
+    assert result.returncode == 1 and "3 passed" in result.stdout
+    assert "1 transfer race found" in result.stderr and "in test_racy" in result.stderr
 
 
 def test_a_real_crash_is_still_one(python, tmp_path):
@@ -79,10 +108,13 @@ def test_a_real_crash_is_still_one(python, tmp_path):
     assert 'crash.py", line 3' in result.stderr
 
 
-def test_a_missing_script_is_named(python):
-    result = python("-m", "torchferry", "trace", "absent.py")
+@pytest.mark.parametrize(
+    ("arguments", "message"), [(["absent.py"], "file absent.py"), (["-m", "absent"], "module absent")]
+)
+def test_a_missing_program_is_named(python, arguments, message):
+    result = python("-m", "torchferry", "trace", *arguments)
     assert result.returncode == 2
-    assert "there is no file absent.py" in result.stderr
+    assert f"there is no {message}" in result.stderr
 
 
 def test_trace_writes_the_timeline(python, tmp_path):

@@ -97,3 +97,13 @@ def test_events_measure_virtual_time():
     second.record()
     second.synchronize()
     assert first.elapsed_time(second) == pytest.approx(2.5)
+
+
+def test_the_device_modules_events_measure_time():
+    start, end = torch.sim.Event(enable_timing=True), torch.sim.Event(enable_timing=True)
+    start.record()
+    sim.work(2)
+    end.record()
+    end.synchronize()
+    assert isinstance(start, torch.sim.Event)
+    assert start.elapsed_time(end) == pytest.approx(2)

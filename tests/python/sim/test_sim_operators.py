@@ -53,6 +53,13 @@ def test_an_operator_matches_the_cpu(operation):
     assert torch.equal(result.cpu(), operation(x))
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("loss", [torch.nn.functional.mse_loss, torch.nn.functional.smooth_l1_loss])
+def test_a_loss_that_resizes_its_own_output_does_not_warn(loss):
+    x, y = torch.rand(2, 6, 4)
+    assert loss(x.to("sim"), y.to("sim")).item() == loss(x, y).item()
+
+
 @pytest.mark.parametrize("other", ["cpu", "sim:1"])
 def test_mixed_devices_are_refused(other):
     x = torch.ones(2, 2, device="sim:0")

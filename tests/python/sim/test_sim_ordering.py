@@ -88,6 +88,9 @@ def test_polling_says_no_at_first_and_then_finishes_the_work():
         (lambda x: x.cpu(), 1),
         (lambda x: x.nonzero(), 1),
         (lambda x: x[x > 2], 1),
+        (lambda x: x[torch.tensor([1])], 1),
+        (lambda x: x.__setitem__(x > 0, x * 2), 1),
+        (lambda x: x.__setitem__(x > 2, 0), 0),
         (lambda x: torch.empty(8).copy_(x, non_blocking=True), 1),
     ],
 )

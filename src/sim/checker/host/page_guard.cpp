@@ -33,12 +33,19 @@ void open_all_pages() {
 
 [[maybe_unused]] const int opens_pages_in_children = pthread_atfork(nullptr, nullptr, open_all_pages);
 
-GuardedRange* list_range(std::byte* data, size_t size) {
+std::byte* page_start(std::byte* address) { return address - std::bit_cast<uintptr_t>(address) % page_size(); }
+
+Bytes whole_pages(const Block& block) {
+  std::byte* first = page_start(block.data + page_size() - 1);
+  return {first, std::max(first, page_start(block.data + block.capacity))};
+}
+
+GuardedRange* list_range(Bytes pages) {
   GuardedRange* range = guarded_ranges;
   while (range != nullptr && range->data != nullptr) range = range->next;
   if (range == nullptr) guarded_ranges = range = new GuardedRange{nullptr, 0, guarded_ranges};
-  range->size = size;
-  range->data = data;
+  range->size = pages.size();
+  range->data = const_cast<std::byte*>(pages.data());
   return range;
 }
 
@@ -53,14 +60,17 @@ void erase_first(std::vector<ByteAccess>& claims, Bytes range, const Match& matc
 }  // namespace
 
 PageGuard::PageGuard(const Block& block)
-    : block_(block), listed_(list_range(block.data, block.capacity)), pages_(block.capacity / page_size()) {
+    : start_(page_start(block.data)),
+      own_(whole_pages(block)),
+      listed_(list_range(own_)),
+      pages_(page_of(block.data + block.capacity - 1) + 1) {
   ++live_guards;
 }
 
 PageGuard::~PageGuard() {
   const bool was_idle = idle();
   claims_.clear();
-  if (!was_idle) refresh({block_.data, block_.capacity});
+  if (!was_idle && !own_.empty()) refresh(own_);
   listed_->data = nullptr;
   --live_guards;
 }
@@ -106,13 +116,16 @@ std::span<PageGuard::Page> PageGuard::pages_of(Bytes range) {
 
 void PageGuard::refresh(Bytes range) {
   const std::span<Page> pages = pages_of(range);
-  std::byte* const start = block_.data + page_of(range.data()) * page_size();
+  std::byte* const start = start_ + page_of(range.data()) * page_size();
   std::vector<Rights> wanted(pages.size(), kAll);
   const auto for_pages = [&](const ByteAccess& claim, const auto& change) {
     if (!overlap(claim.range, {start, pages.size() * page_size()})) return;
     const size_t first = (std::max<const std::byte*>(claim.range.data(), start) - start) / page_size();
     const size_t last = std::min((&claim.range.back() - start) / page_size(), pages.size() - 1);
-    for (size_t i = first; i <= last; ++i) wanted[i] = pages[i].faults < kMostFaults ? change(wanted[i]) : kAll;
+    for (size_t i = first; i <= last; ++i) {
+      const bool may_protect = pages[i].faults < kMostFaults && overlap(own_, {start + i * page_size(), 1});
+      wanted[i] = may_protect ? change(wanted[i]) : kAll;
+    }
   };
   for (const ByteAccess& claim : claims_)
     for_pages(claim, [&](Rights r) { return std::min(r, claim.writes ? kNone : kRead); });
@@ -128,7 +141,7 @@ void PageGuard::refresh(Bytes range) {
     if (changed &&
         mprotect(start + begin * page_size(), (end - begin) * page_size(), kProtection[wanted[begin]]) != 0) {
       // The process is out of mappings. Opening the whole block needs none, and only loses reports.
-      mprotect(block_.data, block_.capacity, kProtection[kAll]);
+      mprotect(const_cast<std::byte*>(own_.data()), own_.size(), kProtection[kAll]);
       std::fill(pages_.begin(), pages_.end(), Page{kAll, kMostFaults});
       return;
     }

@@ -18,7 +18,8 @@ struct ByteAccess {
 };
 
 // Protects the pages of a pinned block. A copy in flight *claims* its bytes, and the host faults on the pages of a
-// claim: on any access if the copy writes them, and on a write if it reads them. A forked child starts with all pages
+// claim: on any access if the copy writes them, and on a write if it reads them.
+// Pages that a registered block shares with other memory are never protected. A forked child starts with all pages
 // open.
 class PageGuard {
  public:
@@ -50,11 +51,12 @@ class PageGuard {
     uint16_t faults = 0;
   };
 
-  size_t page_of(const std::byte* address) const { return (address - block_.data) / page_size(); }
+  size_t page_of(const std::byte* address) const { return (address - start_) / page_size(); }
   std::span<Page> pages_of(Bytes range);
   void refresh(Bytes range);
 
-  const Block& block_;
+  std::byte* start_;  // Of the block's first page.
+  Bytes own_;         // The pages that lie wholly in the block.
   GuardedRange* listed_;
   std::vector<Page> pages_;
   std::vector<ByteAccess> claims_;

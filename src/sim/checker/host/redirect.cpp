@@ -85,17 +85,6 @@ void redirect_object(const LoadedObject& object, const Elf64_Dyn* dynamic, std::
   }
 }
 
-uint64_t objects_ever_loaded() {
-  uint64_t count = 0;
-  dl_iterate_phdr(
-      [](dl_phdr_info* info, size_t, void* result) {
-        *static_cast<uint64_t*>(result) = info->dlpi_adds;
-        return 1;
-      },
-      &count);
-  return count;
-}
-
 std::vector<LoadedObject> loaded_objects() {
   std::vector<LoadedObject> objects;
   dl_iterate_phdr(
@@ -109,6 +98,17 @@ std::vector<LoadedObject> loaded_objects() {
 }
 
 }  // namespace
+
+uint64_t objects_ever_loaded() {
+  uint64_t count = 0;
+  dl_iterate_phdr(
+      [](dl_phdr_info* info, size_t, void* result) {
+        *static_cast<uint64_t*>(result) = info->dlpi_adds;
+        return 1;
+      },
+      &count);
+  return count;
+}
 
 bool redirect_calls(std::span<const Redirection> redirections) {
   static std::atomic<uint64_t> objects_seen{0};

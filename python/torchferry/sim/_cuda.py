@@ -1,0 +1,57 @@
+"""`--cuda`: runs PyTorch's CUDA build on the simulator, through a stand-in for CUDA's runtime."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+import torch
+
+from torchferry import _private_torch, _sim
+from torchferry.sim import _children
+
+
+def is_active() -> bool:
+    return _sim.device_type() == "cuda"
+
+
+def restart(devices: int, arguments: list[str]) -> NoReturn:
+    """Replaces this process with `python arguments` on the stand-in runtime. _startup/sitecustomize.py takes over."""
+    if torch.version.cuda is None:
+        sys.exit(
+            f"--cuda needs a CUDA build of torch, and torch {torch.__version__} is not one. Install one, for example "
+            "with `pip install --force-reinstall torch` from PyPI, and then reinstall torchferry. It needs no GPU, "
+            "driver or toolkit."
+        )
+    if "TORCHFERRY_CUDA" in os.environ and not is_active():
+        sys.exit(
+            "--cuda could not load its runtime before torch. It needs PYTHONPATH: run Python without -E, -I or -S."
+        )
+    runtime = Path(_sim.__file__).with_name("libferry_cuda.so")
+    settings = {"torch": os.path.realpath(torch.__path__[0]), "runtime": str(runtime), "devices": devices}
+    path = dict.fromkeys(
+        [str(Path(__file__).with_name("_startup")), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    )
+    environment = {
+        **os.environ,
+        "TORCHFERRY_CUDA": json.dumps(settings),
+        "PYTHONPATH": os.pathsep.join(filter(None, path)),
+    }
+    environment.pop("CUDA_VISIBLE_DEVICES", None)  # It is about this machine's real GPUs.
+    os.execve(sys.executable, [sys.executable, *arguments], environment)
+
+
+def finish_setup() -> None:
+    """Called once torch has been imported on the stand-in runtime."""
+    _sim.replace_cuda_kernels()
+    torch.backends.mha.set_fastpath_enabled(False)  # It uses nested tensors.
+    _private_torch.keep_cudnn_off()
+    _private_torch.keep_cuda_allocator_simple()
+    _private_torch.count_devices_without_nvml()
+    _private_torch.broadcast_without_nccl()
+    if torch.distributed.is_available():
+        _private_torch.replace_nccl_with_gloo(
+            lambda: print("torchferry: NCCL needs GPUs, so --cuda uses gloo in its place.", file=sys.stderr)
+        )
+    _children.report_to_parent()
