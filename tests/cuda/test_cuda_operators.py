@@ -1,7 +1,6 @@
 """Models and operators give on cuda what they give on the CPU."""
 
 import copy
-import ctypes
 
 import pytest
 import torch
@@ -64,6 +63,25 @@ def test_autocast_takes_softmax_from_half_to_float(function):
     assert_close(torch.autograd.grad(y[:, 0].sum(), x), torch.autograd.grad(expected[:, 0].sum(), x))
 
 
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_sparse_products_match_the_cpu(layout):
+    matrix, x = torch.randn(4, 4).relu(), torch.randn(4, 3)
+    sparse = matrix.cuda().to_sparse(layout=layout)
+    assert_close((sparse @ x.cuda()).cpu(), matrix @ x)
+    assert_close(sparse.add_(sparse.clone()).to_dense().cpu(), matrix * 2)
+
+
+def test_sparse_gradients_train():
+    reference, rows = nn.Embedding(5, 3, sparse=True), torch.tensor([1, 1, 3])
+    model = copy.deepcopy(reference).cuda()
+    for one in (model, reference):
+        for _ in range(2):
+            one(rows.to(one.weight.device)).square().sum().backward()
+        torch.optim.SparseAdam(one.parameters()).step()
+    assert_close(model.weight.cpu(), reference.weight)
+
+
 def test_a_number_does_not_widen_a_tensor():
     assert (torch.ones((), dtype=torch.half, device="cuda") * 2.5).dtype == torch.half
 
@@ -91,11 +109,11 @@ def test_an_operator_without_a_cpu_kernel_is_named():
         torch._cudnn_init_dropout_state(0.5, True, 1, dtype=torch.uint8, device="cuda")
 
 
+@pytest.mark.filterwarnings("ignore:.*quantize")
 def test_a_gpu_kernel_is_named():
-    sparse = torch.sparse_coo_tensor([[0, 0]], [1.0, 2.0], check_invariants=True).cuda()
-    with pytest.raises(RuntimeError, match=r"The CUDA kernel void \w+::.* cannot run under --cuda"):
-        sparse.coalesce()
-    ctypes.CDLL(None).cudaGetLastError()
+    quantized = torch.quantize_per_tensor(torch.ones(4), 0.1, 0, torch.quint8).cuda()
+    with pytest.raises(RuntimeError, match=r"The CUDA kernel void at::native::.* cannot run under --cuda"):
+        quantized.dequantize()
 
 
 def test_a_triton_kernel_is_named():

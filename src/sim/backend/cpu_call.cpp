@@ -1,6 +1,9 @@
 #include "sim/backend/cpu_call.h"
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/SparseCsrTensorUtils.h>
+#include <ATen/ops/_sparse_compressed_tensor_unsafe.h>
+#include <ATen/ops/_sparse_coo_tensor_unsafe.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/DeviceGuard.h>
 
@@ -43,6 +46,19 @@ std::vector<at::Tensor> tensors_in(c10::ArrayRef<c10::IValue> values) {
   for (const c10::IValue& value : values)
     map_tensors(value, [&](const at::Tensor& tensor) { return found.emplace_back(tensor); });
   return found;
+}
+
+// A sparse tensor like `tensor` on `device`, made of what `replace` gives for its indices and values.
+template <typename Replace>
+at::Tensor map_sparse(const at::Tensor& tensor, c10::Device device, const Replace& replace) {
+  const at::TensorOptions options = tensor.options().device(device);
+  if (tensor.layout() == at::kSparse) {
+    return at::_sparse_coo_tensor_unsafe(replace(tensor._indices()), replace(tensor._values()), tensor.sizes(), options,
+                                         tensor.is_coalesced());
+  }
+  const auto [compressed, plain] = at::sparse_csr::getCompressedPlainIndices(tensor);
+  return at::_sparse_compressed_tensor_unsafe(replace(compressed), replace(plain), replace(tensor.values()),
+                                              tensor.sizes(), options);
 }
 
 // Runs a captured kernel again, and leaves its results where those of the capture are.
@@ -103,6 +119,7 @@ at::Tensor CpuCall::alias(const at::Tensor& tensor, const c10::Argument& formal)
   // A graph keeps the value that a host argument had at capture.
   if (tensor.is_cpu())
     return capturing_ && !tensor.unsafeGetTensorImpl()->is_wrapped_number() ? tensor.clone() : tensor;
+  if (tensor.layout() != at::kStrided) return alias_sparse(tensor, formal);
   const bool is_input = formal.name().starts_with("input");
   // Kernels compare tensors and storages by identity, so a tensor or storage that is passed twice gets one alias.
   for (Argument& argument : arguments_) {
@@ -118,9 +135,22 @@ at::Tensor CpuCall::alias(const at::Tensor& tensor, const c10::Argument& formal)
   return arguments_.emplace_back(Argument{tensor, tensor_over(pair->cpu, tensor), is_written(formal), is_input}).alias;
 }
 
+at::Tensor CpuCall::alias_sparse(const at::Tensor& tensor, const c10::Argument& formal) {
+  TORCH_CHECK_NOT_IMPLEMENTED(!capturing_, "The simulator cannot capture ", op_.operator_name(), " on sparse tensors");
+  for (Argument& argument : sparse_arguments_) {
+    if (!argument.tensor.is_same(tensor)) continue;
+    argument.written |= is_written(formal);
+    return argument.alias;
+  }
+  const at::Tensor on_cpu = map_sparse(tensor, at::kCPU, [&](const at::Tensor& part) { return alias(part, formal); });
+  cpu_keys_ = cpu_keys_.add(c10::computeDispatchKey(std::nullopt, tensor.layout(), at::kCPU));
+  return sparse_arguments_.emplace_back(Argument{tensor, on_cpu, is_written(formal), false}).alias;
+}
+
 void CpuCall::run(bool writes_all) {
-  TORCH_CHECK_NOT_IMPLEMENTED(op_.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU), "The simulator cannot run ",
-                              op_.operator_name(), ", because the operator has no CPU kernel");
+  TORCH_CHECK_NOT_IMPLEMENTED(op_.hasComputedKernelForDispatchKey(cpu_keys_.highestPriorityTypeId()),
+                              "The simulator cannot run ", op_.operator_name(),
+                              ", because the operator has no CPU kernel");
   std::vector<Use> uses;
   uses.reserve(arguments_.size());
   for (const Argument& argument : arguments_)
@@ -129,6 +159,10 @@ void CpuCall::run(bool writes_all) {
   call_kernel();
   for (const Argument& argument : arguments_) {
     if (argument.written) write_back(argument);
+  }
+  for (const Argument& argument : sparse_arguments_) {
+    if (argument.written)
+      argument.tensor.unsafeGetTensorImpl()->shallow_copy_from(sparse_to_device(argument.alias).getIntrusivePtr());
   }
   for (size_t i = stack_.size() - op_.schema().returns().size(); i < stack_.size(); ++i) {
     stack_[i] = map_tensors(stack_[i], [&](const at::Tensor& tensor) { return to_device(tensor); });
@@ -142,7 +176,7 @@ void CpuCall::call_kernel() {
   map_generators(op_, stack_.data() + stack_.size() - count, [&](const auto& generator) {
     return capturing_ ? at::detail::createCPUGenerator() : cpu_generator(generator, *device_);
   });
-  op_.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack_);
+  op_.redispatchBoxed(cpu_keys_, &stack_);
   if (!capturing_) return;
   capture_work(*stream_, [op = op_, saved = std::move(saved), device = *device_,
                           results = tensors_in(torch::jit::last(stack_, op_.schema().returns().size()))] {
@@ -168,13 +202,20 @@ at::Tensor CpuCall::to_device(const at::Tensor& tensor) {
   for (const Argument& argument : arguments_) {
     if (argument.alias.is_same(tensor)) return argument.tensor;
   }
+  for (const Argument& argument : sparse_arguments_) {
+    if (argument.alias.is_same(tensor)) return argument.tensor;
+  }
   TORCH_CHECK_NOT_IMPLEMENTED(!tensor.is_quantized() && !tensor.is_nested() && !tensor.is_mkldnn(),
                               "The simulator cannot run ", op_.operator_name(),
                               ", because it has no quantized, nested or MKL-DNN tensors");
-  if (tensor.layout() != at::kStrided) return tensor.to(*device_, tensor.scalar_type(), /*non_blocking=*/true);
+  if (tensor.layout() != at::kStrided) return sparse_to_device(tensor);
   at::Tensor result = tensor_over(device_storage(tensor), tensor);
   if (tensor._is_zerotensor()) result._set_zero(true);
   return result;
+}
+
+at::Tensor CpuCall::sparse_to_device(const at::Tensor& tensor) {
+  return map_sparse(tensor, *device_, [&](const at::Tensor& part) { return to_device(part); });
 }
 
 c10::Storage CpuCall::device_storage(const at::Tensor& tensor) {

@@ -36,9 +36,11 @@ class CpuCall {
   void find_device(c10::ArrayRef<c10::IValue> actuals);
   void call_kernel();
   at::Tensor alias(const at::Tensor& tensor, const c10::Argument& formal);
+  at::Tensor alias_sparse(const at::Tensor& tensor, const c10::Argument& formal);
   void claim_device(c10::Device device, const c10::Argument& formal);
   // The device tensor for a result: an argument, a view of one, or a new tensor.
   at::Tensor to_device(const at::Tensor& tensor);
+  at::Tensor sparse_to_device(const at::Tensor& tensor);
   c10::Storage device_storage(const at::Tensor& tensor);
   void store(const c10::Storage& storage, const at::Tensor& tensor);
   void write_back(const Argument& argument);
@@ -50,7 +52,9 @@ class CpuCall {
   Stream* stream_ = nullptr;
   bool capturing_ = false;
   std::vector<Argument> arguments_;
+  std::vector<Argument> sparse_arguments_;  // Their dense parts are in `arguments_`.
   std::vector<StoragePair> storages_;
+  c10::DispatchKeySet cpu_keys_{c10::DispatchKey::CPU};
 };
 
 }  // namespace ferry::sim

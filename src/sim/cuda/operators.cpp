@@ -15,6 +15,7 @@
 #include "sim/backend/backend.h"
 #include "sim/checker/host/redirect.h"
 #include "sim/cuda/cuda_only.h"
+#include "sim/cuda/sparse_on_cpu.h"
 #include "sim/model/streams.h"
 
 namespace ferry::sim {
@@ -29,7 +30,7 @@ bool launches_nothing(std::string_view name) {
       "aten::empty", "aten::empty_strided", "aten::_efficientzerotensor", "aten::resize_", "aten::set_",
       "aten::is_set_to", "aten::record_stream", "aten::as_strided", "aten::view", "aten::_reshape_alias",
       "aten::unfold", "aten::view_as_real", "aten::view_as_complex", "aten::_fused_sdp_choice",
-      "aten::_use_cudnn_ctc_loss"};
+      "aten::_use_cudnn_ctc_loss", "aten::_use_miopen_ctc_loss"};
   // clang-format on
   return names.contains(name);
 }
@@ -127,6 +128,8 @@ void replace_all_operators() {
   torch::Library& autograd = replacements().library("aten", c10::DispatchKey::AutogradCUDA);
   register_composites(aten, autograd);
   register_cuda_only(aten, autograd);
+  register_sparse_on_cpu(replacements().library("aten", c10::DispatchKey::SparseCUDA), at::kSparse);
+  register_sparse_on_cpu(replacements().library("aten", c10::DispatchKey::SparseCsrCUDA), at::kSparseCsr);
 }
 
 }  // namespace
