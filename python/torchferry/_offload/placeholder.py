@@ -1,14 +1,14 @@
-"""What a streamed parameter is outside its block, and inside it."""
+"""The two forms of a streamed parameter: a placeholder outside its block's call, and a lent weight inside it."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torchferry import _C
+from torchferry import _private_torch as private
 from torchferry._offload.weight import LooseWeight, Weight
 
 aten = torch.ops.aten
@@ -16,7 +16,9 @@ aten = torch.ops.aten
 
 class Source(NamedTuple):
     weight: Weight
-    views: tuple[Callable[[torch.Tensor], torch.Tensor], ...] = ()  # lead from the weight to this tensor
+    views: tuple[
+        Callable[[torch.Tensor], torch.Tensor], ...
+    ] = ()  # applied in turn, they make this tensor from the weight
 
     def select(self, whole: torch.Tensor) -> torch.Tensor:
         for view in self.views:
@@ -25,7 +27,7 @@ class Source(NamedTuple):
 
 
 class _Watched(nn.Parameter):
-    """A weight whose `data` is no way to change it unseen."""
+    """A weight that notices writes through `.data`, which torch's version counter does not."""
 
     @property
     def data(self) -> torch.Tensor:
@@ -40,7 +42,7 @@ class _Watched(nn.Parameter):
         self._rebind(values)
 
     def _rebind(self, values: torch.Tensor) -> None:
-        """As in torch, earlier views keep the old values."""
+        """Does `self.data = values`. As in torch, earlier views keep the old values."""
         raise NotImplementedError
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
@@ -51,21 +53,19 @@ class LentWeight(_Watched):
     """A weight in a slot: ordinary device memory, for the length of a block's call."""
 
     def _rebind(self, values: torch.Tensor) -> None:
-        vars(torch._C.TensorBase)["data"].__set__(
-            self, values.clone() if isinstance(values, OffloadedWeight) else values
-        )
+        private.set_tensor_data(self, values.clone() if isinstance(values, OffloadedWeight) else values)
         torch.autograd.graph.increment_version(self)  # its loan writes it back
 
 
 class OffloadedWeight(_Watched):
-    """A weight, or a view of one, that is not on its device. Any operation on it fetches it."""
+    """The placeholder for a weight, or for a view of one, that is off its device. Any operation fetches the weight."""
 
     _ferry_source: Source
 
     @staticmethod
     def like(meta: torch.Tensor, device: torch.device) -> "OffloadedWeight":
         with torch.inference_mode(False):  # or it could not be a view of a parameter
-            placeholder = torch.Tensor._make_wrapper_subclass(
+            placeholder = private.make_wrapper_subclass(
                 OffloadedWeight, meta.shape, meta.stride(), meta.storage_offset(), dtype=meta.dtype, device=device
             )
         _C.forbid_memory(placeholder, "An offloaded weight has no memory outside its module's call. Clone it first.")
@@ -78,7 +78,7 @@ class OffloadedWeight(_Watched):
     def _rebind(self, values: torch.Tensor) -> None:
         weight = self._ferry_source.weight
         if isinstance(values, OffloadedWeight) and values._ferry_source == self._ferry_source:
-            return  # the end of `weight.data += ...`
+            return  # `weight.data += ...` ends by assigning the weight to itself
         values = values.detach().to("cpu", copy=True)
         if weight.views.pop(id(self), None) is not None:
             self.view_of(
@@ -114,7 +114,7 @@ class OffloadedWeight(_Watched):
         kwargs = kwargs or {}
         first = args[0] if args and isinstance(args[0], cls) else None
         if func.is_view and (parts := func.decompose(*args, **kwargs)) is not NotImplemented:
-            return parts  # `to` and `reshape` arrive whole in inference mode, and may or may not be views
+            return parts  # in inference mode, `to` and `reshape` arrive undecomposed, and need not be views
         if first is not None:
             if func is aten.detach_.default:
                 return first
@@ -122,20 +122,16 @@ class OffloadedWeight(_Watched):
                 raise RuntimeError(f"{func} cannot reshape {first!r}. Call torchferry.restore(model) first.")
             if func.is_view:
                 return _view(func, first, args[1:], kwargs)
-            if func is aten._to_copy.default and kwargs.get("device") == torch.device("cpu"):
+            if func is private.TO_COPY and kwargs.get("device") == torch.device("cpu"):
                 return func(first.on_host(), **kwargs)
-            if func is aten.copy_.default and args[1].shape == first.shape and _is_whole(first):
+            if func is aten.copy_.default and args[1].shape == first.shape and not first._ferry_source.views:
                 first._ferry_source.weight.write(args[1])
                 return first
         return _run_on_device(func, args, kwargs)
 
 
-def _is_whole(tensor: OffloadedWeight) -> bool:
-    return not tensor._ferry_source.views
-
-
 def _view(func: Any, base: OffloadedWeight, args: Any, kwargs: Any) -> Any:
-    """Views fetch nothing, and writes through them reach the weight."""
+    """Returns the view as another placeholder. Nothing is fetched, and a write through it reaches the weight."""
     weight, views = source = base._ferry_source
 
     def make(meta: torch.Tensor, *view: Callable[[torch.Tensor], torch.Tensor]) -> OffloadedWeight:
@@ -154,17 +150,14 @@ def _view(func: Any, base: OffloadedWeight, args: Any, kwargs: Any) -> Any:
     return [make(meta, part(index)) for index, meta in enumerate(shaped)]
 
 
-def _written(func: Any, args: Any, kwargs: Any) -> Iterator[OffloadedWeight]:
-    for position, formal in enumerate(func._schema.arguments):
-        if formal.alias_info is not None and formal.alias_info.is_write:
-            actual = args[position] if position < len(args) else kwargs.get(formal.name)
-            yield from (leaf for leaf in tree_leaves(actual) if isinstance(leaf, OffloadedWeight))
+def _placeholders_in(tree: Any) -> list[OffloadedWeight]:
+    return [leaf for leaf in private.tree_leaves(tree) if isinstance(leaf, OffloadedWeight)]
 
 
 def _run_on_device(func: Any, args: Any, kwargs: Any) -> Any:
-    operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, OffloadedWeight)]
+    operands = _placeholders_in((args, kwargs))
     weights = [operand._ferry_source.weight for operand in operands]
-    written = list(_written(func, args, kwargs))
+    written = _placeholders_in(list(private.written_arguments(func, args, kwargs)))
     for operand in written:
         operand._ferry_source.weight.require_writable()
     with contextlib.ExitStack() as loans:
@@ -176,13 +169,14 @@ def _run_on_device(func: Any, args: Any, kwargs: Any) -> Any:
 
         try:
             result = func(
-                *tree_map_only(OffloadedWeight, substitute, args), **tree_map_only(OffloadedWeight, substitute, kwargs)
+                *private.tree_map_only(OffloadedWeight, substitute, args),
+                **private.tree_map_only(OffloadedWeight, substitute, kwargs),
             )
             if written:
                 wrappers = {id(real[id(operand)]): operand for operand in written}
-                result = tree_map_only(torch.Tensor, lambda tensor: wrappers.get(id(tensor), tensor), result)
+                result = private.tree_map_only(torch.Tensor, lambda tensor: wrappers.get(id(tensor), tensor), result)
         finally:
             real.clear()  # Note [Escaped weights]
-            for operand in written:  # torch counts no writes below this level
+            for operand in written:  # torch does not count writes made inside __torch_dispatch__
                 torch.autograd.graph.increment_version(lent[operand._ferry_source.weight]())
     return result

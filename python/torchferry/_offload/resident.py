@@ -1,4 +1,4 @@
-"""Puts on their devices the weights and buffers that stay there."""
+"""Moves the buffers and the resident weights, which are those that stay on their device."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import nn
 
+from torchferry import _private_torch as private
 from torchferry._move import to
 from torchferry._offload.exchange import Exchange
 from torchferry._offload.inventory import Entry, Inventory, Site, is_plain
@@ -18,7 +19,7 @@ def parameters_of(entry: Entry) -> list[torch.Tensor]:
 
 
 def untie_across_devices(weights: list[Entry], on_undo: OnUndo) -> None:
-    """Give a parameter that is used on several devices an object for each."""
+    """Splits a parameter that is used on several devices into one object per device."""
     owners: dict[int, Entry] = {}
     for entry in weights:
         twins: dict[int, nn.Parameter] = {}
@@ -31,11 +32,12 @@ def untie_across_devices(weights: list[Entry], on_undo: OnUndo) -> None:
 
 
 def _put(site: Site, parameter: torch.Tensor) -> None:
-    site.module._parameters[site.attribute] = parameter  # type: ignore[assignment]
+    private.parameter_table(site.module)[site.attribute] = parameter
 
 
 def _upload(inventory: Inventory, entry: Entry) -> torch.Tensor:
-    """Alone, because a batch passes through a buffer beyond the budget, and complete, for a forward on any stream."""
+    """Uploads one tensor and waits for it. A batched upload would need a device buffer beyond the budget, and the
+    first forward may run on any stream."""
     return to(inventory.values_of(entry), entry.device, non_blocking=False)
 
 
@@ -54,7 +56,7 @@ def place_weights(inventory: Inventory, entries: list[Entry], on_undo: OnUndo) -
         exchanges: list[Exchange] = []
         on_undo(partial(_bring_back, entry, exchanges))
         for parameter in parameters_of(entry):
-            exchanges.append(Exchange(parameter, torch.Tensor._make_subclass(type(parameter), values, False)))
+            exchanges.append(Exchange(parameter, private.make_subclass(type(parameter), values, False)))
             if entry.key is None:
                 exchanges[-1].free_original()
 
@@ -66,7 +68,7 @@ def _bring_back(entry: Entry, exchanges: list[Exchange]) -> None:
 
 
 def _place_unusual(entry: Entry, on_undo: OnUndo) -> None:
-    """A sparse or quantized parameter, or a subclass with ways of its own, moves as `Module.to` would move it."""
+    """A sparse or quantized parameter, or a subclass with its own `to`, moves as `Module.to` would move it."""
 
     def move(device: torch.device, requires_grad: bool) -> None:
         moved = nn.ParameterList([entry.tensor]).to(device)[0]
@@ -80,7 +82,7 @@ def _place_unusual(entry: Entry, on_undo: OnUndo) -> None:
 
 
 def place_buffers(model: nn.Module, inventory: Inventory, on_undo: OnUndo) -> None:
-    """Buffers come back with the values that they have by then, unless they were read from the checkpoint."""
+    """After `restore` a buffer has its latest values, or its original ones if the checkpoint had replaced them."""
     devices = (entry.tensor.device for entry in inventory.buffers + inventory.weights if not entry.tensor.is_meta)
     homes = {
         (id(site.module), site.attribute): site.tensor.device for entry in inventory.buffers for site in entry.sites
@@ -90,16 +92,16 @@ def place_buffers(model: nn.Module, inventory: Inventory, on_undo: OnUndo) -> No
         values = _upload(inventory, entry)
         for site in entry.sites:
             if entry.key is not None:
-                on_undo(partial(site.module._buffers.__setitem__, site.attribute, site.tensor))
-            site.module._buffers[site.attribute] = values
+                on_undo(partial(private.buffer_table(site.module).__setitem__, site.attribute, site.tensor))
+            private.buffer_table(site.module)[site.attribute] = values
 
 
 def _return_buffers(model: nn.Module, homes: dict[tuple[int, str], torch.device], home_of_new: torch.device) -> None:
     returned: dict[torch.Tensor, torch.Tensor] = {}  # so that ties hold
     for module in model.modules():
-        for name, buffer in module._buffers.items():
+        for name, buffer in private.buffer_table(module).items():
             if buffer is None:
                 continue
             if buffer not in returned:
                 returned[buffer] = to(buffer, homes.get((id(module), name), home_of_new))
-            module._buffers[name] = returned[buffer]
+            private.buffer_table(module)[name] = returned[buffer]

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from torchferry import _C
+from torchferry import _private_torch as private
 from torchferry._exit import finish_at_exit
 from torchferry._move import to
 from torchferry._offload.checkpoint import Tensors, read_tensor
@@ -47,7 +48,7 @@ class StreamedWeight:
         return self.entry.tier is Tier.DISK
 
     def read(self) -> torch.Tensor:
-        if (tensor := lent.tensors.get(id(self.parameters[0]))) is not None and tensor._version:
+        if (tensor := lent.tensors.get(id(self.parameters[0]))) is not None and private.version_of(tensor):
             return to(tensor.detach(), "cpu")
         self.streamer.collect_writes()
         return self.streamer.scheduler.read(self.unit, self.index)
@@ -98,6 +99,7 @@ class Streamer:
     def __init__(self, device: torch.device, inventory: Inventory, units: list[list[Entry]], running: Running) -> None:
         finish_at_exit("offload")
         self.running = running
+        # For each weight in a state dict: the tensor given out, an alias that sees writes to it, and its version.
         self.exports: dict[StreamedWeight, tuple[weakref.ref[torch.Tensor], torch.Tensor | None, int]] = {}
         self._device = device
         self._inventory = inventory
@@ -118,7 +120,7 @@ class Streamer:
         return self._scheduler
 
     def take_weights(self) -> None:
-        """Move each weight to the store, and make its parameter a placeholder. `return_weights` also undoes a part."""
+        """Moves each weight to the store, and leaves a placeholder. `return_weights` undoes it, even halfway."""
         for unit in self._units:
             for weight in unit:
                 if not weight.on_disk:
@@ -147,7 +149,7 @@ class Streamer:
 
     @contextlib.contextmanager
     def lend(self, units: Iterable[int]) -> Iterator[_C.WeightLoan]:
-        """Within the block, the calling thread finds the weights of `units` in `lent`."""
+        """Inside the `with`, the calling thread finds the weights of `units` in `lent`."""
         tensors = lent.tensors
         missing = [unit for unit in units if id(self._units[unit][0].parameters[0]) not in tensors]
         weights = [weight for unit in missing for weight in self._units[unit]]
@@ -178,14 +180,14 @@ class Streamer:
         for weight in weights:
             for parameter in weight.parameters:
                 tensor = lent.tensors.pop(id(parameter), None)
-            if tensor is not None and tensor._version:
+            if tensor is not None and private.version_of(tensor):
                 changed.append((weight, tensor))
                 self.scheduler.invalidate(weight.unit)
         for weight, tensor in changed:
             weight.write(tensor)
 
     def export(self, weight: StreamedWeight) -> torch.Tensor:
-        """The weight for a state dict: on the host, and the same tensor for as long as anyone holds it."""
+        """Returns the weight on the host, for a state dict. It is the same tensor for as long as anyone holds it."""
         if weight in self.exports and (tensor := self.exports[weight][0]()) is not None:
             return tensor
         self._collect_write(weight)
@@ -195,14 +197,14 @@ class Streamer:
                 values = read_tensor(self._inventory.checkpoint, weight.entry.key, weight.like, private=True)
                 tensor, watched = values.to(weight.like.dtype), None
             else:
-                self.scheduler.drain()  # the caller may write to the slab
+                self.scheduler.wait_for_loads()  # the caller may write to the slab
                 watched = self.scheduler.read(weight.unit, weight.index)
                 tensor = watched.detach()
-        self.exports[weight] = (weakref.ref(tensor), watched, tensor._version)
+        self.exports[weight] = (weakref.ref(tensor), watched, private.version_of(tensor))
         return tensor
 
     def collect_writes(self) -> None:
-        """Take over what has been written to the tensors of a state dict."""
+        """Copies into the store whatever has been written to the tensors of a state dict."""
         for weight in list(self.exports):
             self._collect_write(weight)
 
@@ -211,8 +213,8 @@ class Streamer:
         if export is None:
             return
         given, watched, version = export
-        if watched is not None and watched._version != version:
-            version = watched._version
+        if watched is not None and private.version_of(watched) != version:
+            version = private.version_of(watched)
             self.scheduler.write(weight.unit, weight.index, watched)
         if given() is not None:
             self.exports[weight] = (given, watched, version)
