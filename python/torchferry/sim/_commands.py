@@ -1,6 +1,7 @@
 """`python -m torchferry check` and `trace`: run a program on the simulator, watched."""
 
 import argparse
+import contextlib
 import importlib.util
 import json
 import multiprocessing
@@ -13,6 +14,7 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 
+from torchferry import _sim
 from torchferry.sim import _check, _children, _cuda
 from torchferry.sim._check import CUDA_HINT, Report
 from torchferry.sim._machine import enable
@@ -47,6 +49,8 @@ def _prepare(options: argparse.Namespace) -> None:
     if not 1 <= options.devices <= _MOST_DEVICES:
         options.parser.error(f"devices must be from 1 to {_MOST_DEVICES}, but is {options.devices}")
     if _cuda.is_active():
+        if options.devices > (count := _sim.device_count()):
+            options.parser.error(f"this process runs under --cuda already, with only {count} devices")
         return
     if options.cuda:
         _cuda.restart(options.devices, sys.orig_argv[1:])
@@ -97,12 +101,14 @@ def _watch_program(options: argparse.Namespace, conclude: Callable[[Report], boo
             report._gaps.remove(CUDA_HINT)
         if status != 0:
             report._gaps.insert(0, f"The program failed with status {status}. What it did not reach was not checked.")
-        sys.stdout.flush()
-        print(report, file=sys.stderr, flush=True)
+        with contextlib.suppress(ValueError):  # The program may have closed it.
+            sys.stdout.flush()
+        sys.stderr = stderr  # The program may have redirected it.
+        print(report, file=stderr, flush=True)
         failed = conclude(report)
         return status or int(failed or report._is_empty or bool(report._gaps))
 
-    finished = threading.Event()
+    finished, stderr = threading.Event(), sys.stderr
     _children.call_in_os_exit(finish)
     return finish(_run_program(options, report))
 

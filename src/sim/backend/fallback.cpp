@@ -2,6 +2,8 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <algorithm>
+#include <set>
+#include <string_view>
 
 #include "sim/backend/backend.h"
 #include "sim/backend/cpu_call.h"
@@ -39,7 +41,14 @@ bool makes_host_wait(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> a
   if (name == "aten::_index_put_impl_")
     return indices_need_wait(arguments[1].toListRef()) && !is_masked_fill(arguments);
   if (name == "aten::repeat_interleave") return arguments.back().isNone();  // No output_size was given.
-  return op.hasTag(at::Tag::dynamic_output_shape) || op.hasTag(at::Tag::data_dependent_output);
+  // These wait too, though torch does not tag them.
+  // clang-format off
+  static const std::set<std::string_view> untagged{
+      "aten::_linalg_svd", "aten::_linalg_eigh", "aten::linalg_eig", "aten::_coalesce", "aten::_to_sparse",
+      "aten::_to_sparse_csr", "torchvision::nms"};
+  // clang-format on
+  return untagged.contains(name) || op.hasTag(at::Tag::dynamic_output_shape) ||
+         op.hasTag(at::Tag::data_dependent_output);
 }
 
 }  // namespace

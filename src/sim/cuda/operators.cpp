@@ -146,7 +146,7 @@ void set_host_only(bool on) {
   {
     Locked machine;
     synchronize_device(machine, kHost);
-    if (std::exchange(machine->host_only, on) == on) return;
+    if (host_only().exchange(on) == on) return;
   }
   Replacements& all = replacements();
   all.libraries.clear();

@@ -59,6 +59,11 @@ Stream& current_stream(c10::DeviceIndex device) {
   return front_end().find_stream(c10::impl::getDeviceGuardImpl(checked.type())->getStream(checked));
 }
 
+std::atomic<bool>& host_only() {
+  static std::atomic<bool> on{false};
+  return on;
+}
+
 std::atomic<int>& device_count() {
   static std::atomic<int> count{0};
   return count;

@@ -126,7 +126,6 @@ struct Machine {
   std::condition_variable hold_ended;
   std::array<int64_t, 3> calls_until_fault{};
   std::array<bool, 3> fault_fired{};
-  bool host_only = false;  // For timing the host on cuda: calls are counted, and the device's work is dropped.
 };
 
 // Holds the lock. Throws in a child that was forked after the first use of a device.
@@ -160,6 +159,9 @@ struct FrontEnd {
 FrontEnd& front_end();
 // The calling thread's current stream. Like `FrontEnd::find_stream`, it must be called outside the lock.
 Stream& current_stream(c10::DeviceIndex device);
+
+// For timing the host on cuda: while it is set, calls are only counted and the device's work is dropped.
+std::atomic<bool>& host_only();
 
 // Zero until the simulator is enabled.
 std::atomic<int>& device_count();

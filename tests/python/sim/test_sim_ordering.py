@@ -87,6 +87,7 @@ def test_polling_says_no_at_first_and_then_finishes_the_work():
         (lambda x: x.sum().item(), 1),
         (lambda x: x.cpu(), 1),
         (lambda x: x.nonzero(), 1),
+        (lambda x: x.to_sparse(), 1),
         (lambda x: x[x > 2], 1),
         (lambda x: x[torch.tensor([1])], 1),
         (lambda x: x.__setitem__(x > 0, x * 2), 1),

@@ -68,7 +68,7 @@ FERRY_CUDA_API Status cudaMemcpyAsync(void* to, const void* from, size_t size, i
     Transfer copy{kind, read.use(false), written.use(true), size, false};
     describe(copy);
 
-    if (machine->host_only) {
+    if (host_only()) {
       copy_host_only(*machine, stream, copy, pageable);
     } else if (kind == Kind::kPeer && source->device == target->device) {
       machine.lock().unlock();
@@ -99,7 +99,7 @@ FERRY_CUDA_API Status cudaMemcpy(void* to, const void* from, size_t size, int ki
 
 FERRY_CUDA_API Status cudaMemsetAsync(void* address, int value, size_t size, StreamHandle* handle) {
   return guarded([&] {
-    if (size == 0 || Locked()->host_only) return kSuccess;
+    if (size == 0 || host_only()) return kSuccess;
     Stream& stream = use_stream(*Locked(), handle);
     const ByteRange written(address, size);
     launch(stream, "cudaMemsetAsync", std::array{written.use(true)});

@@ -84,8 +84,8 @@ FERRY_CUDA_API Status __cudaPopCallConfiguration(Dim3* grid, Dim3* block, size_t
 
 FERRY_CUDA_API Status cudaLaunchKernelExC(const LaunchConfig* config, const void* stub, void** arguments) {
   return guarded([&] {
-    if (const Locked machine; machine->host_only) {
-      ++machine->counters.kernels;
+    if (host_only()) {
+      ++Locked()->counters.kernels;
       return kSuccess;
     }
     // torch.cuda._sleep is no operator. Its kernel takes a number of cycles.

@@ -27,6 +27,8 @@ struct PointerAttributes {
 Block& allocate(Machine& machine, c10::DeviceIndex device, size_t size) {
   machine.maybe_fail(device == kHost ? Fault::kPinnedAllocation : Fault::kDeviceAllocation);
   Block& block = add_block(machine, device, nullptr, size);
+  // Writing also makes the pages resident, as pinning does. Device memory is left untouched while the host is timed.
+  if (device == kHost || !host_only()) std::memset(block.data, kPoison, size);
   runtime().allocated_ever += std::max(size, kSmallestCountedBytes);
   return block;
 }
@@ -48,7 +50,7 @@ Status release(void* address, bool pinned, bool registered) {
 
 // Records that torch's caching allocator has handed out part of a block, and poisons that part.
 void note_allocation(void* address, size_t size, c10::DeviceIndex device) {
-  if (Locked()->host_only) return;
+  if (host_only()) return;
   Stream& stream = current_stream(device);
   const Locked machine;
   const std::shared_ptr<Block> block = machine->find(address);
@@ -78,7 +80,7 @@ FERRY_CUDA_API Status cudaFree(void* address) { return release(address, /*pinned
 FERRY_CUDA_API Status cudaHostAlloc(void** address, size_t size, unsigned /*flags*/) {
   return locked([&](Locked& machine) {
     use_current_device(*machine);
-    *address = size == 0 ? nullptr : std::memset(allocate(*machine, kHost, size).data, kPoison, size);
+    *address = size == 0 ? nullptr : allocate(*machine, kHost, size).data;
     return kSuccess;
   });
 }

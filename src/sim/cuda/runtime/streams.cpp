@@ -135,7 +135,7 @@ FERRY_CUDA_API Status cudaEventDestroy(const EventHandle* event) {
 FERRY_CUDA_API Status cudaEventRecord(EventHandle* event, StreamHandle* handle) {
   return locked([&](Locked& machine) {
     Stream& stream = use_stream(*machine, handle);
-    *event = {{machine->host_only ? Stamp{} : stamp_of(*machine, stream)}, runtime().allocated_ever, stream.capture};
+    *event = {{host_only() ? Stamp{} : stamp_of(*machine, stream)}, runtime().allocated_ever, stream.capture};
     return kSuccess;
   });
 }
@@ -150,6 +150,7 @@ FERRY_CUDA_API Status cudaEventQuery(EventHandle* event) {
     probe_caller = caller;
     return kSuccess;
   }
+  if (host_only()) return kSuccess;
   return guarded([&] {
     const bool by_allocator = is_allocator(caller);
     const Locked machine;
