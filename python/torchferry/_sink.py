@@ -4,7 +4,7 @@ from typing import Any
 
 from torchferry import _C
 from torchferry._arguments import DType, SkipKeys, positive
-from torchferry._exit import finish_at_exit
+from torchferry._exit import register_exit_handler
 
 
 class Sink:
@@ -18,6 +18,14 @@ class Sink:
         depth: How many objects may be pending, the one being written included, before `put` waits.
         dtype: As for `to`.
         skip_keys: As for `to`.
+
+    Raises:
+        TypeError, ValueError: An argument is invalid.
+
+    >>> import torch, torchferry as ferry
+    >>> with ferry.Sink(print) as sink:
+    ...     sink.put(torch.ones(2, device="sim:0"), "at step 1")
+    tensor([1., 1.]) at step 1
     """
 
     def __init__(
@@ -28,7 +36,7 @@ class Sink:
         self._write = write
         self._request = _C.SnapshotRequest("cpu", dtype, skip_keys, False, False)
         self._writer = _C.Writer(positive("depth", depth))
-        finish_at_exit("Sink")
+        register_exit_handler("Sink")
 
     def put(self, obj: Any, *args: Any) -> None:
         """Snapshot the tensors and containers of `obj`, and queue its write. If this raises, `obj` was not accepted."""

@@ -21,7 +21,8 @@ class ResultStorage final : public c10::StorageImpl, public Recycled<ResultStora
                     /*resizable=*/allocator != nullptr) {}
 };
 
-// An ordinary tensor. It starts as a view does, without a version counter, so that it can take a spare one.
+// An ordinary tensor. It is constructed as a view, which has no version counter, and then takes a spare counter.
+// Allocating new counters would add 14% to the host time of a packed upload of hundreds of tensors.
 class ResultTensor final : public c10::TensorImpl, public Recycled<ResultTensor> {
  public:
   ResultTensor(c10::Storage&& storage, c10::DispatchKeySet keys, caffe2::TypeMeta dtype, size_t offset)
@@ -86,10 +87,6 @@ c10::Storage allocate_host(size_t bytes, bool aligned) {
 
 c10::Storage borrow_host(const void* memory, size_t bytes) {
   return make_storage(bytes, {const_cast<void*>(memory), c10::kCPU}, nullptr);
-}
-
-c10::Storage adopt_host(c10::DataPtr memory, size_t bytes) {
-  return make_storage(bytes, std::move(memory), c10::GetDefaultCPUAllocator());
 }
 
 at::Tensor host_tensor(c10::Storage storage, at::ScalarType dtype, size_t offset, at::IntArrayRef sizes,

@@ -14,7 +14,7 @@ constexpr size_t align_up(size_t bytes, size_t alignment = kAlignment) {
   return (bytes + alignment - 1) / alignment * alignment;
 }
 
-// A place in a storage. It borrows the storage.
+// A byte offset into a storage, which it borrows, with the dispatch keys of that device.
 struct Place {
   const c10::Storage& storage;
   c10::DispatchKeySet keys;
@@ -33,26 +33,6 @@ c10::Storage allocate_host(size_t bytes, bool aligned);
 // Host memory that the caller keeps alive.
 c10::Storage borrow_host(const void* memory, size_t bytes);
 
-// Resizable storage that starts out on the caller's memory.
-c10::Storage adopt_host(c10::DataPtr memory, size_t bytes);
-
-template <class Owner>
-void delete_owner(void* owner) {
-  delete static_cast<Owner*>(owner);
-}
-
-// The same for host memory that stays valid while `owner` lives.
-template <class Owner>
-c10::Storage adopt_host(void* memory, size_t bytes, std::unique_ptr<Owner> owner) {
-  return adopt_host({memory, owner.release(), delete_owner<Owner>, c10::kCPU}, bytes);
-}
-
-// The owner that `adopt_host` was given for this storage, or null if it has none of that type.
-template <class Owner>
-const Owner* owner_of_host(const c10::StorageImpl& storage) {
-  return storage.data_ptr().cast_context<Owner>(delete_owner<Owner>);
-}
-
 // A CPU tensor that begins `offset` bytes into `storage`.
 at::Tensor host_tensor(c10::Storage storage, at::ScalarType dtype, size_t offset, at::IntArrayRef sizes,
                        at::IntArrayRef strides);
@@ -61,8 +41,8 @@ at::Tensor host_tensor(c10::Storage storage, at::ScalarType dtype, size_t offset
 at::Tensor shaped_like(const at::Tensor& source, at::ScalarType dtype, c10::Storage storage, c10::DispatchKeySet keys,
                        size_t offset = 0);
 
-// A one-dimensional alias for the engine's own copies. Make it and use it under c10::InferenceMode, which spares it a
-// version counter and the autograd kernels.
+// A one-dimensional tensor over `bytes` at `place`, for the engine's own copies. Make it and use it under
+// c10::InferenceMode, where it needs no version counter and skips the autograd kernels.
 at::Tensor flat_alias(const Place& place, size_t bytes, at::ScalarType dtype = at::kByte);
 
 // Queues a copy between two devices, or a device and pinned memory, on the current stream. The host does not wait, and
