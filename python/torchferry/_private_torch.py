@@ -109,7 +109,7 @@ def reduce_tensor_subclass(tensor: torch.Tensor) -> tuple[Any, ...]:
     return _rebuild_from_type_v2, (torch.Tensor.detach, type(tensor), (plain,), _get_obj_state(tensor))
 
 
-def register_device_module(name: str, module: object) -> None:
+def register_device_module(name: str, module: Any) -> None:
     torch._register_device_module(name, module)
 
 
