@@ -13,14 +13,18 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
-SERIES = {"torchferry": ("default", "#1f5fa8"), "torchferry packed": ("packed=True", "#e69f00")}
+SERIES = {
+    "torchferry": ("default", "#1f5fa8"),
+    "torchferry packed": ("packed=True", "#e69f00"),
+    "torchferry pinned": ("pin_memory=True", "#009e73"),
+}
 SUBTITLES = {
     "real": "Time until the data has arrived, on {device_name}",
     "simulated": "Modelled time on the simulator. Not a GPU's time.",
     "stand-in": "Host time on a stand-in CUDA runtime, not a GPU's time.\n"
-    "Nothing overlaps there, and downloads that stay pinned are not ranked.",
+    "Nothing overlaps there, and a download into pinned memory costs only its calls.",
 }
-BAR_HEIGHT = 0.38
+BAR_HEIGHT = 0.29
 
 Speedups = dict[str, dict[str, float]]  # by workload, then by contender
 
@@ -51,7 +55,7 @@ def draw_bars(axes: Axes, speedups: Speedups) -> None:
 
 
 def draw(subtitle: str, speedups: Speedups) -> Figure:
-    figure = Figure(figsize=(7.5, 1.9 + 0.36 * len(speedups)), layout="constrained")
+    figure = Figure(figsize=(7.5, 1.9 + 0.45 * len(speedups)), layout="constrained")
     figure.suptitle("Speed-up of torchferry over the fastest peer", weight="bold")
     axes = figure.subplots()
     axes.set_title(subtitle, size=8.5, color="#444444")
@@ -74,7 +78,7 @@ def draw(subtitle: str, speedups: Speedups) -> Figure:
     axes.spines[:].set_visible(False)
     handles, labels = axes.get_legend_handles_labels()
     legend = dict(zip(labels, handles, strict=True))
-    figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=2, frameon=False)
+    figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=3, frameon=False)
     return figure
 
 

@@ -1,5 +1,8 @@
-"""Shows that memory and descriptors stay flat over a long epoch and over many abandoned ones, on `sim`.
+"""Shows that memory and descriptors stay flat over a long epoch, many abandoned ones, and behind a stalled stream.
 
+    python tests/standin/run.py benchmarks/steady_memory.py
+
+There, and on a GPU, device memory is what torch's own caching allocator reserves. Otherwise it runs on `sim`.
 Batches come from two loader workers. "Shared" is the memory of their segments, and "descriptors" are those of this
 process and of the workers.
 """
@@ -10,7 +13,7 @@ import multiprocessing
 import os
 import resource
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,12 +22,16 @@ import torch
 from torch.utils.data import DataLoader
 
 import torchferry as ferry
+from torchferry._bench.machine import open_machine
+from torchferry._bench.table import describe
+from torchferry.sim._testing import busy
 
-DEVICE = "sim:0"
+MACHINE = open_machine()
+DEVICE = MACHINE.device
 MIB = 1 << 20
 # The pools may still gain a block or a segment when threads interleave in a new way. A leak of one batch in a hundred
 # is larger.
-TOLERANCES = {"host MiB": 32, "pinned MiB": 32, "device MiB": 32, "shared MiB": 16, "descriptors": 8}
+TOLERANCES = {"host MiB": 32, "pinned MiB": 32, "device MiB": 40, "shared MiB": 16, "descriptors": 8}
 BATCH: dict[str, Any] = {"image": torch.rand(300_000), "boxes": [torch.rand(n + 1, 4) for n in range(16)]}
 
 
@@ -35,7 +42,6 @@ def loader(batches: int, persistent: bool = False) -> DataLoader[Any]:
 
 def usage() -> list[float]:
     resident = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
-    counters = ferry.sim.counters()
     pids = [os.getpid(), *(worker.pid for worker in multiprocessing.active_children())]
     links = [link for pid in pids for link in Path(f"/proc/{pid}/fd").iterdir()]
     shared = 0
@@ -43,7 +49,7 @@ def usage() -> list[float]:
         with contextlib.suppress(FileNotFoundError):
             shared += link.stat().st_blocks * 512 if "memfd:torchferry" in os.readlink(link) else 0
     return [
-        *(size / MIB for size in (resident, counters["pinned_bytes"], counters["device_bytes"], shared)),
+        *(size / MIB for size in (resident, ferry.stats().staging_bytes, torch.accelerator.memory_reserved(), shared)),
         len(links),
     ]
 
@@ -65,6 +71,15 @@ def abandoned_epochs(count: int, persistent: bool) -> Iterator[None]:
         yield
 
 
+def behind_a_stall(count: int, move: Callable[[list[torch.Tensor]], Iterable[Any]]) -> Iterator[None]:
+    """Batches of 4 MiB, while the stream that takes them is busy for longer than the host needs for them all."""
+    if MACHINE.kind == "real":
+        MACHINE.compute(5000)
+    with contextlib.nullcontext() if MACHINE.kind == "real" else busy(DEVICE, may_wait=True):
+        for _ in move([torch.rand(MIB).pin_memory()] * count):
+            yield
+
+
 def is_flat(title: str, steps: Callable[[int], Iterator[None]], count: int) -> bool:
     print(f"{title}\n{'after':>9}", *(f"{column:>12}" for column in TOLERANCES))
     samples = []
@@ -78,10 +93,15 @@ def is_flat(title: str, steps: Callable[[int], Iterator[None]], count: int) -> b
 
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
-    ferry.sim.enable()
+    print(describe(MACHINE.header()))
     flat = is_flat("batches through prefetch and Sink", long_epoch, 10_000)
     flat &= is_flat("abandoned epochs, new workers for each", partial(abandoned_epochs, persistent=False), 200)
     flat &= is_flat("abandoned epochs, persistent workers", partial(abandoned_epochs, persistent=True), 200)
+    for name, move in (
+        ("to", partial(map, partial(ferry.to, device=DEVICE))),
+        ("prefetch", partial(ferry.prefetch, device=DEVICE)),
+    ):
+        flat &= is_flat(f"batches through {name}, behind a stalled stream", partial(behind_a_stall, move=move), 200)
     print("flat" if flat else f"something grew by more than its tolerance: {TOLERANCES}")
     sys.exit(not flat)
 

@@ -63,10 +63,11 @@ class _CopiesGoToTheHost(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _downloaded_weights(module: nn.Module) -> dict[int, Any]:
+def _copied_weights(module: nn.Module) -> dict[int, Any]:
     """The start of `deepcopy`'s memo, so that a module's tensors come down together."""
-    tensors = [tensor for tensor in _plain_tensors(module) if not tensor.is_cpu]
+    tensors = list(_plain_tensors(module))
     memo: dict[int, Any] = _moved_by_id(tensors, torch.device("cpu"))
+    memo |= {id(tensor): tensor.detach().clone() for tensor in tensors if tensor.is_cpu}
     for tensor in tensors:
         if isinstance(tensor, nn.Parameter):
             parameter = memo[id(tensor)] = nn.Parameter(memo[id(tensor)], tensor.requires_grad)
@@ -84,7 +85,7 @@ def _is_resource(value: Any) -> bool:
 
 
 def _copy_on_host(obj: Any) -> Any:
-    memo = _downloaded_weights(obj) if isinstance(obj, nn.Module) else {}
+    memo = _copied_weights(obj) if isinstance(obj, nn.Module) else {}
     memo |= {id(value): value for value in getattr(obj, "__dict__", {}).values() if _is_resource(value)}
     try:
         with _CopiesGoToTheHost():

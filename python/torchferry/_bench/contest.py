@@ -70,7 +70,7 @@ def hold(contest: Contest, machine: Machine, *, seconds: float, fewest_rounds: i
         "bytes": contest.nbytes,
         "rounds": rounds,
         "compared_by": compared_by,
-        "rows": _rows(contest.contenders, machine, compared_by),
+        "rows": _rows(contest.contenders, compared_by),
     }
 
 
@@ -145,15 +145,12 @@ def _spread(samples: list[float] | None) -> Spread | None:
     return {"median": median, "lower_quartile": lower, "upper_quartile": upper}
 
 
-def _is_ranked(contender: Contender, machine: Machine) -> bool:
-    """Whether the contender is ranked. A download into pinned memory is not on a stand-in, which skips that copy."""
-    if contender.role == "limit" or contender.values in ("wrong", "failed"):
-        return False
-    return not (contender.leaves_pinned and machine.kind == "stand-in")
-
-
-def _rows(contenders: list[Contender], machine: Machine, compared_by: Metric) -> list[Row]:
-    ranked = [contender for contender in contenders if _is_ranked(contender, machine)]
+def _rows(contenders: list[Contender], compared_by: Metric) -> list[Row]:
+    ranked = [
+        contender
+        for contender in contenders
+        if contender.role != "limit" and contender.values not in ("wrong", "failed")
+    ]
     medians = {contender.name: statistics.median(contender.samples[compared_by]) for contender in ranked}
     best_peer = min((medians[contender.name] for contender in ranked if contender.role == "peer"), default=None)
     return [

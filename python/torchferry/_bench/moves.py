@@ -37,6 +37,10 @@ def _contest(workload: str, direction: Literal["up", "down"], source: Any, machi
         pinned_copy(machine, nbytes, direction),
     ]
 
+    if direction == "down":
+        to_pinned = partial(ferry.to, source, target, dtype=dtype, pin_memory=True)
+        contenders.insert(2, Contender("torchferry pinned", "torchferry", to_pinned))
+
     def expect() -> list[torch.Tensor]:
         return [cast(values, dtype) for values in refill(source)]
 

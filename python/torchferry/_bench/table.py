@@ -30,7 +30,9 @@ def heading(report: Report) -> str:
     ]
     if report["machine"]["kind"] == "stand-in":
         lines.append("There is no link and no compute, so prefetch and offload show their cost and not their gain.")
-        lines.append("A download that is left in pinned memory is not ranked, since all of its copying is dropped.")
+        lines.append(
+            "All the copying of a download into pinned memory is dropped, so such a download looks nearly free."
+        )
     if report["quick"]:
         lines.append("This is a quick run, on smaller batches and with too few rounds to quote.")
     return "\n".join(lines)
@@ -72,7 +74,7 @@ def section(result: Result, kind: Kind) -> str:
 
     def line(name: str, cells: dict[str, str], verdict: str) -> str:
         figures = "".join(cells.get(column, "").rjust(width) for column, width in widths.items())
-        return f"  {name:17}{figures}  {verdict}"
+        return f"  {name:18}{figures}  {verdict}"
 
     title = f"{result['workload']}, {result['direction']} ({kind} device): {result['description']}"
     title += f", {_size(result['bytes'])}, {result['rounds']} rounds"

@@ -1,4 +1,5 @@
 #include <atomic>
+#include <latch>
 #include <thread>
 
 #include <c10/core/StreamGuard.h>
@@ -57,6 +58,31 @@ TEST(Prefetch, ThrowsTheSourcesErrorInItsPlace) {
   EXPECT_TRUE(holds(*++position, 1));
   EXPECT_THROW(++position, std::out_of_range);
   EXPECT_TRUE(position == batches.end());
+}
+
+TEST(Prefetch, StatisticsCoverEveryEpoch) {
+  auto batches = ferry::prefetch(Refilled{3}, sim_device());
+  for (const Tensors& batch : batches) EXPECT_FALSE(batch.empty());
+  const auto after_one = batches.stats().copy_wait;
+  batches.close();
+  const auto position = batches.begin();
+  EXPECT_GT(batches.stats().copy_wait, after_one);
+}
+
+TEST(Sink, CountsTheWritesThatFailedAfterTheFirst) {
+  std::latch all_put(1);
+  ferry::Sink<at::Tensor> sink([&all_put](const at::Tensor&) {
+    all_put.wait();
+    TORCH_CHECK(false, "disk full");
+  });
+  for (const at::Tensor& tensor : {mixed_batch(0)[0], mixed_batch(1)[0], mixed_batch(2)[0]}) sink.put(tensor);
+  all_put.count_down();
+  try {
+    sink.close();
+    ADD_FAILURE() << "no error";
+  } catch (const c10::Error& error) {
+    EXPECT_NE(std::string(error.what()).find("2 later writes failed too"), std::string::npos);
+  }
 }
 
 TEST(Sink, WritesInOrderAndReportsAFailure) {
