@@ -1,6 +1,7 @@
 """Builds torchferry against the installed torch, runs the device tests and the benchmark on a GPU, and writes a report.
 
-It needs CMake, a C++20 compiler and pytest, and no network. It ends within eight minutes, and fails without a GPU.
+It needs CMake, a C++20 compiler and pytest, and no network. With Ninja it builds all libraries at once. It prints the
+figures, ends within ten minutes, and fails without a GPU.
 """
 
 import argparse
@@ -18,8 +19,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 BUILD = ROOT / "build" / "gpu-check"
-SECONDS_IN_ALL = 470
-SECONDS_KEPT_FOR_BENCHMARK = 110  # so that tests that hang do not cost the figures too
+SECONDS_IN_ALL = 570
+SECONDS_KEPT_FOR_BENCHMARK = 250  # so that tests that hang do not cost the figures too
 
 FIND_GPU = """
 import sys, torch
@@ -29,6 +30,12 @@ names = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_
 if "no GPU" in names[0]:
     sys.exit(f"The device is a stand-in: {names[0]}.")
 print(f"torch {torch.__version__}: {', '.join(names)}")
+"""
+RUN_BENCHMARK = """
+import runpy, sys
+from torchferry._bench.command import WORKLOADS
+sys.argv[1:2] = ["bench", *(name for name in WORKLOADS if str(name.startswith("loader")) == sys.argv[1])]
+runpy.run_module("torchferry", run_name="__main__")
 """
 PRINT_TABLE = "import json, sys; from torchferry._bench.table import table; print(table(json.load(open(sys.argv[1]))))"
 
@@ -75,6 +82,10 @@ class Check:
         return all(step.outcome == "passed" for step in self.steps)
 
 
+def find_program(name: str) -> str | None:
+    return shutil.which(name) or shutil.which(name, path=Path(sys.executable).parent)
+
+
 def build(check: Check, cmake: str) -> bool:
     """Into a copy of the package, which leaves a development build in the source tree alone."""
     package = BUILD / "python" / "torchferry"
@@ -82,6 +93,8 @@ def build(check: Check, cmake: str) -> bool:
     shutil.copytree(ROOT / "python" / "torchferry", package, ignore=shutil.ignore_patterns("*.so", "_build.py"))
     settings = {"FERRY_PYTHON": "ON", "FERRY_PACKAGE_DIR": package, "Python_EXECUTABLE": sys.executable}
     definitions = [f"-D{name}={value}" for name, value in settings.items()]
+    if ninja := find_program("ninja"):  # make would compile one library after another
+        definitions += ["-GNinja", f"-DCMAKE_MAKE_PROGRAM={ninja}"]
     jobs = str(len(os.sched_getaffinity(0)))
     return check.run("Configure", [cmake, "-S", ROOT, "-B", BUILD / "cmake", *definitions]) and check.run(
         "Build", [cmake, "--build", BUILD / "cmake", "--parallel", jobs, "--target", "_C", "_sim"]
@@ -91,16 +104,18 @@ def build(check: Check, cmake: str) -> bool:
 def test_and_measure(check: Check, rehearse: bool) -> str | None:
     """Returns the benchmark's JSON, if it got that far."""
     backend, bench_options = ("sim", ["--device=sim", "--quick"]) if rehearse else ("gpu", ["--device=cuda"])
-    pytest = [sys.executable, "-m", "pytest", "tests/device", f"--backend={backend}", "-ra", "--tb=short"]
+    pytest = [sys.executable, "-m", "pytest", "tests/device", f"--backend={backend}", "--warm-up", "-ra", "--tb=short"]
     check.run("Device tests", pytest, keep=SECONDS_KEPT_FOR_BENCHMARK)
-    figures = BUILD / "bench.json"
-    check.run("Benchmark", [sys.executable, "-m", "torchferry", "bench", "--json", *bench_options], stdout=figures)
-    try:
-        compact = json.dumps(json.loads(figures.read_text()))
-    except ValueError:
-        return None
-    check.run("Figures", [sys.executable, "-c", PRINT_TABLE, figures])
-    return compact
+    measured = []
+    # Two runs, so that the slow peers of the loader workloads cannot cost the other figures.
+    for name, loaders in (("Transfers", "False"), ("Loaders", "True")):
+        figures = BUILD / f"{name.lower()}.json"
+        check.run(name, [sys.executable, "-c", RUN_BENCHMARK, loaders, "--json", *bench_options], stdout=figures)
+        with contextlib.suppress(ValueError):
+            measured.append(json.dumps(json.loads(figures.read_text())))
+            if check.run(f"Figures of {name.lower()}", [sys.executable, "-c", PRINT_TABLE, figures]):
+                print(check.steps[-1].output, flush=True)
+    return "\n".join(measured) or None
 
 
 def report(check: Check, rehearse: bool, figures: str | None) -> str:
@@ -119,7 +134,7 @@ def main() -> int:
     parser.add_argument("--report", type=Path, default=BUILD / "report.md", help="by default %(default)s")
     parser.add_argument("--rehearse", action="store_true", help="take the same steps on the simulator")
     options = parser.parse_args()
-    cmake = shutil.which("cmake") or shutil.which("cmake", path=Path(sys.executable).parent)
+    cmake = find_program("cmake")
     if cmake is None:
         parser.error("cmake is not installed")
     BUILD.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,5 @@
 """What differs between the back ends. Making one creates no context."""
 
-import os
 import time
 
 import torch
@@ -20,7 +19,7 @@ class Simulated:
         return lambda: ferry._sim.release(hold)
 
     def driver_calls(self):
-        return ferry.sim.counters()
+        return {**ferry.sim.counters(), "event_records": ferry._sim.event_records()}
 
     def contexts(self):
         return ferry.sim.contexts()
@@ -57,8 +56,6 @@ class Gpu:
     _cycles = None
 
     def __init__(self):
-        # Streams that share a hardware queue can hold each other up, which would look like a wait in the engine.
-        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
         if not torch.cuda.is_available():
             raise MissingBackend(f"torch {torch.__version__} finds no GPU.")
         if "no GPU" in (name := torch.cuda.get_device_name(0)):

@@ -19,6 +19,7 @@ class Machine:
         self.peer = torch.device(backend.type, last - 1) if last > 0 else None
         self.module.set_device(self.device)
         self.engine_streams = self._open_lane()
+        self.skipped_stalls = None  # a count while a test is being warmed up
 
     def _open_lane(self):
         """Torch deals the streams of one priority in a circle, so the engine's lie between two draws around it."""
@@ -55,6 +56,9 @@ class Machine:
 
     @contextlib.contextmanager
     def _stalled(self, streams, may_wait):
+        if self.skipped_stalls is not None:
+            self.skipped_stalls += 1
+            streams = []
         ends = [self.backend.stall(stream) for stream in streams]
         try:
             yield

@@ -15,7 +15,8 @@ namespace {
 // A copy of this size takes about as long as the driver calls that would move it to another stream.
 constexpr size_t kCallersStreamBytes = size_t{256} << 10;
 
-// The link is idle while the first chunk is staged, so even a small upload has several.
+// The link is idle while the first chunk is staged, so an upload that is needed at once is cut into several. A deferred
+// one has time, and saves the fixed cost of the further copies.
 constexpr size_t kFewestChunks = 4;
 constexpr size_t kSmallestChunk = size_t{1} << 20;
 
@@ -37,7 +38,11 @@ void fill(const Group& group, std::byte* staging, const Results& results) {
 }  // namespace
 
 Upload::Upload(Lane& lane, const SourcePlan& source_plan, const Options& options, const Results& results)
-    : lane_(lane), source_plan_(source_plan), packed_(options.packed), limits_lead_on_landing_(options.snapshot) {
+    : lane_(lane),
+      source_plan_(source_plan),
+      packed_(options.packed),
+      deferred_(options.deferred),
+      limits_lead_on_landing_(options.snapshot) {
   const ProfilerScope scope("ferry::upload");
   const LaneGuard guard(lane);
   if (source_plan_.has_pinned) wait_for_queued_work(lane);
@@ -64,6 +69,8 @@ void Upload::use_upload_stream(const Results& results) {
   for (const Item& item : source_plan_.pinned_direct) bytes_ += item.bytes;
   for (const Group& group : source_plan_.groups) bytes_ += group.bytes;
 
+  const size_t chunk_bytes = deferred_ ? SIZE_MAX : std::max(align_up(staged_bytes / kFewestChunks), kSmallestChunk);
+
   const c10::Stream stream = lane_.upload_stream;
   const c10::StreamGuard guard(stream);  // Note [Whose pool]
 
@@ -84,8 +91,7 @@ void Upload::use_upload_stream(const Results& results) {
         scatter(lane_, group, std::exchange(buffers_.back(), {}), results);
     }
     for (const Item& item : source_plan_.large) {
-      send_staged(lane_, stream, *item.source, item.wire, make_result(item, results),
-                  std::max(align_up(staged_bytes / kFewestChunks), kSmallestChunk));
+      send_staged(lane_, stream, *item.source, item.wire, make_result(item, results), chunk_bytes);
     }
   } catch (...) {
     pinned_read.synchronize();

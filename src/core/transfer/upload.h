@@ -35,6 +35,7 @@ class Upload {
   Lane& lane_;
   const SourcePlan& source_plan_;
   bool packed_;
+  bool deferred_;
   bool limits_lead_on_landing_;                // a prefetcher's thread does not know which stream will take the results
   size_t bytes_ = 0;                           // allocated on the upload stream
   c10::SmallVector<c10::Storage, 1> buffers_;  // one for each group; null if it is scattered already

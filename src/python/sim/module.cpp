@@ -84,6 +84,7 @@ void bind_testing(py::module_& module) {
     return hold(c10::Stream(c10::Stream::UNSAFE, {front_end().type, device}, stream));
   });
   module.def("release", release);
+  module.def("event_records", event_records);
 }
 
 void bind_findings(py::module_& module) {

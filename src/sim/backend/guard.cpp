@@ -82,6 +82,7 @@ class SimGuard final : public c10::impl::DeviceGuardImplInterface {
     Stream& state = machine->stream(stream);
     machine->create_context(state.device);
     machine->create_context(this_thread().device);
+    ++machine->event_records;
     if (*event == nullptr) *event = new Event;
     as_event(*event) = {stamp_of(*machine, state)};
   }

@@ -119,6 +119,7 @@ struct Machine {
   Observer* observer = nullptr;
   CopyQueue copies{known, observer};
   Counters counters;
+  int64_t event_records = 0;
   Costs costs;
   double latest_host_time = 0;
   int threads = 0;

@@ -22,6 +22,8 @@ int64_t hold(c10::Stream stream) {
   return holds_made;
 }
 
+int64_t event_records() { return Locked()->event_records; }
+
 bool release(int64_t hold) {
   const Locked machine;
   machine->hold_ended.notify_all();

@@ -21,4 +21,7 @@ int64_t hold(c10::Stream stream);
 // Returns false if a wait had ended the hold already.
 bool release(int64_t hold);
 
+// How often an event has been recorded.
+int64_t event_records();
+
 }  // namespace ferry::sim

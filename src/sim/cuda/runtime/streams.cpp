@@ -135,6 +135,7 @@ FERRY_CUDA_API Status cudaEventDestroy(const EventHandle* event) {
 FERRY_CUDA_API Status cudaEventRecord(EventHandle* event, StreamHandle* handle) {
   return locked([&](Locked& machine) {
     Stream& stream = use_stream(*machine, handle);
+    ++machine->event_records;
     *event = {{host_only() ? Stamp{} : stamp_of(*machine, stream)}, runtime().allocated_ever, stream.capture};
     return kSuccess;
   });
