@@ -14,6 +14,7 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 
+import torchferry
 from torchferry import _sim
 from torchferry.sim import _check, _children, _cuda
 from torchferry.sim._check import CUDA_HINT, Report
@@ -60,6 +61,8 @@ def _prepare(options: argparse.Namespace) -> None:
 def _run_program(options: argparse.Namespace, report: Report) -> int:
     """Runs it as `python script arguments` or `python -m module arguments` would, and returns its exit status."""
     sys.argv = [options.script, *options.arguments]
+    # Without this marker pytest warns that a plugin's package is imported already, and a project may forbid warnings.
+    torchferry.__doc__ = f"{torchferry.__doc__}\n\nPYTEST_DONT_REWRITE"
     try:
         if options.is_module:
             runpy.run_module(options.script, run_name="__main__", alter_sys=True)
