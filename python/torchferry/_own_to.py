@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -63,11 +64,19 @@ class _CopiesGoToTheHost(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+def _memory_of(tensor: torch.Tensor) -> Any:
+    if not _C.is_plain_data(tensor.detach()):
+        return id(tensor)
+    return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
 def _copied_weights(module: nn.Module) -> dict[int, Any]:
     """The start of `deepcopy`'s memo, so that a module's tensors come down together."""
-    tensors = list(_plain_tensors(module))
-    memo: dict[int, Any] = _moved_by_id(tensors, torch.device("cpu"))
-    memo |= {id(tensor): tensor.detach().clone() for tensor in tensors if tensor.is_cpu}
+    tensors, first_over = list(_plain_tensors(module)), dict[Any, torch.Tensor]()
+    tied_to = {id(tensor): first_over.setdefault(_memory_of(tensor), tensor) for tensor in tensors}
+    copies = _moved_by_id(list(first_over.values()), torch.device("cpu"))
+    copies |= {id(tensor): tensor.detach().clone() for tensor in first_over.values() if tensor.is_cpu}
+    memo: dict[int, Any] = {key: copies[id(first)] for key, first in tied_to.items()}
     for tensor in tensors:
         if isinstance(tensor, nn.Parameter):
             parameter = memo[id(tensor)] = nn.Parameter(memo[id(tensor)], tensor.requires_grad)
@@ -76,17 +85,37 @@ def _copied_weights(module: nn.Module) -> dict[int, Any]:
 
 
 def _is_resource(value: Any) -> bool:
-    """Whether it is something like a lock or an open file, which cannot be copied at all and is shared instead."""
+    """Whether it is something like a lock or an open file, whose copy would fail, or would close the original."""
+    if hasattr(type(value), "to") or hasattr(type(value), "__deepcopy__"):
+        return False
+    if hasattr(type(value), "__del__") or isinstance(value, ModuleType):
+        return True
     try:
-        copy.copy(value)
-    except Exception:
-        return not hasattr(value, "to")
+        value.__reduce_ex__(4)
+    except TypeError:
+        return True
     return False
+
+
+def _resources_in(obj: Any) -> dict[int, Any]:
+    resources, seen, pending = {}, set(), [obj]
+    while pending:
+        value = pending.pop()
+        if id(value) in seen or isinstance(value, torch.Tensor | type | str | int | float):
+            continue
+        seen.add(id(value))
+        if isinstance(value, dict | list | tuple | set):
+            pending += value.values() if isinstance(value, dict) else value
+        elif _is_resource(value):
+            resources[id(value)] = value
+        else:
+            pending += getattr(value, "__dict__", {}).values()
+    return resources
 
 
 def _copy_on_host(obj: Any) -> Any:
     memo = _copied_weights(obj) if isinstance(obj, nn.Module) else {}
-    memo |= {id(value): value for value in getattr(obj, "__dict__", {}).values() if _is_resource(value)}
+    memo |= _resources_in(obj)  # the copy shares them
     try:
         with _CopiesGoToTheHost():
             return copy.deepcopy(obj, memo)

@@ -39,6 +39,7 @@ def test_a_captured_cast_is_replayed(machine, device, graph):
 
 
 def test_transfers_feed_and_empty_a_graph(machine, device, graph):
+    graph.reset()  # of the capture by the run that warms this test up
     static = torch.rand(64, device=device)
     machine.warm_up(lambda: static * 2)
     with torch.cuda.graph(graph):

@@ -10,7 +10,14 @@ import torchferry as ferry
 
 MIB = 1 << 20
 
+
+def started_on_another_stream(source, device):
+    with torch.Stream(device):
+        return ferry.to_async(source, device)
+
+
 UPLOADS = {
+    "across streams": lambda sources, device: (started_on_another_stream(one, device).result() for one in sources),
     "to": lambda sources, device: (ferry.to(source, device) for source in sources),
     "to_async": lambda sources, device: (ferry.to_async(source, device).result() for source in sources),
     "prefetch": ferry.prefetch,

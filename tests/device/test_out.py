@@ -32,6 +32,14 @@ def test_a_download_fills_out_after_its_readers_and_is_final(machine, device, ki
     assert_values(earlier, first)
 
 
+def test_the_host_refills_a_pinned_out_after_the_uploads_that_read_it(machine, device):
+    batches, buffer, moved = [torch.rand(LARGE) for _ in range(3)], torch.empty(LARGE).pin_memory(), []
+    with machine.busy(may_wait=True):
+        for batch in batches:
+            moved.append(ferry.to(ferry.to(batch, "cpu", out=buffer), device, non_blocking=True))
+    assert_values(moved, batches)
+
+
 def test_out_is_filled_from_the_same_device_and_from_another(device, peer):
     for source in (device, peer):
         values, static = make(), placed(make(), device)

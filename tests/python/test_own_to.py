@@ -90,9 +90,29 @@ def test_a_sink_writes_the_values_of_the_call_and_leaves_the_objects_where_they_
     assert torch.equal(written[1].store["values"], numbers())
 
 
+def test_a_sinks_copy_shares_resources_and_parameters_over_one_memory():
+    class Handle:
+        closed = 0
+
+        def __del__(self):
+            Handle.closed += 1
+
+    model, written = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)).to(DEVICE), []
+    model[1].weight, model.extras = nn.Parameter(model[0].weight.data), {"handle": Handle(), "lock": threading.Lock()}
+    with ferry.Sink(written.append) as sink:
+        sink.put(model)
+    assert written[0][0].weight.data_ptr() == written[0][1].weight.data_ptr() and written[0].extras == model.extras
+    assert Handle.closed == 0
+
+
+class Uncopyable:
+    def __deepcopy__(self, memo):
+        raise TypeError("never")
+
+
 def test_a_sink_refuses_an_object_that_it_cannot_copy():
     holder = InPlace(numbers().to(DEVICE))
-    holder.store["lock"] = threading.Lock()
+    holder.store["other"] = Uncopyable()
     with ferry.Sink(print) as sink, pytest.raises(TypeError, match=r"InPlace.*register.*batch\[0\]"):
         sink.put([holder])
     assert holder.store["values"].device == DEVICE

@@ -102,6 +102,16 @@ Lane* Lane::find(c10::Device device) {
 
 bool Lane::any_exists() { return first_lane != nullptr; }
 
+std::vector<Lane*> Lane::all() {
+  std::vector<Lane*> lanes;
+  for (const auto& slots_of_type : lane_slots) {
+    for (const LaneSlot& slot : slots_of_type) {
+      if (Lane* lane = slot.lane.load(std::memory_order_acquire)) lanes.push_back(lane);
+    }
+  }
+  return lanes;
+}
+
 void Lane::require_unforked() {
   if (const Lane* lane = first_lane.load(std::memory_order_acquire))
     lane->fork_guard_.require_own_process("The accelerator");

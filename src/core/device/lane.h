@@ -28,7 +28,9 @@ class Lane {
   static void require_unforked();
 
   static bool any_exists();
+  static std::vector<Lane*> all();
 
+  bool is_usable() const { return fork_guard_.in_own_process(); }
   c10::Stream current_stream() const { return backend_->getStream(device); }
   bool is_pinned(const void* host_memory) const;
   bool is_capturing() const;

@@ -49,6 +49,7 @@ void record_stream(Lane& lane, const c10::Storage& storage, c10::Stream stream) 
   }
   static std::mutex wrapping;
   const std::scoped_lock lock(wrapping);
+  storage.mutable_data();  // copy-on-write storage gets its own memory now, and not while its DataPtr is being replaced
   auto* guarded = memory.cast_context<GuardedMemory>(free_after_streams);
   if (guarded == nullptr) {
     guarded = new GuardedMemory{lane};

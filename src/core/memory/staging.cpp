@@ -68,13 +68,10 @@ struct StagingBlock {
     unrecorded_copies = 0;
   }
 
-  // Makes `last_copy` cover every copy. False if that is impossible now, because the stream is capturing a graph.
-  bool cover_copies() {
-    if (unrecorded_copies == 0) return true;
-    const LaneGuard guard(*lane);
-    if (stream.id() != 0 && stream_is_capturing(stream).value_or(true)) return false;
-    record();
-    return true;
+  // The event that follows every copy so far.
+  const Event& after_copies() {
+    if (unrecorded_copies > 0) record();
+    return last_copy;
   }
 
   void rewind() {
@@ -115,11 +112,16 @@ class StagingPool {
   }
 
   void give_back(Block block) {
-    if (shortage > 0 && Clock::now() > shortage_ends.load()) shortage = 0;
+    if (shortage > 0 && Clock::now() > shortage_ends.load() && shortage.exchange(0) > 0) clear_both();
     const std::scoped_lock lock(mutex_);
     end_lease(block->counts_toward_ration);
     const bool is_current = block->size == staging_block_bytes() && block->pinned == blocks_are_pinned();
     if (is_current && idle_.size() + leased_ < capacity()) idle_.push_back(std::move(block));
+  }
+
+  static void clear_both() {
+    of(Direction::Up).clear();
+    of(Direction::Down).clear();
   }
 
   // Drops the blocks that are not leased. The others go when they come back, if they no longer fit the limit.
@@ -204,7 +206,7 @@ class StagingPool {
       StagingBlock& block = **position;
       if (!suits(block, lane, bytes) || (only_behind_compute && !block.behind_compute())) continue;
       if (block.used > 0 && std::ranges::find(running, block.stream) == running.end()) {
-        if (block.cover_copies() && block.last_copy.query()) {
+        if (block.after_copies().query()) {
           block.rewind();
         } else {
           running.push_back(block.stream);
@@ -217,7 +219,7 @@ class StagingPool {
 
   // Prefers the kind of block that is asked for, and takes the other kind only if no lease can still come back.
   Position find_oldest(const Lane& lane, size_t bytes, bool behind_compute) {
-    const auto usable = [&](const Block& block) { return suits(*block, lane, bytes) && block->cover_copies(); };
+    const auto usable = [&](const Block& block) { return suits(*block, lane, bytes); };
     const auto preferred = std::ranges::find_if(
         idle_, [&](const Block& block) { return usable(block) && block->behind_compute() == behind_compute; });
     return preferred != idle_.end() || leased_ > 0 ? preferred : std::ranges::find_if(idle_, usable);
@@ -279,8 +281,7 @@ class StagingPool {
           "Pin less elsewhere, or lower the limit with set_staging_limit.");
       shortage_ends = Clock::now() + kLongestShortage;
       ++shortage;
-      of(Direction::Up).clear();
-      of(Direction::Down).clear();
+      clear_both();
       block = try_new_block(lane, bytes);
     }
     return block ? std::move(block) : std::make_unique<StagingBlock>(lane, std::bit_ceil(bytes), /*pinned=*/false);
@@ -289,7 +290,7 @@ class StagingPool {
   Block wait_for(std::unique_lock<std::mutex>& lock, Block block) {
     lock.unlock();
     try {
-      block->last_copy.synchronize();
+      block->after_copies().synchronize();
     } catch (...) {
       give_back(std::move(block));
       throw;
@@ -340,9 +341,8 @@ std::byte* Lease::data() const { return static_cast<std::byte*>(block_->memory.m
 void Lease::send(const Place& to, size_t bytes, bool share_event) {
   ++block_->unrecorded_copies;
   queue_copy(to, place(), bytes);
-  // To record later, the pool must be able to tell that the stream is not capturing by then. A default stream never is.
-  const bool can_record_later = kCanTellCapture || block_->stream.id() == 0;
-  if (!share_event || !can_record_later || block_->unrecorded_copies >= kMostCopiesPerEvent) block_->record();
+  // Only a default stream may be recorded on later: any other could be destroyed, or be capturing a graph, by then.
+  if (!share_event || block_->stream.id() != 0 || block_->unrecorded_copies >= kMostCopiesPerEvent) block_->record();
 }
 
 void Lease::receive(const Place& from, size_t bytes, size_t offset) {
@@ -364,6 +364,5 @@ void ferry::set_staging_limit(int64_t bytes) {
   const bool was_short = core::shortage.exchange(0) > 0;
   if (core::staging_limit.exchange(bytes) == static_cast<size_t>(bytes) && !was_short) return;
   core::set_host_cache_limit(bytes);
-  StagingPool::of(core::Direction::Up).clear();
-  StagingPool::of(core::Direction::Down).clear();
+  StagingPool::clear_both();
 }

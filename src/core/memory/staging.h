@@ -43,7 +43,8 @@ class Lease {
   ~Lease();
 
   std::byte* data() const;
-  // With `share_event`, the copy gets no event of its own, which saves a driver call. A later one will cover it.
+  // With `share_event`, a copy on a default stream gets no event of its own, which saves a driver call. A later one
+  // will cover it.
   void send(const Place& to, size_t bytes, bool share_event = false);
   void receive(const Place& from, size_t bytes, size_t offset = 0);
   // The host waits for the copies of this lease, and so for all earlier ones on its stream.

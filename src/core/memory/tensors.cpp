@@ -12,6 +12,7 @@
 #include "core/memory/free_list.h"
 #include "core/memory/host_cache.h"
 #include "core/runtime/counters.h"
+#include "core/runtime/worker.h"
 
 namespace ferry::core {
 namespace {
@@ -75,7 +76,18 @@ Place place_of(const at::Tensor& tensor, const Lane& lane) {
 }
 
 c10::Storage allocate_device(const Lane& lane, size_t bytes) {
+  try {
+    return make_storage(bytes, lane.allocator->allocate(bytes), lane.allocator);
+  } catch (const std::exception& error) {
+    if (lane.allocator_records_streams || !is_out_of_memory(error)) throw;
+  }
+  lane.reclaimer->finish_work();  // Note [Allocators without record_stream]: it may be about to free some
   return make_storage(bytes, lane.allocator->allocate(bytes), lane.allocator);
+}
+
+bool is_out_of_memory(const std::exception& error) {
+  return dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr ||
+         dynamic_cast<const std::bad_alloc*>(&error) != nullptr;
 }
 
 c10::Storage allocate_host(size_t bytes, bool aligned) {

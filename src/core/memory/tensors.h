@@ -28,6 +28,8 @@ Place place_of(const at::Tensor& tensor, const Lane& lane);
 
 // Memory from the pool of the current stream. The caller holds a guard for the lane's device.
 c10::Storage allocate_device(const Lane& lane, size_t bytes);
+// Whether an allocator has thrown this for a lack of memory. A pluggable one does not use torch's error.
+bool is_out_of_memory(const std::exception& error);
 // Ordinary host memory. If `aligned`, it starts at a multiple of kAlignment.
 c10::Storage allocate_host(size_t bytes, bool aligned);
 // Pinned memory from torch's cache of it.

@@ -34,14 +34,10 @@ inline void foreach_copy(at::TensorList to, at::TensorList from) {
   at::_ops::_foreach_copy_::call(to, from, /*non_blocking=*/false);
 }
 
-template <class Stream>
-concept TellsCapture = requires(const Stream& stream) { stream.is_capturing(); };
-inline constexpr bool kCanTellCapture = TellsCapture<c10::Stream>;
-
 // Whether `stream` is capturing a graph; empty in releases whose c10 cannot tell.
 template <class Stream>
 std::optional<bool> stream_is_capturing(const Stream& stream) {
-  if constexpr (TellsCapture<Stream>) {
+  if constexpr (requires { stream.is_capturing(); }) {
     return stream.is_capturing();
   } else {
     return std::nullopt;

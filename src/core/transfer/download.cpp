@@ -28,8 +28,9 @@ class RangeMaker {
       c10::Storage buffer;
       try {
         if (items.size() > 1) buffer = gather(lane_, group);
-      } catch (const c10::OutOfMemoryError&) {
-        if (snapshot_) throw;  // otherwise one by one: a download is how a full device gets room
+      } catch (const std::exception& error) {
+        if (snapshot_ || !is_out_of_memory(error))
+          throw;  // otherwise one by one: a download is how a full device gets room
       }
       if (buffer) {
         take({std::move(buffer), 0, group.bytes, make_targets(items)});
@@ -78,8 +79,8 @@ class RangeMaker {
     const at::Tensor& source = *item.source;
     try {
       if (item.wire != source.scalar_type()) return range_over(source.to(item.wire));
-    } catch (const c10::OutOfMemoryError&) {
-      if (snapshot_) throw;
+    } catch (const std::exception& error) {
+      if (snapshot_ || !is_out_of_memory(error)) throw;
       item.wire = source.scalar_type();  // the host casts it instead
       item.bytes = source.nbytes();
     }
@@ -130,7 +131,8 @@ std::shared_ptr<AsyncDownload> AsyncDownload::start(Lane& lane, const SourcePlan
     RangeMaker(lane, options, /*snapshot=*/true, results).for_each(source_plan, [&](DeviceRange range) {
       snapshot->ranges.push_back(std::move(range));
     });
-  } catch (const c10::OutOfMemoryError&) {
+  } catch (const std::exception& error) {
+    if (!is_out_of_memory(error)) throw;
     return nullptr;
   }
   snapshot->taken.record(lane, lane.current_stream());

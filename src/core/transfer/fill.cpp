@@ -6,6 +6,8 @@
 #include <c10/core/InferenceMode.h>
 #include <c10/util/flat_hash_map.h>
 
+#include <algorithm>
+
 #include "core/transfer/coalesce.h"
 
 namespace ferry::core {
@@ -39,6 +41,19 @@ bool has_layout_for(const at::Tensor& out, const at::Tensor& source) {
   if (source.is_non_overlapping_and_dense())
     return out.strides() == source.strides() || (out.is_contiguous() && source.is_contiguous());
   return out.strides() == at::infer_dense_strides(source.sizes(), source.strides());
+}
+
+void wait_for_readers_of_pinned_outs(std::span<const Leaf> leaves) {
+  const auto is_written_by_host = [](const Leaf& leaf) {
+    return leaf.tensor->is_cpu() && leaf.out->is_cpu() && is_plain_data(*leaf.out);
+  };
+  if (std::ranges::none_of(leaves, is_written_by_host)) return;
+  for (Lane* lane : Lane::all()) {
+    const auto is_at_risk = [&](const Leaf& leaf) {
+      return is_written_by_host(leaf) && lane->is_pinned(leaf.out->storage().data());
+    };
+    if (lane->is_usable() && std::ranges::any_of(leaves, is_at_risk)) wait_for_queued_work(*lane);
+  }
 }
 
 void fill_outs(std::span<const Leaf> leaves, c10::Device target, const Results& results) {

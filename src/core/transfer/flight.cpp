@@ -84,12 +84,13 @@ Flight::Flight(std::span<const Leaf> leaves, c10::Device target, const Options& 
                                  shared.storage_offset() * shared.itemsize());
   }
   current_leaf = kNoLeaf;
-  if (options.deferred && !leaves.empty()) mark_residents(leaves);
+  if (options.deferred && !leaves.empty()) record_home_stream(leaves);
 }
 
 // A download writes straight into an `out` that has the right layout. Other leaves get results, which `land` copies.
 void Flight::claim_outs(const Results& results) {
   check_outs(filled_, target_, results.current_leaf);
+  wait_for_readers_of_pinned_outs(filled_);
   ska::flat_hash_set<const c10::StorageImpl*> written;
   const auto storage_of = [](const at::Tensor& tensor) {
     return tensor.has_storage() ? tensor.storage().unsafeGetStorageImpl() : nullptr;
@@ -154,14 +155,14 @@ void Flight::copy_plainly(const Item& item, bool non_blocking, const Results& re
   if (result.is_same(*item.source)) result.reset();
 }
 
-void Flight::mark_residents(std::span<const Leaf> leaves) {
+void Flight::record_home_stream(std::span<const Leaf> leaves) {
   lane_ = Lane::find(target_);
   if (lane_ != nullptr && lane_->is_capturing()) lane_ = nullptr;
   if (lane_ == nullptr) return;
   const auto add = [this](const auto& items) {
-    for (const Item& item : items) residents_.push_back(results_[item.leaf]);
+    for (const Item& item : items) on_home_stream_.push_back(results_[item.leaf]);
   };
-  for (const uint32_t leaf : plan_.kept) residents_.push_back(*leaves[leaf].tensor);
+  for (const uint32_t leaf : plan_.kept) on_home_stream_.push_back(*leaves[leaf].tensor);
   add(plan_.plain);
   add(plan_.non_blocking);
   for (const SourcePlan& source_plan : plan_.sources) {
@@ -169,7 +170,7 @@ void Flight::mark_residents(std::span<const Leaf> leaves) {
     for (const Group& group : source_plan.groups) add(group.items);
     add(source_plan.large);
   }
-  if (residents_.empty()) return;
+  if (on_home_stream_.empty()) return;
   home_ = lane_->current_stream();
   ready_.record(*lane_, *home_);
 }
@@ -194,7 +195,7 @@ std::vector<at::Tensor> Flight::land(size_t& current_leaf) {
   const ProfilerScope scope("ferry::land");
   wait_until(kNoDeadline);
   for (const auto& download : downloads_) download->check(current_leaf);
-  order_on_current_stream(residents_);
+  order_on_current_stream(on_home_stream_);
   if (upload_) land_upload({results_, current_leaf});
   if (!filled_.empty()) {
     fill_outs(filled_, target_, {results_, current_leaf});
@@ -206,7 +207,7 @@ std::vector<at::Tensor> Flight::land(size_t& current_leaf) {
     home_ = lane_->current_stream();
     ready_.record(*lane_, *home_);
   }
-  residents_.clear();
+  on_home_stream_.clear();
   landed_ = true;
   return std::move(results_);
 }
@@ -218,9 +219,9 @@ void Flight::land_upload(const Results& results) {
   const c10::InferenceMode inference_mode(inference_mode_);
   try {
     upload_->land(results);
-  } catch (const c10::Error&) {
+  } catch (...) {
     // Some results have been finished on this stream, and the next attempt may come on another.
-    residents_.insert(residents_.end(), results_.begin(), results_.end());
+    on_home_stream_.insert(on_home_stream_.end(), results_.begin(), results_.end());
     home_ = lane_->current_stream();
     ready_.record(*lane_, *home_);
     throw;

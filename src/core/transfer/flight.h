@@ -49,7 +49,7 @@ class Flight {
   void copy_plainly(const Item& item, bool non_blocking, const Results& results) const;
   void claim_outs(const Results& results);
   void pin_host_results(std::span<const Leaf> leaves, const Results& results) const;
-  void mark_residents(std::span<const Leaf> leaves);
+  void record_home_stream(std::span<const Leaf> leaves);
 
   const c10::Device target_;
   const Options options_;
@@ -63,7 +63,7 @@ class Flight {
   std::vector<std::shared_ptr<AsyncDownload>> downloads_;
 
   // Deferred flights only: device tensors that are ordered on `home_`, and on no other stream, as of `ready_`.
-  std::vector<at::Tensor> residents_;
+  std::vector<at::Tensor> on_home_stream_;
   std::optional<c10::Stream> home_;
   Event ready_;
   bool landed_ = false;

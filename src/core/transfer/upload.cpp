@@ -38,17 +38,13 @@ void fill(const Group& group, std::byte* staging, const Results& results) {
 }  // namespace
 
 Upload::Upload(Lane& lane, const SourcePlan& source_plan, const Options& options, const Results& results)
-    : lane_(lane),
-      source_plan_(source_plan),
-      packed_(options.packed),
-      deferred_(options.deferred),
-      limits_lead_on_landing_(options.snapshot) {
+    : lane_(lane), source_plan_(source_plan), packed_(options.packed) {
   const ProfilerScope scope("ferry::upload");
   const LaneGuard guard(lane);
   if (source_plan_.has_pinned) wait_for_queued_work(lane);
   make_empty(lane, source_plan_.empty, results);
   if (source_plan_.groups.empty() && source_plan_.large.empty() && source_plan_.pinned_direct.empty()) return;
-  if (options.side_stream || options.deferred || !try_callers_stream(results)) use_upload_stream(results);
+  if (options.side_stream || options.deferred || !try_callers_stream(results)) use_upload_stream(options, results);
 }
 
 bool Upload::try_callers_stream(const Results& results) {
@@ -57,19 +53,25 @@ bool Upload::try_callers_stream(const Results& results) {
   const Group& group = source_plan_.groups[0];
   if (group.bytes > kCallersStreamBytes) return false;
   std::optional<Lease> lease = Lease::try_take(Direction::Up, lane_, lane_.current_stream(), group.bytes);
-  if (lease) send_group(group, std::move(*lease), results);
+  // With an event of its own, a group of one or two would make more driver calls than a plain loop does.
+  if (lease) send_group(group, std::move(*lease), /*share_event=*/group.items.size() <= 2, results);
   return lease.has_value();
 }
 
-void Upload::use_upload_stream(const Results& results) {
-  if (!limits_lead_on_landing_) limit_lead(lane_);
+void Upload::use_upload_stream(const Options& options, const Results& results) {
+  // Only prefetch uploads snapshots. It waits on landing instead, so that its read-ahead goes on meanwhile.
+  if (!options.snapshot) {
+    limit_lead(lane_);
+    lead_limited_on_ = lane_.current_stream();
+  }
   size_t staged_bytes = 0;
   for (const Item& item : source_plan_.large) staged_bytes += item.bytes;
   bytes_ = staged_bytes;
   for (const Item& item : source_plan_.pinned_direct) bytes_ += item.bytes;
   for (const Group& group : source_plan_.groups) bytes_ += group.bytes;
 
-  const size_t chunk_bytes = deferred_ ? SIZE_MAX : std::max(align_up(staged_bytes / kFewestChunks), kSmallestChunk);
+  const size_t chunk_bytes =
+      options.deferred ? SIZE_MAX : std::max(align_up(staged_bytes / kFewestChunks), kSmallestChunk);
 
   const c10::Stream stream = lane_.upload_stream;
   const c10::StreamGuard guard(stream);  // Note [Whose pool]
@@ -84,7 +86,7 @@ void Upload::use_upload_stream(const Results& results) {
     }
     for (const Group& group : source_plan_.groups) {
       results.current_leaf = group.items[0].leaf;
-      send_group(group, Lease::take(Direction::Up, lane_, stream, group.bytes), results);
+      send_group(group, Lease::take(Direction::Up, lane_, stream, group.bytes), /*share_event=*/false, results);
       // Scattering in `land` spares each result an event when it is freed, but keeps its bytes twice until then.
       buffered += group.bytes;
       if (!packed_ && buffered > staging_bytes_per_direction())
@@ -101,12 +103,11 @@ void Upload::use_upload_stream(const Results& results) {
   pinned_read.synchronize();
 }
 
-void Upload::send_group(const Group& group, Lease lease, const Results& results) {
+void Upload::send_group(const Group& group, Lease lease, bool share_event, const Results& results) {
   fill(group, lease.data(), results);
   results.current_leaf = group.items[0].leaf;
   const c10::Storage& buffer = buffers_.emplace_back(allocate_device(lane_, group.bytes));
-  // With an event of its own, a group of one or two would make more driver calls than a plain loop does.
-  lease.send({buffer, lane_.keys}, group.bytes, /*share_event=*/bytes_ == 0 && group.items.size() <= 2);
+  lease.send({buffer, lane_.keys}, group.bytes, share_event);
   slice(lane_, group, buffer, results);
 }
 
@@ -117,11 +118,12 @@ Place Upload::make_result(const Item& item, const Results& results) const {
 }
 
 void Upload::land(const Results& results) {
-  const bool is_finished = packed_ || buffers_.empty() || source_plan_.groups[0].items.size() == 1;
-  if (!arrived_.was_recorded() && is_finished) return;
+  const bool is_on_callers_stream = !arrived_.was_recorded();
+  const bool needs_scatter = !packed_ && !buffers_.empty() && source_plan_.groups[0].items.size() > 1;
+  if (is_on_callers_stream && !needs_scatter) return;
   const LaneGuard guard(lane_);
   const c10::Stream stream = lane_.current_stream();
-  if (limits_lead_on_landing_) limit_lead(lane_);
+  if (bytes_ > 0 && stream != lead_limited_on_) limit_lead(lane_);
   arrived_.block(stream);
   for (size_t index = 0; index < buffers_.size(); ++index) {
     const Group& group = source_plan_.groups[index];

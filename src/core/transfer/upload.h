@@ -28,18 +28,17 @@ class Upload {
 
  private:
   bool try_callers_stream(const Results& results);
-  void use_upload_stream(const Results& results);
-  void send_group(const Group& group, Lease lease, const Results& results);
+  void use_upload_stream(const Options& options, const Results& results);
+  void send_group(const Group& group, Lease lease, bool share_event, const Results& results);
   Place make_result(const Item& item, const Results& results) const;
 
   Lane& lane_;
   const SourcePlan& source_plan_;
   bool packed_;
-  bool deferred_;
-  bool limits_lead_on_landing_;                // a prefetcher's thread does not know which stream will take the results
-  size_t bytes_ = 0;                           // allocated on the upload stream
-  c10::SmallVector<c10::Storage, 1> buffers_;  // one for each group; null if it is scattered already
-  Event arrived_;                              // not recorded if the copy is on the caller's stream
+  std::optional<c10::Stream> lead_limited_on_;  // the stream that was current at the start, if that call could wait
+  size_t bytes_ = 0;                            // allocated on the upload stream
+  c10::SmallVector<c10::Storage, 1> buffers_;   // one for each group; null if it is scattered already
+  Event arrived_;                               // not recorded if the copy is on the caller's stream
 };
 
 }  // namespace ferry::core
