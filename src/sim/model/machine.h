@@ -10,6 +10,7 @@
 
 #include <array>
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <deque>
 #include <map>
@@ -95,6 +96,9 @@ HostThread& this_thread();
 struct Hold {
   Point point;
   std::thread::id owner;
+  // The current run of polls that it has refused.
+  std::chrono::steady_clock::time_point first_poll{};
+  std::chrono::steady_clock::time_point last_poll{};
 };
 
 struct Machine {

@@ -11,6 +11,7 @@ namespace {
 
 constexpr int kRefusedPolls = 2;
 constexpr std::chrono::seconds kLongestHold{5};
+constexpr std::chrono::seconds kLongestPauseBetweenPolls{1};
 
 // Gives `operation` its place on `stream`, and its time there and on `link`.
 void schedule(Machine& machine, Stream& stream, Operation& operation, double ms, Link* link) {
@@ -42,6 +43,20 @@ void end_holds(Locked& machine, const VectorClock& clock) {
   end(true);
   if (!machine->hold_ended.wait_for(machine.lock(), kLongestHold, [&] { return !is_held(*machine, clock); }))
     end(false);
+}
+
+// Polling without a break is a way to wait, so it too ends a hold after kLongestHold.
+void end_polled_holds(Machine& machine, const VectorClock& clock) {
+  if (machine.holds.empty()) return;
+  const auto now = std::chrono::steady_clock::now();
+  for (auto& [id, hold] : machine.holds) {
+    if (clock.covers(hold.point) && now - std::exchange(hold.last_poll, now) > kLongestPauseBetweenPolls)
+      hold.first_poll = now;
+  }
+  const auto has_expired = [](const auto& entry) {
+    return entry.second.last_poll - entry.second.first_poll > kLongestHold;
+  };
+  if (std::erase_if(machine.holds, has_expired) > 0) machine.hold_ended.notify_all();
 }
 
 void count_copy(Counters& counters, const Operation& copy) {
@@ -126,6 +141,7 @@ bool is_held(const Machine& machine, const VectorClock& clock) {
 
 bool poll(Machine& machine, Event& event) {
   if (machine.known.covers(event.stamp.clock)) return true;
+  end_polled_holds(machine, event.stamp.clock);
   if (is_held(machine, event.stamp.clock)) return false;
   if (event.polls == 0) event.queued_at_first_poll = this_thread().queued;
   if (event.polls++ < kRefusedPolls) return false;

@@ -16,7 +16,8 @@ void inject_fault(Fault fault, int64_t nth = 1);
 bool fault_fired(Fault fault);
 
 // Queues a kernel that runs until `release`, so that nothing behind it finishes. If the calling thread waits for it,
-// the hold ends at once. If another thread does, that thread blocks, and ends the hold after five seconds.
+// the hold ends at once. If another thread does, that thread blocks, and ends the hold after five seconds. So does
+// polling it for that long.
 int64_t hold(c10::Stream stream);
 // Returns false if a wait had ended the hold already.
 bool release(int64_t hold);

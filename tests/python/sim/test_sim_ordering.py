@@ -1,6 +1,7 @@
 """Copies run as late as CUDA's rules allow, and no later."""
 
 import threading
+import time
 
 import pytest
 import torch
@@ -134,6 +135,13 @@ def test_busy_holds_back_another_thread():
         assert not any(event.query() for _ in range(10))
     waiter.join()
     assert event.query()
+
+
+def test_a_loop_that_polls_outlasts_busy():
+    with pytest.raises(AssertionError, match="waited"), busy():
+        event = torch.sim.current_stream().record_event()
+        while not event.query():
+            time.sleep(0.01)
 
 
 @pytest.mark.parametrize("fault", [Fault.DEVICE_ALLOCATION, Fault.PINNED_ALLOCATION, Fault.COPY])
