@@ -10,7 +10,7 @@ PIP := $(PY) -m pip install --quiet
 INSTALL := $(PIP) --no-build-isolation --config-settings=build-dir="$(BUILD)"
 CHECK_CUDA := $(PY) -m torchferry check --cuda --devices 4
 
-.PHONY: demo test test-build test-cpp test-python test-device test-races test-install lint sanitize gpu-check gpu-rehearsal clean
+.PHONY: demo test test-build test-cpp test-python test-device test-races test-cuda test-install lint sanitize gpu-check gpu-rehearsal clean
 .NOTPARALLEL:
 
 $(WORK)/venv/ready:
@@ -46,6 +46,12 @@ test-device: test-build
 # The engine's tests and the examples under the race checker.
 test-races: test-build
 	$(ENV) tools/check_races.sh
+
+# The offload and integration tests and the examples on cuda, under the checker. It needs a CUDA build of torch.
+test-cuda: test-build
+	$(CHECK_CUDA) -m pytest -q tests/python/offload tests/python/integrations
+	$(CHECK_CUDA) examples/digits.py --epochs 1
+	$(CHECK_CUDA) examples/big_model.py --tokens 3
 
 # A wheel, an sdist, a git URL and the CMake package, each installed afresh and used outside the checkout.
 test-install: test-build

@@ -24,7 +24,11 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=12, help="how many to generate")
     options = parser.parse_args()
 
-    ferry.sim.enable(devices=2, memory=DEVICE_MEMORY)
+    simulates_cuda = torch.cuda.is_available() and "no GPU" in torch.cuda.get_device_name()  # under `check --cuda`
+    if not simulates_cuda:
+        ferry.sim.enable(devices=2)
+    ferry.sim.set_memory_limit(DEVICE_MEMORY)
+    first = "cuda:0" if simulates_cuda else "sim:0"
     tokenizer = AutoTokenizer.from_pretrained(NAME)
     inputs = tokenizer(options.prompt, return_tensors="pt")
 
@@ -46,12 +50,12 @@ def main() -> None:
     expected = generate(model)
     print(f"On the CPU, {model.get_memory_footprint() >> 20} MiB: {tokenizer.decode(expected)!r}")
 
-    show("From host memory", ferry.offload(model, "sim:0", budget=BUDGET))
+    show("From host memory", ferry.offload(model, first, budget=BUDGET))
 
     with init_empty_weights():
         empty = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(NAME)).eval()
     checkpoint = Path(cached_file(NAME, "model.safetensors"))
-    show("From disk", ferry.offload(empty, "sim:0", budget=BUDGET, checkpoint=checkpoint))
+    show("From disk", ferry.offload(empty, first, budget=BUDGET, checkpoint=checkpoint))
 
     device_map = {"": 0} | {f"transformer.h.{layer}": 1 for layer in range(4, 12)}
     show("Over two devices", ferry.dispatch(model, device_map))

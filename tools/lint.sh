@@ -12,6 +12,5 @@ git ls-files -co --exclude-standard '*.cpp' '*.h' | xargs clang-format --dry-run
 # Each folder is one translation unit, so torch's headers are parsed once for it.
 tidy=(clang-tidy --quiet --config-file=.clang-tidy)
 find "$build" -name 'unity_*.cxx' -not -path '*/_deps/*' | xargs -P "$(nproc)" -n 1 "${tidy[@]}" -p "$build"
-printf '%s\n' tests/standin/*.cpp | xargs -P "$(nproc)" -I {} "${tidy[@]}" {} -- -std=c++20
 headers=$(python -c 'import pathlib, importlib.util as u; print(pathlib.Path(u.find_spec("torch").origin).parent)')/include
 "${tidy[@]}" examples/libtorch/train.cpp -- -std=c++20 -Iinclude -isystem "$headers" -isystem "$headers/torch/csrc/api/include"

@@ -11,7 +11,9 @@ import torch
 
 import torchferry as ferry
 
-DEVICE = torch.device("sim:1")
+TYPE = ferry._sim.device_type()  # "sim", or "cuda" under --cuda
+MODULE = torch.get_device_module(TYPE)
+DEVICE = torch.device(TYPE, 1)
 LARGE = 300_000  # float32 elements, past the size that is coalesced
 
 
@@ -64,11 +66,12 @@ def eventually(condition, seconds=20):
 
 def allocated():
     gc.collect(1)
-    return torch.sim.memory_allocated(DEVICE)
+    return MODULE.memory_allocated(DEVICE)
 
 
 def run_script(source, *arguments, timeout=200):
-    """Runs `source` in a new process that has four sim devices."""
-    prelude = "import os, sys, time, threading, torch\nimport torchferry as ferry\nferry.sim.enable(devices=4)\n"
+    """Runs `source` in a new process that has four simulated devices."""
+    prelude = "import os, sys, time, threading, torch\nimport torchferry as ferry\n"
+    prelude += "ferry.sim.enable(devices=4)\n" if TYPE == "sim" else ""
     command = [sys.executable, "-c", prelude + textwrap.dedent(source), *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=timeout, check=False)

@@ -5,14 +5,15 @@ import torch
 from accelerate.utils import operations
 from lightning.fabric.utilities import apply_func
 from random_batches import Batches, describe
+from support import TYPE
 from torch.distributed import utils as ddp
 
 from torchferry import compat
 
 SEEDS = 60
-SIM = torch.device("sim", 1)
+DEVICE = torch.device(TYPE, 1)
 CPU = torch.device("cpu")
-EVERYWHERE = ["cpu", "cpu", "pinned", "sim:0", "sim:1"]
+EVERYWHERE = ["cpu", "cpu", "pinned", f"{TYPE}:0", f"{TYPE}:1"]
 
 
 def compare(drop_in, real, seeds=SEEDS):
@@ -31,7 +32,7 @@ def compare(drop_in, real, seeds=SEEDS):
     assert compared > seeds // 2
 
 
-@pytest.mark.parametrize("device", [SIM, "sim", 2, "cpu", "cpu:0", "meta", torch.complex128, None], ids=str)
+@pytest.mark.parametrize("device", [DEVICE, TYPE, 2, "cpu", "cpu:0", "meta", torch.complex128, None], ids=str)
 def test_send_to_device(device):
     compare(lambda batch: compat.send_to_device(batch, device), lambda batch: operations.send_to_device(batch, device))
 
@@ -39,8 +40,8 @@ def test_send_to_device(device):
 @pytest.mark.parametrize("skip_keys", ["skipped", ["a", 3, None], ()], ids=str)
 def test_send_to_device_without_blocking_and_with_skipped_keys(skip_keys):
     compare(
-        lambda batch: compat.send_to_device(batch, SIM, True, skip_keys),
-        lambda batch: operations.send_to_device(batch, SIM, True, skip_keys),
+        lambda batch: compat.send_to_device(batch, DEVICE, True, skip_keys),
+        lambda batch: operations.send_to_device(batch, DEVICE, True, skip_keys),
     )
 
 
@@ -48,7 +49,7 @@ def test_send_to_device_without_blocking_to_the_cpu_equals_the_blocking_original
     compare(lambda batch: compat.send_to_device(batch, CPU, True), lambda batch: operations.send_to_device(batch, CPU))
 
 
-@pytest.mark.parametrize("device", [SIM, "sim", 2, "cpu", "meta", torch.complex128, None], ids=str)
+@pytest.mark.parametrize("device", [DEVICE, TYPE, 2, "cpu", "meta", torch.complex128, None], ids=str)
 def test_move_data_to_device(device):
     compare(
         lambda batch: compat.move_data_to_device(batch, device),
@@ -56,7 +57,7 @@ def test_move_data_to_device(device):
     )
 
 
-@pytest.mark.parametrize(("device", "side_stream"), [(SIM, False), (SIM, True), (CPU, False)], ids=str)
+@pytest.mark.parametrize(("device", "side_stream"), [(DEVICE, False), (DEVICE, True), (CPU, False)], ids=str)
 def test_recursive_to(device, side_stream):
     compare(
         lambda batch: compat.recursive_to(batch, device, side_stream),
@@ -71,12 +72,12 @@ def test_recursive_to(device, side_stream):
 )
 def test_to_kwargs(split):
     compare(
-        lambda batch: compat.to_kwargs(*split(batch), SIM, True),
-        lambda batch: ddp._to_kwargs(*split(batch), SIM, False),
+        lambda batch: compat.to_kwargs(*split(batch), DEVICE, True),
+        lambda batch: ddp._to_kwargs(*split(batch), DEVICE, False),
         seeds=SEEDS // 3,
     )
 
 
 @pytest.mark.usefixtures("small_staging")
 def test_batches_larger_than_the_staging_area():
-    compare(lambda batch: compat.send_to_device(batch, SIM), lambda batch: operations.send_to_device(batch, SIM))
+    compare(lambda batch: compat.send_to_device(batch, DEVICE), lambda batch: operations.send_to_device(batch, DEVICE))

@@ -7,6 +7,7 @@ import pytest
 import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from accelerate.state import AcceleratorState
+from support import TYPE
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.utils.data import DataLoader
 from transformers import BatchEncoding, PreTrainedTokenizerFast
@@ -14,7 +15,7 @@ from transformers import BatchEncoding, PreTrainedTokenizerFast
 from torchferry import compat, sim
 from torchferry.sim._testing import busy
 
-SIM = torch.device("sim", 0)
+DEVICE = torch.device(TYPE, 0)
 PLACES = [
     ("accelerate.utils", "send_to_device", compat.send_to_device),
     ("accelerate.hooks", "send_to_device", compat.send_to_device),
@@ -128,7 +129,7 @@ def train_with_accelerate():
     losses, before = [], sim.counters()["h2d"]
     for batch in loader:
         assert isinstance(batch, BatchEncoding)
-        assert batch.input_ids.device == SIM
+        assert batch.input_ids.device == DEVICE
         assert batch.word_ids(0)[0] == 0
         logits = (model(batch.input_ids) * batch.attention_mask.unsqueeze(-1)).sum(1)
         loss = torch.nn.functional.cross_entropy(logits, batch.labels)
@@ -151,15 +152,15 @@ def test_an_accelerate_loop_gives_the_same_numbers_with_one_copy_a_batch():
 
 @pytest.mark.usefixtures("installed")
 def test_an_accelerate_hook_does_not_wait_for_compute():
-    hook = AlignDevicesHook(execution_device=SIM)
+    hook = AlignDevicesHook(execution_device=DEVICE)
     hook.pre_forward(None, torch.ones(2))
-    with busy(SIM):
+    with busy(DEVICE):
         (x,), kwargs = hook.pre_forward(None, torch.ones(2), mask=torch.zeros(2))
-    assert (x.device, kwargs["mask"].device, x.tolist()) == (SIM, SIM, [1, 1])
+    assert (x.device, kwargs["mask"].device, x.tolist()) == (DEVICE, DEVICE, [1, 1])
 
 
 @pytest.mark.usefixtures("installed")
 def test_what_compiled_without_a_graph_break_still_does():
-    model = add_hook_to_module(torch.nn.Linear(2, 2), AlignDevicesHook(execution_device=SIM))
+    model = add_hook_to_module(torch.nn.Linear(2, 2), AlignDevicesHook(execution_device=DEVICE))
     compiled = torch.compile(lambda x: model(x), backend="eager", fullgraph=True)
     assert torch.equal(compiled(torch.ones(2)), model(torch.ones(2)))

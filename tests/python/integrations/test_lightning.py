@@ -8,12 +8,14 @@ import pytest
 import pytorch_lightning
 import torch
 from lightning.pytorch.utilities import CombinedLoader
+from support import TYPE
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from torchferry import compat, sim
 from torchferry.lightning import PredictionWriter, Prefetch, SimAccelerator
 
-SIM = torch.device("sim", 0)
+DEVICE = torch.device(TYPE, 0)
+ONLY_ON_SIM = pytest.mark.skipif(TYPE != "sim", reason="tests SimAccelerator")
 pytestmark = pytest.mark.filterwarnings(
     "error:The batches of", "ignore::lightning.fabric.utilities.warnings.PossibleUserWarning"
 )
@@ -69,7 +71,7 @@ def make_trainer(*callbacks, package=pl, **options):
         "enable_progress_bar": False,
         "enable_model_summary": False,
     }
-    defaults = {"accelerator": SimAccelerator(), "max_epochs": 2}
+    defaults = {"accelerator": SimAccelerator() if TYPE == "sim" else TYPE, "devices": 1, "max_epochs": 2}
     return package.Trainer(callbacks=list(callbacks), **(quiet | defaults | options))
 
 
@@ -111,7 +113,7 @@ def test_prefetching_follows_the_trainers_options(options):
     assert run_all_loops(Prefetch(depth=3, packed=True), **options)[0] == run_all_loops(**options)[0]
 
 
-def test_mixed_precision_casts_on_sim():
+def test_mixed_precision_casts():
     predictions = make_trainer(precision="bf16-mixed").predict(Model(), loader())
     assert predictions[0]["y"].dtype == torch.bfloat16
 
@@ -281,11 +283,13 @@ def test_predictions_are_written_when_a_later_step_fails():
     assert written == [0, 1, 2]
 
 
+@ONLY_ON_SIM
 def test_the_classes_can_be_pickled_for_a_spawned_process():
     objects = [Prefetch(), PredictionWriter(print), SimAccelerator()]
     assert list(map(type, pickle.loads(pickle.dumps(objects)))) == list(map(type, objects))
 
 
+@ONLY_ON_SIM
 def test_bad_arguments():
     with pytest.raises(ValueError, match="depth must be at least 1"):
         Prefetch(depth=0)
@@ -297,7 +301,7 @@ def test_bad_arguments():
 
 @pytest.mark.parametrize(("devices", "index"), [("auto", 0), (1, 0), ([2], 2), ("3,", 3)])
 def test_the_accelerator_selects_the_device(devices, index):
-    assert make_trainer(devices=devices).strategy.root_device == torch.device("sim", index)
+    assert make_trainer(devices=devices).strategy.root_device == torch.device(TYPE, index)
 
 
 def test_each_rank_of_ddp_has_its_own_shard(tmp_path, run_python):

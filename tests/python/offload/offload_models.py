@@ -4,11 +4,12 @@ import copy
 import gc
 
 import torch
+from support import MODULE, TYPE
 from torch import nn
 
 import torchferry as ferry
 
-DEVICE = torch.device("sim:1")
+DEVICE = torch.device(f"{TYPE}:1")
 WIDTH = 64
 BLOCK = 4 * (WIDTH * WIDTH + WIDTH)  # bytes
 
@@ -52,7 +53,7 @@ def assert_agree(model, reference, *args, runs=2, **kwargs):
 
 def allocated(device=DEVICE):
     gc.collect()
-    return torch.sim.memory_allocated(device)
+    return MODULE.memory_allocated(device)
 
 
 def counted(work):

@@ -4,6 +4,7 @@ import pickle
 import pytest
 import torch
 from offload_models import BLOCK, WIDTH, Layer, Stack, allocated, assert_agree, counted, on_meta, sample
+from support import TYPE
 from torch import nn
 
 import torchferry as ferry
@@ -21,14 +22,14 @@ def dispatched(model, device_map, **options):
 
 MAPS = [
     spread(1, 1, 2, 2, 3, 3, 1, 1),
-    spread("sim:1", torch.device("sim:2"), *["cpu"] * 6),
+    spread(f"{TYPE}:1", torch.device(f"{TYPE}:2"), *["cpu"] * 6),
     {"": "cpu", "layers.3.linear": 2, "layers.6.linear.bias": 2},
     {"": 1},
 ]
 
 
 @pytest.mark.parametrize("device_map", [*MAPS, {"": "cpu"}])
-@pytest.mark.parametrize("origin", ["cpu", "sim:0", "sim:2"])
+@pytest.mark.parametrize("origin", ["cpu", f"{TYPE}:0", f"{TYPE}:2"])
 def test_outputs_return_to_the_device_of_the_input(device_map, origin):
     model, reference = dispatched(Stack(), device_map)
     x = sample()
@@ -44,7 +45,7 @@ def test_a_warm_forward_from_cpu_inputs_makes_no_host_wait(device_map):
     model, reference = dispatched(Stack(), device_map)
     x, outputs = sample(), []
     assert_agree(model, reference, x)
-    with busy("sim:1"), busy("sim:2"):
+    with busy(f"{TYPE}:1"), busy(f"{TYPE}:2"):
         assert counted(lambda: outputs.append(model(x)))["host_waits"] == 0
         assert outputs[0].is_cpu and outputs[0].shape == (2, WIDTH)
     torch.testing.assert_close(outputs[0], reference(x))
@@ -60,7 +61,7 @@ def test_a_warm_forward_from_cpu_inputs_makes_no_host_wait(device_map):
         lambda output: torch.cat([output, output])[:2],
         lambda output: torch.empty(2, WIDTH).copy_(output),
         lambda output: pickle.loads(pickle.dumps(output)),
-        lambda output: ferry.to([output], "sim:3")[0].cpu(),
+        lambda output: ferry.to([output], f"{TYPE}:3")[0].cpu(),
         lambda output: output.mul_(2) / 2,
         lambda output: torch.as_tensor(output, dtype=torch.float64).float(),
         torch.from_dlpack,
@@ -108,7 +109,7 @@ def test_the_models_skip_keys_are_honoured():
             return {"output": x, "cache": x + 1}
 
     outputs = ferry.dispatch(Model(2, Notes), spread(1, 2))(sample(), cache=torch.ones(1))
-    assert outputs["output"].is_cpu and outputs["cache"].device == torch.device("sim:2")
+    assert outputs["output"].is_cpu and outputs["cache"].device == torch.device(f"{TYPE}:2")
 
 
 @pytest.mark.parametrize(

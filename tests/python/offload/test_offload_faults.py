@@ -6,11 +6,14 @@ import itertools
 import pytest
 import torch
 from offload_models import BLOCK, DEVICE, Layer, Stack, allocated, assert_agree, offloaded, on_meta, sample
+from support import TYPE
 
 import torchferry as ferry
 from torchferry.sim._testing import Fault, failing
 
-FAULTS = pytest.mark.parametrize("fault", Fault.__members__.values(), ids=Fault.__members__)
+# On cuda an allocation can be made to fail only behind torch's caches, which these small models never get past.
+KINDS = list(Fault.__members__.values()) if TYPE == "sim" else [Fault.COPY]
+FAULTS = pytest.mark.parametrize("fault", KINDS, ids=lambda fault: fault.name)
 
 
 class LeavesAView(Layer):

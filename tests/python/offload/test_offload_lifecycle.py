@@ -8,6 +8,7 @@ import pickle
 import pytest
 import torch
 from offload_models import BLOCK, DEVICE, WIDTH, Layer, Stack, allocated, assert_agree, offloaded, sample
+from support import TYPE
 from torch import nn
 
 import torchferry as ferry
@@ -26,7 +27,7 @@ def test_parameters_are_frozen_on_the_device_and_the_state_dict_is_real(small_sl
     assert "layers.0.linear.bias" in repr(model.layers[0].linear.bias)
 
 
-@pytest.mark.parametrize("origin", ["cpu", "sim:2"])
+@pytest.mark.parametrize("origin", ["cpu", f"{TYPE}:2"])
 def test_restore_undoes_it_all(origin):
     model = Stack().to(origin)
     model.layers.append(nn.BatchNorm1d(WIDTH, device=origin))
@@ -84,7 +85,7 @@ def test_a_compiled_model_runs():
     [
         lambda model: model.cpu(),
         lambda model: model.half(),
-        lambda model: model.layers[3].to("sim:0"),
+        lambda model: model.layers[3].to(f"{TYPE}:0"),
         lambda model: model.layers[0].linear.weight.t_(),
         lambda model: model.load_state_dict(Stack().state_dict(), assign=True),
         lambda model: ferry.offload(model, DEVICE),
@@ -114,7 +115,7 @@ def test_what_cannot_work_says_so_and_changes_nothing(act):
         ({"blocks": [Layer()]}, TypeError, "classes"),
         ({"checkpoint": 3}, TypeError, "checkpoint"),
         ({"device": "meta"}, ValueError, "meta"),
-        ({"device": "sim:99"}, RuntimeError, "sim:99"),
+        ({"device": f"{TYPE}:99"}, RuntimeError, f"{TYPE}:99"),
     ],
 )
 def test_bad_arguments_leave_the_model_alone(options, error, message):

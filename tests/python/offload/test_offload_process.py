@@ -1,5 +1,5 @@
 import pytest
-from support import run_script
+from support import DEVICE, run_script
 
 pytestmark = pytest.mark.subprocess
 
@@ -17,7 +17,7 @@ def test_a_forked_child_gets_an_error_and_exit_meets_a_reader_at_work():
         def build():
             return torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(6)))
 
-        model = ferry.offload(build().to("meta"), "sim:1", budget=40_000, checkpoint=Slow(build().state_dict()))
+        model = ferry.offload(build().to("meta"), sys.argv[1], budget=40_000, checkpoint=Slow(build().state_dict()))
         model(torch.ones(64))
         if (child := os.fork()) == 0:
             try:
@@ -29,7 +29,8 @@ def test_a_forked_child_gets_an_error_and_exit_meets_a_reader_at_work():
             os._exit(0)
         assert os.waitpid(child, 0)[1] == 0
         model(torch.ones(64))
-        """
+        """,
+        DEVICE,
     )
     assert finished.returncode == 0, finished.stderr
     assert "forked" in finished.stdout

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from offload_models import BLOCK, DEVICE, WIDTH, Layer, Stack, allocated, assert_agree, counted, offloaded, sample
+from support import MODULE, TYPE
 from torch import nn
 
 import torchferry as ferry
@@ -16,11 +17,11 @@ from torchferry.sim._testing import busy
 @pytest.mark.parametrize("slots", [1, 2, 3, 5, 8])
 def test_any_order_is_right_and_stays_in_budget(slots):
     before = allocated()
-    torch.sim.reset_peak_memory_stats(DEVICE)
+    MODULE.reset_peak_memory_stats(DEVICE)
     model, reference = offloaded(Stack(), slots)
     for order in (None, [5, 5, 0, 7, 3], range(7, -1, -1), [], None):
         assert_agree(model, reference, order=order)
-    assert torch.sim.max_memory_allocated(DEVICE) - before < slots * BLOCK + BLOCK // 2
+    assert MODULE.max_memory_allocated(DEVICE) - before < slots * BLOCK + BLOCK // 2
 
 
 @pytest.mark.parametrize(("slots", "copies"), [(2, 8), (5, 5), (8, 0)])
@@ -55,8 +56,10 @@ def test_the_host_holds_the_weights_once_and_frees_them_on_restore(small_slabs):
 @pytest.mark.parametrize("pinned_slabs", [0, 3])
 def test_weights_that_cannot_be_pinned_stream_through_staging(pinned_slabs, small_slabs, small_staging):
     ferry.sim.set_pinned_limit(0)
-    with pytest.raises(torch.OutOfMemoryError):
-        torch.empty(1).pin_memory()  # this also empties the cache
+    if TYPE == "cuda":
+        torch._C._host_emptyCache()
+    with pytest.raises(RuntimeError, match=r"out of (pinned )?memory"):
+        torch.empty(1 << 22).pin_memory()  # on sim this also empties the cache
     ferry.sim.set_pinned_limit(ferry.sim.counters()["pinned_bytes"] + pinned_slabs * small_slabs + (16 << 10))
     model, reference = offloaded(Stack())
     assert_agree(model, reference)
@@ -95,14 +98,14 @@ def test_an_offloaded_model_is_collected():
 
 def test_forwards_on_several_streams_have_no_race():
     model, reference = offloaded(Stack())
-    x, streams = sample(), [torch.sim.Stream(DEVICE) for _ in range(2)]
+    x, streams = sample(), [MODULE.Stream(DEVICE) for _ in range(2)]
     with ferry.sim.check():
         outputs = []
         for stream in streams * 2:
-            with torch.sim.stream(stream):
+            with MODULE.stream(stream):
                 outputs.append((stream, model(x)))
         for stream, output in outputs:
-            with torch.sim.stream(stream):
+            with MODULE.stream(stream):
                 torch.testing.assert_close(output.cpu(), reference(x))
 
 
@@ -110,7 +113,7 @@ def test_resident_weights_are_ready_on_any_stream():
     with ferry.sim.check():
         model, reference = offloaded(Stack(), 8)
         x = torch.ones(2, WIDTH)
-        with torch.sim.stream(torch.sim.Stream(DEVICE)):
+        with MODULE.stream(MODULE.Stream(DEVICE)):
             torch.testing.assert_close(model(torch.ones_like(x, device=DEVICE)).cpu(), reference(x))
 
 
@@ -145,17 +148,17 @@ def test_threads_take_turns_with_a_single_slot():
 
     before = allocated()
     model, reference = offloaded(Stack(layer=Slow), 1)
-    torch.sim.reset_peak_memory_stats(DEVICE)
+    MODULE.reset_peak_memory_stats(DEVICE)
     start = threading.Barrier(3)
 
     def run(order):
         start.wait()
-        with torch.no_grad(), torch.sim.stream(torch.sim.Stream(DEVICE)):
+        with torch.no_grad(), MODULE.stream(MODULE.Stream(DEVICE)):
             assert_agree(model, reference, order=order)
 
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(run, [None, range(7, -1, -1), [3, 1, 4, 1, 5]]))
-    assert torch.sim.max_memory_allocated(DEVICE) - before < 2 * BLOCK
+    assert MODULE.max_memory_allocated(DEVICE) - before < 2 * BLOCK
 
 
 @pytest.mark.parametrize(

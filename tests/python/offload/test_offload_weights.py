@@ -3,6 +3,7 @@
 import pytest
 import torch
 from offload_models import BLOCK, DEVICE, WIDTH, Layer, Stack, allocated, assert_agree, offloaded, sample
+from support import TYPE
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
@@ -234,7 +235,7 @@ def test_autocast_serves_no_stale_cast():
     x = sample()
     with torch.autocast("cpu", torch.bfloat16):
         expected = reference(x)
-    with torch.autocast("sim", torch.bfloat16), torch.enable_grad():
+    with torch.autocast(TYPE, torch.bfloat16), torch.enable_grad():
         for _ in range(2):
             torch.testing.assert_close(model(x).cpu(), expected)
 

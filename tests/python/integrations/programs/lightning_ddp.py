@@ -1,4 +1,4 @@
-"""Two ranks of Lightning on sim. Each reports what it saw in a file of the given directory."""
+"""Two ranks of Lightning on the simulator. Each reports what it saw in a file of the given directory."""
 
 import json
 import sys
@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 import torchferry as ferry
 from torchferry.lightning import PredictionWriter, Prefetch, SimAccelerator
 
+TYPE = ferry._sim.device_type()
 report = {"trained": [[], []], "written": []}
 
 
@@ -19,8 +20,12 @@ class Model(pl.LightningModule):
         super().__init__()
         self.layer = torch.nn.Linear(1, 1)
 
+    def on_fit_start(self):
+        # On cuda, Lightning broadcasts the weights on a side stream and never waits for it.
+        torch.accelerator.synchronize()
+
     def on_after_batch_transfer(self, batch, dataloader_idx):
-        assert batch.device == torch.device("sim", self.global_rank)
+        assert batch.device == torch.device(TYPE, self.global_rank)
         return batch
 
     def training_step(self, batch, batch_idx):
@@ -40,7 +45,8 @@ def write(prediction, batch_indices, batch_idx, dataloader_idx):
 
 def make_trainer(*callbacks):
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    return pl.Trainer(accelerator=SimAccelerator(), devices=2, callbacks=list(callbacks), max_epochs=2, **quiet)
+    accelerator = SimAccelerator() if TYPE == "sim" else TYPE
+    return pl.Trainer(accelerator=accelerator, devices=2, callbacks=list(callbacks), max_epochs=2, **quiet)
 
 
 loader = DataLoader(range(16), batch_size=2)
