@@ -56,20 +56,24 @@ void finish_at_exit(Task::Stage stage, std::weak_ptr<Task> task) {
   list.tasks.emplace_back(stage, std::move(task));
 }
 
-void finish_work(Task::Stage stage) {
+void finish_stage(Task::Stage stage) {
   auto& list = per_process<TaskList>();
-  std::unique_lock lock(list.mutex);
-  const auto tasks = list.tasks;
-  lock.unlock();
-  for (const auto& [its_stage, weak] : tasks) {
-    if (its_stage != stage) continue;
-    if (const auto task = weak.lock()) task->finish_work();
+  // A write may put into another sink that has been finished already, so writers take one round per link of a chain.
+  for (size_t round = 0, rounds = 1; round < rounds; ++round) {
+    std::unique_lock lock(list.mutex);
+    auto tasks = list.tasks;
+    lock.unlock();
+    std::erase_if(tasks, [stage](const auto& entry) { return entry.first != stage; });
+    if (stage == Task::Stage::Writers) rounds = std::max(rounds, tasks.size() + 1);
+    for (const auto& entry : tasks) {
+      if (const auto task = entry.second.lock()) task->finish_work();
+    }
   }
 }
 
 void begin_exit() {
   if (exiting.exchange(true)) return;
-  for (const auto stage : {Task::Stage::Readers, Task::Stage::Writers, Task::Stage::Copiers}) finish_work(stage);
+  for (const auto stage : {Task::Stage::Readers, Task::Stage::Writers, Task::Stage::Copiers}) finish_stage(stage);
 }
 
 bool is_exiting() { return exiting; }

@@ -1,11 +1,20 @@
-// The device's side of a group: many tensors into one buffer and back, in a few kernels on the current stream.
-// The caller holds a guard for the lane's device.
+// Coalescing on the device: copies a group's tensors into one buffer, or out of it, in a few kernels on the current
+// stream. The caller holds a guard for the lane's device.
 #pragma once
 
 #include "core/memory/tensors.h"
 #include "core/transfer/results.h"
 
 namespace ferry::core {
+
+struct DeviceCopy {
+  Place to;
+  Place from;
+  size_t bytes;
+};
+
+// Queues copies within the lane's device.
+void copy_on_device(const Lane& lane, std::span<const DeviceCopy> copies);
 
 // Copies the sources of `group` into a new buffer, at their offsets.
 c10::Storage gather(const Lane& lane, const Group& group);
