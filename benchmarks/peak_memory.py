@@ -2,11 +2,11 @@
 
     python tests/standin/run.py benchmarks/peak_memory.py
 
-Host memory is the peak of the resident set, which includes pinned staging. A stand-in runs host-only, so that its
-own memory does not count. Device memory is the peak that torch's allocator has reserved. Each move starts with empty
-caches.
+Host memory is the peak of the resident set, which includes pinned staging, less what a stand-in keeps there for its
+device. Device memory is the peak that torch's allocator has reserved. Each move starts with empty caches.
 """
 
+import contextlib
 import ctypes
 import re
 import sys
@@ -41,13 +41,16 @@ def start_afresh(machine: Machine) -> None:
 def measure(name: str, batch: list[torch.Tensor], target: torch.device, machine: Machine) -> list[torch.Tensor]:
     start_afresh(machine)
     host_before, device_before = process_bytes("VmRSS"), torch.accelerator.memory_reserved()
-    moved = ferry.to(batch, target)
+    # The simulator buffers downloads in memory of its own, unless it runs host-only.
+    with machine.timing() if target.type == "cpu" else contextlib.nullcontext():
+        moved = ferry.to(batch, target)
     machine.synchronize()
     host_result = BATCH_BYTES if target.type == "cpu" else 0
     device_growth = torch.accelerator.max_memory_reserved() - device_before
+    device_on_host = device_growth if machine.kind == "stand-in" and target.type != "cpu" else 0
     extra = {
         "pinned": ferry.stats().staging_bytes,
-        "host": process_bytes("VmHWM") - host_before - host_result,
+        "host": process_bytes("VmHWM") - host_before - host_result - device_on_host,
         "device": device_growth - (BATCH_BYTES - host_result),
     }
     figures = "".join(f"{nbytes / MIB:7.0f} MiB {where}" for where, nbytes in extra.items())
@@ -68,9 +71,8 @@ def main() -> None:
         count = BATCH_BYTES // leaf_bytes
         name = f"{count} leaves of {leaf_bytes >> 10} KiB"
         batch = [torch.ones(leaf_bytes, dtype=torch.uint8) for _ in range(count)]
-        with machine.timing():
-            batch = measure(f"{name}, up", batch, machine.device, machine)
-            measure(f"{name}, down", batch, torch.device("cpu"), machine)
+        batch = measure(f"{name}, up", batch, machine.device, machine)
+        measure(f"{name}, down", batch, torch.device("cpu"), machine)
 
 
 if __name__ == "__main__":
