@@ -10,6 +10,7 @@
 
 #include <array>
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <deque>
 #include <map>
@@ -95,6 +96,9 @@ HostThread& this_thread();
 struct Hold {
   Point point;
   std::thread::id owner;
+  // The current run of polls that it has refused.
+  std::chrono::steady_clock::time_point first_poll{};
+  std::chrono::steady_clock::time_point last_poll{};
 };
 
 struct Machine {
@@ -119,6 +123,7 @@ struct Machine {
   Observer* observer = nullptr;
   CopyQueue copies{known, observer};
   Counters counters;
+  int64_t event_records = 0;
   Costs costs;
   double latest_host_time = 0;
   int threads = 0;
