@@ -6,6 +6,7 @@ Host memory is the peak of the resident set, which includes pinned staging, less
 device. Device memory is the peak that torch's allocator has reserved. Each move starts with empty caches.
 """
 
+import contextlib
 import ctypes
 import re
 import sys
@@ -40,11 +41,13 @@ def start_afresh(machine: Machine) -> None:
 def measure(name: str, batch: list[torch.Tensor], target: torch.device, machine: Machine) -> list[torch.Tensor]:
     start_afresh(machine)
     host_before, device_before = process_bytes("VmRSS"), torch.accelerator.memory_reserved()
-    moved = ferry.to(batch, target)
+    # The simulator buffers downloads in memory of its own, unless it runs host-only.
+    with machine.timing() if target.type == "cpu" else contextlib.nullcontext():
+        moved = ferry.to(batch, target)
     machine.synchronize()
     host_result = BATCH_BYTES if target.type == "cpu" else 0
     device_growth = torch.accelerator.max_memory_reserved() - device_before
-    device_on_host = device_growth if machine.kind == "stand-in" else 0
+    device_on_host = device_growth if machine.kind == "stand-in" and target.type != "cpu" else 0
     extra = {
         "pinned": ferry.stats().staging_bytes,
         "host": process_bytes("VmHWM") - host_before - host_result - device_on_host,
