@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 from torchferry import _version_check  # noqa: F401  # isort: split
 from torchferry._collate import collate
 from torchferry._inputs import place_inputs
-from torchferry._move import register, to
+from torchferry._move import to
 from torchferry._offload import dispatch, offload, restore
 from torchferry._prefetch import Prefetcher, PrefetchStats, prefetch
+from torchferry._register import register
 from torchferry._sink import Sink
 from torchferry._stats import Stats, set_staging_limit, stats
 from torchferry._transfer import Transfer, to_async
