@@ -17,6 +17,7 @@ void bind_settings(py::module_& module) {
   module.attr("MAX_DEPTH") = core::kMaxDepth;
   module.def("is_plain_data", core::is_plain_data);
   module.def("register", register_class);
+  module.def("set_adapter_lookup", set_adapter_lookup);
   module.def("stats", [] {
     const Stats now = stats();
     return py::make_tuple(now.copies, now.bytes, now.host_waits, now.staging_bytes);

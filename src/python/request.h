@@ -18,7 +18,8 @@ struct Policy {
   Copies copies = Copies::None;  // which mutable containers are rebuilt even if nothing in them moved
   int max_depth = core::kMaxDepth;
   // Asked about each object of a class that is not built in, unless its own `to` moves it. It answers None to leave the
-  // object to the walk, True to have its own `to` called, or (a list or dict of children, build(list of children)).
+  // object to the walk, True to have its own `to` called, or (a list or dict of children, build(list of children)). A
+  // third element, if true, has the object rebuilt even if no child moves.
   py::object adapter;
 };
 

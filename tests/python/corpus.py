@@ -73,6 +73,28 @@ class Crate:
 ferry.register(Crate, lambda crate: ([crate.x], crate.label), lambda children, label: Crate(*children, label))
 
 
+@ferry.register
+class Record(types.SimpleNamespace):
+    to = refuse
+
+
+def registered_subclass(value):
+    class Labelled(Record):
+        __slots__ = ("label", "unset")
+
+    return sealed(Labelled(x=value, note="kept"))
+
+
+def registered_slots(value):
+    @ferry.register
+    class Point:
+        __slots__ = ("unset", "x")
+
+    point = Point()
+    point.x = value
+    return sealed(point, "__setattr__")
+
+
 def tuple_subclass(value):
     class Pair(tuple):
         def __new__(cls, first, second):
@@ -202,4 +224,6 @@ CONTAINERS = {
     "frozen slotted dataclass": (dataclass_with(frozen=True, slots=True), by_name, ".x", True),
     "exception dataclass": (Failure, by_name, ".x", True),
     "registered": (lambda value: Crate(value, "label"), by_name, "[0]", False),
+    "subclass of a registered namespace": (registered_subclass, by_name, ".x", True),
+    "registered slots": (registered_slots, by_name, ".x", True),
 }

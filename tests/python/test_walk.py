@@ -2,14 +2,18 @@
 
 import collections
 import collections.abc
+import configparser
 import dataclasses
 import functools
 import threading
+import types
+import warnings
 
 import pytest
 import torch
 from corpus import Columns, Vault
 from support import DEVICE, counted, numbers
+from torch.nn.utils.rnn import PackedSequence, pack_sequence
 
 import torchferry as ferry
 
@@ -54,6 +58,7 @@ def test_return_types_keep_their_class():
     assert type(moved) is torch.return_types.max and moved.indices.device == DEVICE
 
 
+@pytest.mark.filterwarnings("ignore:The tensors in")
 def test_leaves_stay_as_they_are():
     leaves = [torch.nn.Linear, {numbers()}, collections.UserList([numbers()]), range(3), iter([numbers()])]
     moved = ferry.to([numbers(), *leaves], DEVICE)
@@ -191,6 +196,9 @@ def test_register_checks_its_arguments_and_its_flatten():
         ferry.register(Box, None, len)
     with pytest.raises(ValueError, match="built in"):
         ferry.register(dict, len, len)
+    for cls in (object, torch.nn.Parameter, range):
+        with pytest.raises(ValueError, match="cannot be entered"):
+            ferry.register(cls)
     ferry.register(Box, lambda box: [1, 2, 3], len)
     with pytest.raises(TypeError, match=r"\(children, context\)"):
         ferry.to(Box(), DEVICE)
@@ -269,3 +277,119 @@ def test_a_user_dict_is_one_level_and_its_attributes_are_keys():
     deep = functools.reduce(lambda value, _: collections.UserDict(x=value), range(200), numbers())
     deep.raw = numbers()
     assert ferry.to(deep, DEVICE, skip_keys="raw").raw is deep.raw
+
+
+def test_keys_that_hold_one_object_are_not_compared_pairwise():
+    class Key(int):
+        comparisons = 0
+        __hash__ = int.__hash__
+
+        def __eq__(self, other):
+            Key.comparisons += 1
+            return int(self) == int(other)
+
+    tensor, keys = numbers(), list(map(Key, range(500)))
+    moved = ferry.to(View(dict.fromkeys(keys, tensor)), DEVICE, skip_keys=[keys[7]])
+    assert Key.comparisons <= len(keys)
+    assert moved[7] is tensor and moved[0] is moved[499] and moved[0].device == DEVICE
+
+
+def test_a_configuration_is_not_evaluated():
+    settings = configparser.ConfigParser()
+    settings.read_string("[run]\nrate = %(missing)s")
+    for move in (ferry.to, lambda batch, device: next(iter(ferry.prefetch([batch], device)))):
+        moved = move([settings, settings["run"], numbers()], DEVICE)
+        assert moved[0] is settings and moved[1] is settings["run"]
+
+
+@pytest.mark.parametrize(
+    "hide",
+    [
+        lambda tensor: tensor,
+        lambda tensor: [{"boxes": (tensor,)}],
+        lambda tensor: types.SimpleNamespace(names=["road"] * 1000, inner=tensor),
+    ],
+    ids=["attribute", "containers", "object"],
+)
+@pytest.mark.parametrize("slots", [{}, {"__slots__": ("held", "owner")}], ids=["dict", "slots"])
+def test_tensors_that_stay_behind_get_one_warning_per_class(hide, slots):
+    cls = type("Scene", (), slots)
+    empty, scene = cls(), cls()
+    scene.held, scene.owner = hide(numbers()), scene
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        ferry.to({"scene": scene}, DEVICE, skip_keys="scene")
+        ferry.to(scene, "cpu")
+        ferry.compat.send_to_device([scene], DEVICE)
+        assert not caught
+        for _ in range(2):
+            assert ferry.to({"scenes": [empty, scene, scene]}, DEVICE)["scenes"][1] is scene
+    (warning,) = caught
+    assert "batch['scenes'][1]" in str(warning.message) and "torchferry.register(Scene)" in str(warning.message)
+    assert warning.filename == __file__
+
+
+@pytest.mark.filterwarnings("error")
+def test_code_and_a_mappings_storage_get_no_warning():
+    def function():
+        pass
+
+    function.cache = numbers()
+    holder = type("Holder", (), {"weights": numbers()})
+    mapping = Vault({})
+    mapping.safe = holder()
+    mapping.safe.items = {"x": numbers()}
+    assert ferry.to([function, holder, torch, mapping], DEVICE)[3]["x"].device == DEVICE
+
+
+def test_a_later_registration_replaces_an_earlier_one():
+    class Pair:
+        def __init__(self, first, second):
+            self.first, self.second = first, second
+
+    pair = Pair(numbers(), numbers())
+    ferry.register(Pair, lambda pair: ([pair.first], pair.second), lambda moved, second: Pair(*moved, second))
+    assert ferry.to(pair, DEVICE).second.is_cpu
+    ferry.register(Pair)
+    assert ferry.to(pair, DEVICE).second.device == DEVICE
+
+
+def test_a_subclass_with_its_own_torch_function_gets_what_to_gives():
+    class Audited(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            result = super().__torch_function__(func, types, args, kwargs)
+            if func is torch.Tensor.to:
+                result.trail = [*args[0].trail, "to"]
+            return result
+
+    class Inherits(Audited):
+        pass
+
+    class Disabled(torch.Tensor):
+        __torch_function__ = torch._C._disabled_torch_function_impl
+
+    source = numbers().as_subclass(Inherits)
+    source.trail = ["load"]
+    for audited, plain in (
+        ferry.to([source, numbers().as_subclass(Disabled)], DEVICE),
+        *ferry.prefetch([[source, numbers().as_subclass(Disabled)]], DEVICE),
+    ):
+        assert (audited.trail, source.trail, audited.device) == (["load", "to"], ["load"], DEVICE)
+        assert type(plain) is torch.Tensor and torch.equal(plain.cpu(), numbers())
+
+
+def test_a_packed_sequence_is_coalesced_unless_a_subclass_has_its_own_to():
+    class Custom(PackedSequence):
+        def to(self, device):
+            return "custom"
+
+    packed = pack_sequence([numbers(2), numbers(4)], enforce_sorted=False)
+    with counted() as calls:
+        moved = ferry.to(packed, DEVICE)
+    assert calls["h2d"] == 1 and type(moved) is PackedSequence
+    torch.testing.assert_close(tuple(moved), tuple(packed.to(DEVICE)))
+    assert ferry.to(moved, DEVICE) is moved and ferry.to(Custom(*packed), DEVICE) == "custom"
+    (snapshot,) = ferry.prefetch([packed], DEVICE)
+    packed.batch_sizes.zero_()
+    assert snapshot.batch_sizes.tolist() == [2, 2, 1, 1]

@@ -46,6 +46,7 @@ void add_adapted(Tree& tree, Node& node) {
   const py::tuple parts = node.context;
   const py::object children = parts[0];
   node.context = parts[1];
+  node.is_stale = parts.size() > 2 && parts[2].cast<bool>();
   if (PyDict_Check(children.ptr())) return add_entries(tree, children);
   add_elements(tree, py::list(children));
 }

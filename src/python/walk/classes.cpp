@@ -16,12 +16,16 @@ struct Known {
   py::object user_dict = collections.attr("UserDict");
   py::object mapping = py::module_::import("collections.abc").attr("Mapping");
   py::object enumeration = py::module_::import("enum").attr("Enum");
+  py::object simple_namespace = py::module_::import("types").attr("SimpleNamespace");
   py::object tensor = py::module_::import("torch").attr("Tensor");
   py::object to = checked(PyUnicode_InternFromString("to"));
   py::object torch_dispatch = checked(PyUnicode_InternFromString("__torch_dispatch__"));
+  py::object torch_function = checked(PyUnicode_InternFromString("__torch_function__"));
+  py::object module_name = checked(PyUnicode_InternFromString("__module__"));
   py::object dataclass_fields = checked(PyUnicode_InternFromString("__dataclass_fields__"));
   py::object fields = checked(PyUnicode_InternFromString("_fields"));
-  py::dict registry;
+  py::dict registry;  // from a class to (flatten, unflatten), or to None
+  py::object adapter_lookup;
 
   ClassInfo list = exact(Kind::List, &PyList_Type);
   ClassInfo tuple = exact(Kind::Tuple, &PyTuple_Type);
@@ -60,7 +64,8 @@ PyTypeObject* native_base(PyTypeObject* type) {
                               &PyDict_Type,
                               &PyODict_Type,
                               Known::as_type(known->default_dict),
-                              Known::as_type(known->deque)};
+                              Known::as_type(known->deque),
+                              Known::as_type(known->simple_namespace)};
   return std::ranges::find(understood, type) != understood.end() ? type : nullptr;
 }
 
@@ -82,12 +87,42 @@ std::vector<py::object> slots_of(PyTypeObject* type) {
   return slots;
 }
 
+bool is_from(py::handle type, std::string_view package) {
+  PyTypeObject* given = Known::as_type(type);
+  if (!is_written_in_python(given)) return false;
+  PyObject* module = defined(given, known->module_name);
+  if (module == nullptr || !PyUnicode_Check(module)) return false;
+  const auto name = py::handle(module).cast<std::string_view>();
+  return name.starts_with(package) && (name.size() == package.size() || name[package.size()] == '.');
+}
+
+// Reading a value of these mappings evaluates it, which may fail or have effects.
+bool is_configuration(PyTypeObject* type) {
+  return std::ranges::any_of(
+      bases_of(type), [](py::handle base) { return is_from(base, "omegaconf") || is_from(base, "configparser"); });
+}
+
+bool is_registered_by_attributes(PyTypeObject* type) {
+  return !known->registry.empty() && std::ranges::any_of(bases_of(type), [](py::handle base) {
+    return PyDict_GetItem(known->registry.ptr(), base.ptr()) == Py_None;
+  });
+}
+
 // Whether `to` is that of transformers' BatchEncoding or BatchFeature, which works in place and one tensor at a time.
 bool is_tokenizer_to(PyTypeObject* type, PyObject* to) {
   return std::ranges::any_of(bases_of(type), [to](py::handle base) {
     const std::string_view name = Known::as_type(base)->tp_name;
     return (name == "BatchEncoding" || name == "BatchFeature") && defined(Known::as_type(base), known->to) == to &&
-           std::string(py::str(base.attr("__module__"))).starts_with("transformers.");
+           is_from(base, "transformers");
+  });
+}
+
+// Whether `__torch_function__` is torch's or torchvision's, which make of `to` what the engine does.
+bool has_known_torch_function(PyTypeObject* type) {
+  PyObject* function = defined(type, known->torch_function);
+  return std::ranges::any_of(bases_of(type), [function](py::handle base) {
+    return (base.is(known->tensor) || is_from(base, "torchvision.tv_tensors")) &&
+           defined(Known::as_type(base), known->torch_function) == function;
   });
 }
 
@@ -96,12 +131,16 @@ Kind tensor_kind(PyTypeObject* type, bool overrides_to) {
   const bool dispatches =
       defined(type, known->torch_dispatch) != defined(Known::as_type(known->tensor), known->torch_dispatch);
   // Subclasses of Parameter, such as the uninitialized one, have rules of their own for what `to` returns.
-  return overrides_to || dispatches || derives(type, ParameterClass) ? Kind::ForeignTensor : Kind::TensorSubclass;
+  const bool is_foreign =
+      overrides_to || dispatches || derives(type, ParameterClass) || !has_known_torch_function(type);
+  return is_foreign ? Kind::ForeignTensor : Kind::TensorSubclass;
 }
 
 Kind object_kind(PyTypeObject* type, const Policy& policy) {
   PyObject* to = defined(type, known->to);
-  if (policy.own_to != Policy::OwnTo::Ignored && is_method(to) && !(policy.native && is_tokenizer_to(type, to))) {
+  const bool is_registered = policy.native && is_registered_by_attributes(type);
+  if (policy.own_to != Policy::OwnTo::Ignored && !is_registered && is_method(to) &&
+      !(policy.native && is_tokenizer_to(type, to))) {
     return Kind::OwnTo;
   }
   if (derives(type, known->enumeration)) return Kind::Leaf;
@@ -114,9 +153,10 @@ Kind object_kind(PyTypeObject* type, const Policy& policy) {
     if (derives(type, known->user_dict)) return Kind::UserDict;
     const int is_mapping = PyObject_IsSubclass(reinterpret_cast<PyObject*>(type), known->mapping.ptr());
     checked(is_mapping);
-    if (is_mapping != 0) return Kind::Mapping;
+    if (is_mapping != 0) return policy.native && is_configuration(type) ? Kind::Leaf : Kind::Mapping;
   }
-  return policy.native && defined(type, known->dataclass_fields) != nullptr ? Kind::Dataclass : Kind::Leaf;
+  const bool is_dataclass = policy.native && defined(type, known->dataclass_fields) != nullptr;
+  return is_registered || is_dataclass ? Kind::Dataclass : Kind::Leaf;
 }
 
 }  // namespace
@@ -125,13 +165,23 @@ void init_classes() { known = new Known; }
 
 void register_class(py::handle type, py::object flatten, py::object unflatten) {
   TORCH_CHECK_TYPE(PyType_Check(type.ptr()), "register takes a class, but got ", std::string(py::repr(type)), ".");
-  TORCH_CHECK_TYPE(PyCallable_Check(flatten.ptr()) && PyCallable_Check(unflatten.ptr()),
-                   "flatten and unflatten must be callable.");
+  const bool by_attributes = flatten.is_none() && unflatten.is_none();
+  TORCH_CHECK_TYPE(by_attributes || (PyCallable_Check(flatten.ptr()) && PyCallable_Check(unflatten.ptr())),
+                   "flatten and unflatten must both be callable, or both be left out.");
   PyTypeObject* given = Known::as_type(type);
   TORCH_CHECK_VALUE(!is_scalar(given) && builtin_class(given) == nullptr, "The handling of ", given->tp_name,
                     " is built in and cannot be replaced. Register a subclass instead.");
-  known->registry[type] = py::make_tuple(std::move(flatten), std::move(unflatten));
+  if (!by_attributes) {
+    known->registry[type] = py::make_tuple(std::move(flatten), std::move(unflatten));
+    return;
+  }
+  TORCH_CHECK_VALUE(may_hold_data(given) && given != &PyBaseObject_Type && !derives(given, known->tensor),
+                    "The attributes of a ", given->tp_name,
+                    " cannot be entered. Register it with a flatten and an unflatten function.");
+  known->registry[type] = py::none();
 }
+
+void set_adapter_lookup(py::object lookup) { known->adapter_lookup = std::move(lookup); }
 
 const ClassInfo* builtin_class(PyTypeObject* type) {
   for (const ClassInfo* info : {&known->plain_tensor, &known->dict, &known->list, &known->tuple}) {
@@ -157,6 +207,10 @@ ClassInfo classify(PyTypeObject* type, const Policy& policy) {
   } else {
     info.kind = object_kind(type, policy);
   }
+  if (policy.native && info.kind == Kind::OwnTo && known->adapter_lookup) {
+    if (py::object adapter = known->adapter_lookup(info.type); !adapter.is_none()) info.adapter = std::move(adapter);
+  }
+  info.may_hide_tensors = policy.native && info.kind == Kind::Leaf && may_hold_data(type) && !is_configuration(type);
   if (info.kind < Kind::List && info.kind != Kind::TensorSubclass) return info;
 
   info.native = native_base(type);
@@ -182,6 +236,25 @@ void for_each_attribute(py::handle object, const ClassInfo& info, c10::function_
   PyObject* key = nullptr;
   PyObject* value = nullptr;
   for (Py_ssize_t position = 0; PyDict_Next(dict, &position, &key, &value) != 0;) visit(key, value);
+}
+
+void for_each_slot_value(PyObject* object, c10::function_ref<void(PyObject*)> visit) {
+  for (PyTypeObject* type = Py_TYPE(object); is_written_in_python(type); type = type->tp_base) {
+    for (const PyMemberDef* member = type->tp_members; member != nullptr && member->name != nullptr; ++member) {
+      if (member->type != T_OBJECT_EX) continue;
+      if (PyObject* value = *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(object) + member->offset))
+        visit(value);
+    }
+  }
+}
+
+bool may_hold_data(PyTypeObject* type) {
+  if (PyType_FastSubclass(type, Py_TPFLAGS_LIST_SUBCLASS | Py_TPFLAGS_TUPLE_SUBCLASS | Py_TPFLAGS_DICT_SUBCLASS)) {
+    return true;
+  }
+  const bool is_code = PyType_FastSubclass(type, Py_TPFLAGS_TYPE_SUBCLASS) || type == &PyFunction_Type ||
+                       PyType_IsSubtype(type, &PyModule_Type) != 0;
+  return (is_written_in_python(type) || type->tp_dictoffset != 0) && !is_code && !derives(type, known->enumeration);
 }
 
 void set_attribute(py::handle object, py::handle key, py::handle value) {

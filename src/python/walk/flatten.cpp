@@ -5,6 +5,7 @@
 
 #include "core/runtime/profiler_scope.h"
 #include "python/walk/children.h"
+#include "python/walk/left_behind.h"
 #include "python/walk/tree.h"
 
 namespace ferry::python {
@@ -14,7 +15,14 @@ namespace {
 // in the dict that stores its items. Both must become the same moved object. So while the walk visits a container's
 // attributes, it keeps the container's items here, as the siblings of those attributes.
 struct Siblings {
-  std::unordered_multimap<PyObject*, uint32_t> edges;
+  // The items that hold one object.
+  struct Holders {
+    c10::SmallVector<uint32_t, 1> edges;
+    size_t passed = 0;    // so many at the front have been reached
+    py::object by_key{};  // a dict from key to edge, made on first use
+  };
+
+  std::unordered_map<PyObject*, Holders> holders;
   ska::flat_hash_set<uint32_t> reached;
   Siblings* outer;
 };
@@ -29,7 +37,12 @@ class Walker {
     current = edge;
     const ClassInfo& info = class_of(Py_TYPE(object));
     const Kind kind = kind_of(object, info);
-    if (kind == Kind::Leaf) return;
+    if (kind == Kind::Leaf) {
+      if (info.may_hide_tensors && !request_.call_to && !in_mapping_storage_) {
+        warn_if_tensors_stay_behind(tree_, edge, request_.device);
+      }
+      return;
+    }
 
     const bool is_tensor = kind == Kind::Tensor || kind == Kind::TensorSubclass || kind == Kind::ForeignTensor;
     if (is_tensor) dtype = core::moved_dtype({&THPVariable_Unpack(object), dtype});
@@ -69,20 +82,20 @@ class Walker {
     if (info.kind == Kind::Tensor || info.kind == Kind::TensorSubclass) {
       if (!request_.use_engine || (request_.call_to && has_patched_to(object))) return Kind::ForeignTensor;
       if (info.kind == Kind::Tensor) return info.kind;
-      const bool is_data = core::is_plain_data(THPVariable_Unpack(object)) && adapted_kind(object, info) == info.kind;
-      return is_data ? info.kind : Kind::ForeignTensor;
+      return core::is_plain_data(THPVariable_Unpack(object)) ? info.kind : Kind::ForeignTensor;
+    }
+    if (info.adapter && !request_.call_to) {
+      return adapted_kind(info.adapter(py::handle(object), request_.device_object(), request_.options.snapshot), info);
     }
     const bool may_have_to = info.kind == Kind::Leaf || info.has_attributes;
     if (policy_.own_to == Policy::OwnTo::OfInstance && may_have_to) {
       if (PyCallable_Check(py::getattr(object, "to", py::none()).ptr()) != 0) return Kind::OwnTo;
     }
-    return may_have_to ? adapted_kind(object, info) : info.kind;
+    return may_have_to && policy_.adapter ? adapted_kind(policy_.adapter(py::handle(object)), info) : info.kind;
   }
 
   // For Kind::Adapted, this leaves the adapter's answer for the node that comes next.
-  Kind adapted_kind(py::handle object, const ClassInfo& info) {
-    if (!policy_.adapter) return info.kind;
-    py::object answer = policy_.adapter(object);
+  Kind adapted_kind(py::object answer, const ClassInfo& info) {
     if (answer.is_none()) return info.kind;
     if (answer.ptr() == Py_True) return Kind::OwnTo;
     adapted_ = std::move(answer);
@@ -176,12 +189,14 @@ class Walker {
                                   !leads_to_movables(node.first_item, node.first_attribute);
     Siblings siblings{{}, {}, siblings_};
     for (uint32_t item = node.first_item; item < node.first_attribute; ++item) {
-      siblings.edges.emplace(tree_.edges[item].value.ptr(), item);
+      siblings.holders[tree_.edges[item].value.ptr()].edges.push_back(item);
     }
-    if (!siblings.edges.empty()) siblings_ = &siblings;
+    if (!siblings.holders.empty()) siblings_ = &siblings;
+    const bool was_in_mapping_storage = in_mapping_storage_;
+    in_mapping_storage_ |= node.kind == Kind::Mapping;
     for (uint32_t edge = node.first_attribute; edge < node.end; ++edge) {
       const Edge& attribute = tree_.edges[edge];
-      if (is_configuration && may_be_parent(attribute.value) && !siblings.edges.contains(attribute.value.ptr()))
+      if (is_configuration && may_be_parent(attribute.value) && !siblings.holders.contains(attribute.value.ptr()))
         continue;
       // The attributes in which a mapping stores its items are not subject to `skip_keys` or casts by key. A UserDict
       // and its `data` count as one level.
@@ -191,6 +206,7 @@ class Walker {
       follow(edge, dtype, keyed, false, is_data ? depth - 1 : depth);
     }
     siblings_ = siblings.outer;
+    in_mapping_storage_ = was_in_mapping_storage;
 
     if (node.kind != Kind::Mapping) return;
     bool hides_items = false;
@@ -210,9 +226,9 @@ class Walker {
   // same key wins, and otherwise the first that has not been met yet.
   bool take_from_sibling(uint32_t index) {
     for (Siblings* siblings = siblings_; siblings != nullptr; siblings = siblings->outer) {
-      const auto [begin, end] = siblings->edges.equal_range(tree_.edges[index].value.ptr());
-      if (begin == end) continue;
-      const uint32_t item = std::next(begin) == end ? begin->second : best_sibling(index, *siblings, begin, end);
+      const auto found = siblings->holders.find(tree_.edges[index].value.ptr());
+      if (found == siblings->holders.end()) continue;
+      const uint32_t item = best_sibling(tree_.edges[index].key, *siblings, found->second);
       tree_.edges[index].target = tree_.edges[item].target;
       siblings->reached.insert(item);
       return true;
@@ -220,16 +236,22 @@ class Walker {
     return false;
   }
 
-  template <class Iterator>
-  uint32_t best_sibling(uint32_t index, const Siblings& siblings, Iterator begin, Iterator end) const {
-    const py::object& key = tree_.edges[index].key;
-    const auto rank = [&](const auto& entry) {
-      const py::object& its_key = tree_.edges[entry.second].key;
-      const bool same_key = key && its_key && attribute_name(key).equal(its_key);
-      const bool met = siblings.reached.count(entry.second) > 0;
-      return std::tuple(!same_key, met, entry.second);
-    };
-    return std::min_element(begin, end, [&](const auto& a, const auto& b) { return rank(a) < rank(b); })->second;
+  uint32_t best_sibling(py::handle key, const Siblings& siblings, Siblings::Holders& holders) const {
+    const auto& edges = holders.edges;
+    if (edges.size() == 1) return edges[0];
+    if (key && !holders.by_key) {
+      holders.by_key = py::dict();
+      for (const uint32_t edge : edges) {
+        const py::object& its_key = tree_.edges[edge].key;
+        // A custom mapping may have keys that cannot be hashed. Those are matched by position.
+        if (its_key && PyDict_SetItem(holders.by_key.ptr(), its_key.ptr(), py::int_(edge).ptr()) < 0) PyErr_Clear();
+      }
+    }
+    if (const py::handle same = key ? PyDict_GetItem(holders.by_key.ptr(), attribute_name(key).ptr()) : nullptr) {
+      return same.cast<uint32_t>();
+    }
+    while (holders.passed < edges.size() && siblings.reached.count(edges[holders.passed]) > 0) ++holders.passed;
+    return edges[holders.passed < edges.size() ? holders.passed : 0];
   }
 
   const Request& request_;
@@ -238,6 +260,7 @@ class Walker {
   ska::flat_hash_map<uint64_t, Target> seen_;
   ska::flat_hash_map<PyTypeObject*, const ClassInfo*> classes_;
   Siblings* siblings_ = nullptr;
+  bool in_mapping_storage_ = false;  // below a custom mapping's attributes, whose tensors are moved as its items
   py::object adapted_;
 };
 

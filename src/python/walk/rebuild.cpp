@@ -31,6 +31,14 @@ bool has_same_keys_and_devices(py::handle got, py::handle wanted) {
   return true;
 }
 
+// A slot with a special name, such as `__pydantic_fields_set__`, keeps the books of one instance. If two shared the set
+// or dict in it, assigning to a field of the result would change the input.
+py::object unshared(py::handle key, const py::object& value) {
+  const bool is_table = Py_IS_TYPE(value.ptr(), &PySet_Type) || PyDict_CheckExact(value.ptr());
+  if (!is_table || !Py_IS_TYPE(key.ptr(), &PyMemberDescr_Type)) return value;
+  return attribute_name(key).cast<std::string_view>().starts_with("__") ? value.attr("copy")() : value;
+}
+
 class Builder {
  public:
   explicit Builder(const Tree& tree) : tree_(tree) {}
@@ -161,7 +169,7 @@ class Builder {
 
   py::object with_attributes(const Node& node, py::object object) const {
     if (node.is_own_dict) checked(PyObject_GenericSetDict(object.ptr(), object.ptr(), nullptr));
-    for (const Edge& edge : attributes(node)) set_attribute(object, edge.key, value_of(edge));
+    for (const Edge& edge : attributes(node)) set_attribute(object, edge.key, unshared(edge.key, value_of(edge)));
     return object;
   }
 
@@ -170,6 +178,7 @@ class Builder {
 
 // Whether the policy wants a new container even though nothing in it has moved.
 bool must_copy(const Node& node, const Policy& policy) {
+  if (node.is_stale) return true;
   if (policy.copies == Policy::Copies::None || node.kind == Kind::Tuple || node.kind == Kind::TensorSubclass)
     return false;
   return policy.copies == Policy::Copies::All || node.first_item < node.first_attribute;

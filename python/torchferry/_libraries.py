@@ -1,0 +1,115 @@
+"""Takes other libraries' batches apart for the walk, and rebuilds them as their own `to` would.
+
+A class is recognised by the module that defines its `to`. So no library is imported, and a subclass that overrides
+`to` is still moved by that method.
+"""
+
+import copy
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+from torch.nn.utils.rnn import PackedSequence
+
+Build = Callable[[list[Any]], Any]
+Children = list[Any] | dict[Any, Any]
+Parts = tuple[Children, Build] | tuple[Children, Build, bool]
+"""An object's children, the function that rebuilds it from the moved ones, and whether to do so even if none moves."""
+
+Answer = Parts | Literal[True] | None
+"""What an adapter tells the walk: the object's parts, True to call its own `to`, or None for the default rules."""
+
+Adapter = Callable[[Any, torch.device, bool], Answer]
+"""Gets the object, the target, and whether the source may be refilled once the move has started."""
+
+
+def _packed_sequence(packed: PackedSequence, device: torch.device, snapshot: bool) -> Parts:
+    cls, children = type(packed), packed._asdict()
+    sizes = children.pop("batch_sizes")  # they stay on the host
+    if snapshot:
+        sizes = sizes.clone()
+    return children, lambda moved: cls(moved[0], sizes, *moved[1:])
+
+
+def _graph(graph: Any, device: torch.device, snapshot: bool) -> Parts:
+    """PyG's `to` works in place, so this fills a copy. `apply` turns tuples into lists, as it does under `to`."""
+    result = copy.copy(graph).apply(lambda value: value)
+    stores = result.stores
+    contents = [dict(store.items()) for store in stores]
+    for store, content in zip(stores, contents, strict=True):
+        for key in content:
+            del store[key]  # a pending move must keep no source alive
+
+    def build(moved: list[dict[str, Any]]) -> Any:
+        for store, content in zip(stores, moved, strict=True):
+            store.update(content)
+        return result
+
+    if len(stores) > 1:
+        return {store._key: content for store, content in zip(stores, contents, strict=True)}, build
+    keys = list(contents[0])
+    return contents[0], lambda moved: build([dict(zip(keys, moved, strict=True))])
+
+
+def _tensordict(batch: Any, device: torch.device, snapshot: bool) -> Parts:
+    cls, children = type(batch), dict(batch._tensordict)
+    keys, size, locked = list(children), batch.batch_size, batch.is_locked
+    names = list(batch.names) if any(batch.names) else None
+
+    def build(moved: list[Any]) -> Any:
+        has_arrived = all(getattr(value, "device", device) == device for value in moved)  # not so under `skip_keys`
+        # The public constructor would wait for the device.
+        entries = dict(zip(keys, moved, strict=True))
+        return cls._new_unsafe(entries, size, device if has_arrived else None, names, lock=locked, nested=False)
+
+    return children, build, batch.device != device
+
+
+def _lazy_stack(stack: Any, device: torch.device, snapshot: bool) -> Answer:
+    if not stack.tensordicts:
+        return True
+    cls, dim, name, locked = type(stack), stack.stack_dim, stack._td_dim_name, stack.is_locked
+
+    def build(members: list[Any]) -> Any:
+        result = cls(*members, stack_dim=dim, stack_dim_name=name)
+        return result.lock_() if locked else result
+
+    return list(stack.tensordicts), build
+
+
+def _tensorclass(batch: Any, device: torch.device, snapshot: bool) -> Answer:
+    adapter = adapter_for(type(batch._tensordict))
+    parts = adapter and adapter(batch._tensordict, device, snapshot)
+    if not isinstance(parts, tuple):
+        return True
+    cls, others, build_inner = type(batch), dict(batch._non_tensordict), parts[1]
+    return parts[0], lambda moved: cls._from_tensordict(build_inner(moved), others, safe=False), batch.device != device
+
+
+_BY_BASE: dict[tuple[str, str], Adapter] = {
+    ("tensordict", "LazyStackedTensorDict"): _lazy_stack,
+    ("tensordict", "TensorDict"): _tensordict,
+    ("torch_geometric", "Data"): _graph,
+    ("torch_geometric", "HeteroData"): _graph,
+    ("torch_geometric", "TemporalData"): _graph,
+}
+
+
+def _package_of(obj: object) -> str:
+    return str(getattr(obj, "__module__", "")).partition(".")[0]
+
+
+def adapter_for(cls: type) -> Adapter | None:
+    """Returns None unless the class's `to` is one of the known libraries' own."""
+    to = getattr(cls, "to", None)
+    if to is PackedSequence.to:
+        return _packed_sequence
+    package = _package_of(to)
+    if package not in ("tensordict", "torch_geometric"):
+        return None
+    if package == "tensordict" and getattr(cls, "_is_tensorclass", False):
+        return _tensorclass
+    if package == "torch_geometric" and _package_of(getattr(cls, "apply", None)) != package:
+        return None  # its `to` calls `apply`
+    names = (base.__name__ for base in cls.__mro__ if _package_of(base) == package)
+    return next((_BY_BASE[package, name] for name in names if (package, name) in _BY_BASE), None)

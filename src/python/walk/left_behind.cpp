@@ -1,0 +1,81 @@
+#include "python/walk/left_behind.h"
+
+#include <torch/csrc/autograd/python_variable.h>
+
+#include <unordered_map>
+
+namespace ferry::python {
+namespace {
+
+constexpr size_t kMostObjects = 128;   // that one search looks into
+constexpr Py_ssize_t kMostItems = 64;  // that it looks at in one container
+constexpr Py_ssize_t kMostAttributes = 1024;
+
+// A breadth-first search through attributes and built-in containers. It runs no Python code, so it borrows references.
+class Search {
+ public:
+  explicit Search(c10::Device device) : device_(device) {}
+
+  bool finds_tensor_in(PyObject* root) {
+    queue_.push_back(root);
+    for (size_t next = 0; next < queue_.size() && !found_; ++next) look_into(queue_[next]);
+    return found_;
+  }
+
+ private:
+  void look_into(PyObject* object) {
+    if (PyList_Check(object) || PyTuple_Check(object)) {
+      const Py_ssize_t count = std::min(PySequence_Fast_GET_SIZE(object), kMostItems);
+      for (Py_ssize_t index = 0; index < count; ++index) meet(PySequence_Fast_GET_ITEM(object, index));
+    } else if (PyDict_Check(object)) {
+      meet_values(object, kMostItems);
+    } else {
+      for_each_slot_value(object, [this](PyObject* value) { meet(value); });
+      if (PyObject* dict = instance_dict(object)) meet_values(dict, kMostAttributes);
+    }
+  }
+
+  void meet_values(PyObject* dict, Py_ssize_t most) {
+    PyObject* value = nullptr;
+    for (Py_ssize_t position = 0; most-- > 0 && PyDict_Next(dict, &position, nullptr, &value) != 0;) meet(value);
+  }
+
+  void meet(PyObject* value) {
+    PyTypeObject* type = Py_TYPE(value);
+    if (is_scalar(type)) return;
+    if (PyType_IsSubtype(type, reinterpret_cast<PyTypeObject*>(THPVariableClass)) != 0) {
+      found_ |= THPVariable_Unpack(value).device() != device_;
+    } else if (queue_.size() < kMostObjects && may_hold_data(type)) {
+      queue_.push_back(value);
+    }
+  }
+
+  const c10::Device device_;
+  c10::SmallVector<PyObject*, 16> queue_;
+  bool found_ = false;
+};
+
+// The references are weak, because a new class may get the address of one that has died.
+std::unordered_map<PyTypeObject*, py::weakref>& reported_classes() {
+  static auto* classes = new std::unordered_map<PyTypeObject*, py::weakref>;
+  return *classes;
+}
+
+}  // namespace
+
+void warn_if_tensors_stay_behind(const Tree& tree, uint32_t edge, c10::Device device) {
+  PyObject* object = tree.edges[edge].value.ptr();
+  const py::handle type = py::type::handle_of(object);
+  const auto reported = reported_classes().find(Py_TYPE(object));
+  if (reported != reported_classes().end() && reported->second().is(type)) return;
+  if (!Search(device).finds_tensor_in(object)) return;
+
+  const std::string name = py::str(type.attr("__name__"));
+  const std::string message =
+      c10::str("The tensors in ", path_to(tree, edge), " stay where they are, because torchferry does not enter a ",
+               name, ". Call torchferry.register(", name, ") to move them, or name the object's key in skip_keys.");
+  checked(PyErr_WarnEx(PyExc_UserWarning, message.c_str(), /*stack_level=*/2));
+  reported_classes()[Py_TYPE(object)] = py::weakref(type);
+}
+
+}  // namespace ferry::python
