@@ -105,19 +105,43 @@ def _collating_through_ferry(loader: DataLoader[Any]) -> Iterator[None]:
             attributes["collate_fn"] = own
 
 
+def unwrapped(source: Any) -> Any:
+    """What a progress bar or Fabric's wrapper iterates over, or else `source` itself."""
+    for base in type(source).__mro__:
+        if (base.__module__, base.__name__) == ("tqdm.std", "tqdm"):
+            return unwrapped(source.iterable)
+        if base.__name__ == "_FabricDataLoader":
+            return unwrapped(source._dataloader)
+    return source
+
+
+def worker_loader(source: object) -> DataLoader[Any] | None:
+    """The DataLoader that `source` is or wraps, if that has workers."""
+    loader = unwrapped(source)
+    has_workers = isinstance(loader, DataLoader) and vars(loader).get("num_workers") and "collate_fn" in vars(loader)
+    return loader if has_workers else None
+
+
 class HandOff:
     """Starts the epochs of a prefetcher's source, with the hand-off if the source is a DataLoader with workers."""
 
     def __init__(self) -> None:
         self._checked = False
 
+    @staticmethod
+    def state_of(source: Any) -> Any:
+        """`source.state_dict()`, for which a stateful loader starts the workers of its next epoch."""
+        loader = worker_loader(source)
+        with contextlib.nullcontext() if loader is None else _collating_through_ferry(loader):
+            return source.state_dict()
+
     def iterate(self, source: Iterable[Any]) -> Iterator[Any]:
-        if not (isinstance(source, DataLoader) and vars(source).get("num_workers") and "collate_fn" in vars(source)):
+        if (loader := worker_loader(source)) is None:
             return iter(source)
         received = _handoff.batches_received
-        with _collating_through_ferry(source):
+        with _collating_through_ferry(loader):
             batches = iter(source)
-        return self._rest_of_epoch(source, batches, received)
+        return self._rest_of_epoch(loader, batches, received)
 
     def _rest_of_epoch(self, loader: DataLoader[Any], batches: Iterator[Any], received: int) -> Iterator[Any]:
         # A subclass whose `__iter__` is a generator starts its workers with the first batch.

@@ -1,18 +1,19 @@
+import inspect
 import math
-import weakref
 from collections.abc import Iterable, Iterator, Sized
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 from torchferry import _C
 from torchferry._arguments import Device, DType, SkipKeys, positive
-from torchferry._collate import HandOff
+from torchferry._collate import HandOff, unwrapped
 from torchferry._exit import register_exit_handler
+from torchferry._prepared import refuse_prepared, refuse_preparing
 from torchferry._sharding import refuse_unsharded
+from torchferry._source import Cursor, is_own_iterator, is_stateful
 
 T = TypeVar("T")
 
-# Not `state_dict`: the source is ahead of the loop, so resuming from its state would skip batches.
 FORWARDED = frozenset({"dataset", "sampler", "batch_sampler", "batch_size", "set_epoch"})
 # How long leaving a loop waits for the source's `next()`. Most have returned by then, and a stuck one stalls nobody.
 PATIENCE_SECONDS = 0.25
@@ -29,35 +30,17 @@ class PrefetchStats:
     """Seconds that the loop waited for staging, for a download, or for a batch to be put together."""
 
 
-@dataclass
-class _Holder:
-    iterator: Iterator[Any]
-
-
-class _Borrowed(Iterator[Any]):
-    """The thread's weak reference to the iterator, so that a source that refers to its epoch can be collected."""
-
-    def __init__(self, holder: _Holder) -> None:
-        self._holder = weakref.ref(holder)
-
-    def __next__(self) -> Any:
-        return next(getattr(self._holder(), "iterator", iter(())))
-
-    def __del__(self) -> None:
-        if holder := self._holder():
-            holder.iterator = iter(())  # a loader's workers end with the thread, even if the user keeps the epoch
-
-
 class _Epoch(Iterator[T]):
-    def __init__(self, running: _C.Epoch, source: _Holder, superseded: list[bool]) -> None:
+    def __init__(self, running: _C.Epoch, cursor: Cursor, superseded: list[bool], keeps_batches: bool) -> None:
         self._running = running
-        self._source = source
+        self._cursor = cursor
         self._superseded = superseded
+        self._keeps_batches = keeps_batches
         self._ended = False
 
     def __next__(self) -> T:
         if self._superseded and not self._ended:
-            raise RuntimeError("This iterator was stopped when its prefetcher was iterated again.")
+            raise RuntimeError("This iterator was stopped when its prefetcher was iterated again, or loaded a state.")
         try:
             batch = self._running.next(self)
         except BaseException as error:
@@ -78,51 +61,80 @@ class _Epoch(Iterator[T]):
     def _abandon(self) -> None:
         if not self._ended:
             self._ended = True
-            self._running.stop()
+            self._running.halt(self._keeps_batches)
             self._running.join(PATIENCE_SECONDS)
 
     __del__ = _abandon
 
 
 class Prefetcher(Generic[T]):
-    """An iterable of batches that are already on their device, from `prefetch`. One epoch runs at a time."""
+    """An iterable of batches that are already on their device, from `prefetch`. One epoch runs at a time.
+
+    It has `len`, `state_dict` and `load_state_dict` where its source has. Leaving a `with` block calls `close`.
+    """
 
     def __init__(self, source: Iterable[T], request: _C.SnapshotRequest, depth: int, thread: bool) -> None:
         self._source = source
         self._request = request
         self._depth = depth
         self._thread = thread
+        self._keeps_batches = is_own_iterator(source)  # nothing would produce those that were read ahead again
         self._running: _C.Epoch | None = None
         self._superseded: list[bool] = []
         self._hand_off = HandOff()
         self._totals = _C.PrefetchTotals()
 
     def __iter__(self) -> Iterator[T]:
-        refuse_unsharded(self._source)
+        source: Any = self._source
+        refuse_unsharded(source)
         # A DataLoader with persistent workers hands out the same iterator again, so the last epoch must be over.
+        self._supersede()
+        if not self._keeps_batches:
+            self._running = None
+        cursor = Cursor(self._hand_off.iterate(source), source.state_dict if is_stateful(source) else None)
+        self._running = _C.Epoch(self._request, *cursor.lend(), self._depth, self._thread, self._totals, self._running)
+        return _Epoch(self._running, cursor, self._superseded, self._keeps_batches)
+
+    def _supersede(self) -> None:
         self.close()
         self._superseded.append(True)
-        self._running, self._superseded = None, []
-        source = _Holder(self._hand_off.iterate(self._source))
-        self._running = _C.Epoch(self._request, _Borrowed(source), self._depth, self._thread, self._totals)
-        return _Epoch(self._running, source, self._superseded)
+        self._superseded = []
 
     def close(self) -> None:
         """Stop the current epoch, and wait until the source is no longer in use. A new epoch may follow."""
         if self._running is not None:
-            self._running.stop()
+            self._running.halt(self._keeps_batches)
             self._running.join(math.inf)
+
+    def __enter__(self) -> "Prefetcher[T]":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
 
     def stats(self) -> PrefetchStats:
         return PrefetchStats(*self._totals.read())
 
-    if TYPE_CHECKING:  # at run time, only a prefetcher over a sized source has it
+    if TYPE_CHECKING:  # at run time, a prefetcher has these only if its source has
 
         def __len__(self) -> int: ...
+        def state_dict(self) -> Any: ...
+        def load_state_dict(self, state: Any) -> None: ...
+
+    else:
+
+        @property
+        def __class__(self):
+            """accelerate's `prepare` asks only whether this is a DataLoader, and would hand it back unsharded."""
+            refuse_preparing(inspect.currentframe().f_back)
+            return type(self)
 
     def __getattr__(self, name: str) -> Any:
         if name in FORWARDED:
             return getattr(self._source, name)
+        refuse_preparing(inspect.currentframe().f_back)  # type: ignore[union-attr]
+        if name in ("state_dict", "load_state_dict"):
+            raise AttributeError(f"A prefetcher has {name} only if its source has state_dict and load_state_dict.")
         raise AttributeError(
             f"A prefetcher has no attribute {name!r}. It forwards only {', '.join(sorted(FORWARDED))}."
         )
@@ -136,11 +148,29 @@ class _SizedPrefetcher(Prefetcher[T]):
         return True  # a DataLoader over an iterable dataset has a `__len__` that raises
 
 
-def _is_prepared_by_accelerate(source: object) -> bool:
-    return any(
-        base.__name__ == "DataLoaderStateMixin" and base.__module__.startswith("accelerate.")
-        for base in type(source).__mro__
-    )
+class _StatefulPrefetcher(Prefetcher[T]):
+    def state_dict(self) -> Any:
+        """Return the source's own state as of the last batch that the loop received, or raise what the source did."""
+        saved = None if self._running is None else self._running.source_state
+        return self._hand_off.state_of(self._source) if saved is None else saved.get()
+
+    def load_state_dict(self, state: Any) -> None:
+        """Stop the current epoch, drop the batches that were read ahead, and load `state` into the source."""
+        self._supersede()
+        cast(Any, self._source).load_state_dict(state)
+        if self._running is not None:
+            self._running.halt(keep_batches=False)
+            self._running = None
+
+
+class _SizedStatefulPrefetcher(_SizedPrefetcher[T], _StatefulPrefetcher[T]):
+    pass
+
+
+def _class_for(source: Iterable[T]) -> type[Prefetcher[T]]:
+    if is_stateful(source):
+        return _SizedStatefulPrefetcher if isinstance(source, Sized) else _StatefulPrefetcher
+    return _SizedPrefetcher if isinstance(source, Sized) else Prefetcher
 
 
 def prefetch(
@@ -170,25 +200,20 @@ def prefetch(
         packed: As for `to`.
 
     Returns:
-        A `Prefetcher`, which can be iterated once per epoch.
+        A `Prefetcher`, which can be iterated once per epoch. If `iterable` is its own iterator, each epoch continues
+        with the batches that the last one had read ahead.
 
     Raises:
-        TypeError, ValueError: An argument is invalid, or `iterable` is a loader that accelerate has prepared.
+        TypeError, ValueError: An argument is invalid, or `iterable` reads a loader that accelerate has prepared.
 
     >>> import torch, torchferry as ferry
     >>> loader = torch.utils.data.DataLoader(torch.arange(4), batch_size=2, num_workers=1)
     >>> [batch.sum().item() for batch in ferry.prefetch(loader, "sim:0")]
     [1, 5]
     """
-    if _is_prepared_by_accelerate(iterable):
-        raise TypeError(
-            "prefetch cannot wrap a loader that accelerate has prepared: reading ahead would set its end-of-epoch "
-            "flag early, which breaks gradient accumulation and gather_for_metrics. Iterate over the prepared loader "
-            "itself after torchferry.compat.install(), or prefetch a loader that you shard with a DistributedSampler."
-        )
+    refuse_prepared(unwrapped(iterable))
     if not isinstance(iterable, Iterable) and not hasattr(iterable, "__getitem__"):
         raise TypeError(f"prefetch needs an iterable, but got a {type(iterable).__name__}.")
     request = _C.SnapshotRequest(device, dtype, skip_keys, bool(packed), bool(thread))
     register_exit_handler("prefetch")
-    kind = _SizedPrefetcher if isinstance(iterable, Sized) else Prefetcher
-    return kind(iterable, request, positive("depth", depth), bool(thread))
+    return _class_for(iterable)(iterable, request, positive("depth", depth), bool(thread))

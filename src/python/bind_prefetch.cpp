@@ -4,8 +4,6 @@
 namespace ferry::python {
 namespace {
 
-using EpochHandle = Handle<detail::Epoch>;
-
 class PythonBatch final : public detail::PendingBatch {
  public:
   PythonBatch(const Request& request, py::object object)
@@ -20,60 +18,124 @@ class PythonBatch final : public detail::PendingBatch {
   void finish() override { snapshot->object = snapshot->move->finish(); }
 
   const std::shared_ptr<Snapshot> snapshot;
+  std::shared_ptr<py::object> source_state;  // just after the source produced this batch; null if it has none
 };
 
-detail::Source python_source(const Request& request, py::object iterator) {
-  using State = std::pair<Request, py::object>;
-  return [state = dropped_with_gil(new State(request, std::move(iterator)))]() -> std::unique_ptr<PythonBatch> {
-    const WithGil gil;
-    PyObject* next = unkillable([&] { return PyIter_Next(state->second.ptr()); });
-    if (next != nullptr) return std::make_unique<PythonBatch>(state->first, checked(next));
-    if (PyErr_Occurred() == nullptr) return nullptr;
-    if (PyErr_ExceptionMatches(PyExc_Exception) != 0) throw py::error_already_set();
-    throw detail::Interrupt(std::make_exception_ptr(py::error_already_set()));
-  };
-}
+// A batch that has left the queue, but is not yet ordered on any stream.
+using TakenBatch = std::unique_ptr<PythonBatch>;
 
-std::unique_ptr<EpochHandle> start_epoch(const Request& request, py::object iterator, size_t depth, bool threaded,
-                                         std::shared_ptr<detail::PrefetchTotals> totals) {
-  detail::Source source = python_source(request, std::move(iterator));
-  const c10::Device target = request.device_is_real ? request.device : c10::kCPU;
-  const WithoutGil released;
-  return std::make_unique<EpochHandle>(
-      detail::Epoch::start(std::move(source), target, depth, threaded, std::move(totals)));
-}
+struct PythonSource {
+  Request request;
+  py::object iterator;
+  py::object read_state;  // or None
 
-// Returns `end` at the end. So a StopIteration from here can only come from code that the walk has called.
-py::object next_batch(const EpochHandle& epoch, py::object end) {
-  std::unique_ptr<detail::PendingBatch> batch;
-  {
-    const WithoutGil released;
-    batch = epoch.scheduler->take();
+  // The caller holds the GIL.
+  std::unique_ptr<PythonBatch> next() const {
+    PyObject* object = unkillable([this] { return PyIter_Next(iterator.ptr()); });
+    if (object == nullptr && PyErr_Occurred() == nullptr) return nullptr;
+    auto batch = std::make_unique<PythonBatch>(request, or_raise(object));
+    if (!read_state.is_none()) {
+      py::object state = or_raise(unkillable([this] { return PyObject_CallNoArgs(read_state.ptr()); }));
+      batch->source_state = dropped_with_gil(new py::object(std::move(state)));
+    }
+    return batch;
   }
-  if (!batch) return end;
-  epoch.scheduler->finish(*batch);
-  return static_cast<PythonBatch&>(*batch).snapshot->object;
+
+  static py::object or_raise(PyObject* result) {
+    if (result != nullptr || PyErr_ExceptionMatches(PyExc_Exception) != 0) return checked(result);
+    throw detail::Interrupt(std::make_exception_ptr(py::error_already_set()));
+  }
+};
+
+// Its methods are called with the GIL.
+class PythonEpoch {
+ public:
+  PythonEpoch(const Request& request, py::object iterator, py::object read_state, size_t depth, bool threaded,
+              std::shared_ptr<detail::PrefetchTotals> totals, const PythonEpoch* previous)
+      : handle_(nullptr) {
+    if (previous != nullptr) source_state = previous->source_state;
+    if (source_state.is_none() && !read_state.is_none()) source_state = read_state();
+    const auto source = dropped_with_gil(new PythonSource{request, std::move(iterator), std::move(read_state)});
+    const auto pull = [source] {
+      const WithGil gil;
+      return source->next();
+    };
+    const c10::Device target = request.device_is_real ? request.device : c10::kCPU;
+    const WithoutGil released;
+    handle_.scheduler = detail::Epoch::start(pull, target, depth, threaded, std::move(totals),
+                                             previous != nullptr ? previous->handle_.scheduler.get() : nullptr);
+  }
+
+  // Null at the end.
+  TakenBatch take() {
+    TakenBatch batch;
+    {
+      const WithoutGil released;
+      batch.reset(static_cast<PythonBatch*>(handle_.scheduler->take().release()));
+    }
+    if (batch && batch->source_state) source_state = *batch->source_state;
+    if (!batch && !halted_) source_state = py::none();
+    return batch;
+  }
+
+  py::object finish(PythonBatch& batch) const {
+    TORCH_CHECK(!batch.snapshot->object, "This batch has been finished already.");
+    handle_.scheduler->finish(batch);
+    return batch.snapshot->object;
+  }
+
+  // Returns `end` at the end. So a StopIteration from here can only come from code that the walk has called.
+  py::object next(const py::object& end) {
+    const TakenBatch batch = take();
+    return batch ? finish(*batch) : end;
+  }
+
+  void halt(bool keep_batches) {
+    halted_ = true;
+    const WithoutGil released;
+    keep_batches ? handle_.scheduler->pause() : handle_.scheduler->stop();
+  }
+
+  void join(double seconds) const {
+    const WithoutGil released;
+    handle_.scheduler->join(deadline_after(seconds));
+  }
+
+  // What `read_state` gave for the last batch taken. None once the end was taken, since the source is then not ahead.
+  py::object source_state = py::none();
+
+ private:
+  Handle<detail::Epoch> handle_;
+  bool halted_ = false;
+};
+
+// The same request under the rules of a drop-in.
+Request with_policy(Request request, const Policy& policy, py::object call_to) {
+  request.policy = policy;
+  request.call_to = std::move(call_to);
+  return request;
 }
 
 }  // namespace
 
 void bind_prefetch(py::module_& module) {
   using detail::PrefetchTotals;
-  const py::call_guard<WithoutGil> without_gil;
-  py::class_<Request>(module, "SnapshotRequest").def(py::init(&snapshot_request));
+  py::class_<Request>(module, "SnapshotRequest").def(py::init(&snapshot_request)).def("with_policy", with_policy);
   py::class_<PrefetchTotals, std::shared_ptr<PrefetchTotals>>(module, "PrefetchTotals")
       .def(py::init())
       .def("read", [](const PrefetchTotals& totals) {
         return py::make_tuple(totals.batches.load(), totals.source_wait.load(), totals.copy_wait.load());
       });
-  py::class_<EpochHandle>(module, "Epoch")
-      .def(py::init(&start_epoch))
-      .def("next", next_batch)
-      .def(
-          "stop", [](const EpochHandle& epoch) { epoch.scheduler->stop(); }, without_gil)
-      .def(
-          "join", [](const EpochHandle& epoch, double seconds) { epoch.scheduler->join(deadline_after(seconds)); },
-          without_gil);
+  const py::class_<PythonBatch> taken_batch(module, "TakenBatch");
+  py::class_<PythonEpoch>(module, "Epoch")
+      .def(py::init<const Request&, py::object, py::object, size_t, bool, std::shared_ptr<PrefetchTotals>,
+                    const PythonEpoch*>())
+      .def("next", &PythonEpoch::next)
+      .def("take", &PythonEpoch::take)
+      .def("finish", &PythonEpoch::finish)
+      .def("halt", &PythonEpoch::halt, py::arg("keep_batches"))
+      .def("join", &PythonEpoch::join)
+      .def_readonly("source_state", &PythonEpoch::source_state);
 }
 
 }  // namespace ferry::python

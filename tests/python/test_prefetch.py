@@ -89,12 +89,6 @@ def test_it_forwards_what_is_safe_and_nothing_else():
     assert not hasattr(bare, "__len__") and not hasattr(bare, "set_epoch")
 
 
-def test_it_refuses_a_loader_that_accelerate_prepared():
-    prepare = pytest.importorskip("accelerate.data_loader").prepare_data_loader
-    with pytest.raises(TypeError, match=r"end-of-epoch.*compat\.install"):
-        ferry.prefetch(prepare(DataLoader(range(4)), num_processes=1, process_index=0), DEVICE)
-
-
 @both_ways
 def test_it_stays_depth_ahead(thread):
     source = Watched()

@@ -43,9 +43,10 @@ struct PrefetchTotals {
 class Epoch {
  public:
   // With `threaded`, the source is called, and finally destroyed, on a new thread that has the caller's modes and
-  // streams. Otherwise `take` calls it.
+  // streams. Otherwise `take` calls it, and `depth` may be 0. The batches that `previous` has kept come first; that
+  // epoch must have been paused and joined.
   static std::shared_ptr<Epoch> start(Source source, c10::Device target, size_t depth, bool threaded,
-                                      std::shared_ptr<PrefetchTotals> totals);
+                                      std::shared_ptr<PrefetchTotals> totals, Epoch* previous = nullptr);
   virtual ~Epoch() = default;
 
   // Waits for the next batch; null at the end. An error of the source is thrown in its place, and ends the epoch.
@@ -54,6 +55,8 @@ class Epoch {
   virtual void finish(PendingBatch& batch) = 0;
   // Drops the batches that were read ahead. The thread ends as soon as the source returns.
   virtual void stop() = 0;
+  // As `stop`, but keeps those batches, and an error that follows them, for an epoch that continues this one.
+  virtual void pause() = 0;
   // Waits until the thread has let go of the source, or until `deadline`. On that thread it returns at once.
   virtual void join(std::chrono::steady_clock::time_point deadline = std::chrono::steady_clock::time_point::max()) = 0;
 };

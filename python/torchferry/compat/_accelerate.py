@@ -1,3 +1,5 @@
+import copy
+import functools
 import inspect
 from collections.abc import Mapping
 from typing import Any
@@ -7,17 +9,16 @@ from torch.compiler import is_dynamo_compiling
 
 from torchferry import _C
 from torchferry._arguments import SkipKeys
+from torchferry._libraries import Answer, adapter_for
 from torchferry.compat._containers import adapt_mapping, adapt_sequence, attributes
 from torchferry.compat._originals import original
-from torchferry.compat._policy import Answer, adapt_tensor, engine_device
-from torchferry.compat._tokenizers import coalesce_tokenizer_output
+from torchferry.compat._policy import engine_device
+from torchferry.compat._tokenizers import coalesce_tokenizer_output, ordinary_entries
 
 MODULE = "accelerate.utils.operations"
 
 
 def _adapt(obj: object) -> Answer:
-    if isinstance(obj, torch.Tensor):
-        return adapt_tensor(obj)
     if isinstance(obj, list | tuple):
         return adapt_sequence(obj, iter) if attributes(obj) else None
     return adapt_mapping(obj, dict) if isinstance(obj, Mapping) else None
@@ -51,6 +52,41 @@ def _is_class_with_method(obj: object) -> bool:
     return not (isinstance(to, staticmethod) or inspect.ismethod(getattr(obj, "to", None)))
 
 
+def _call_to(obj: Any, device: Any, target: torch.device | None, non_blocking: bool) -> Any:
+    if _is_class_with_method(obj):
+        return obj
+    coalesce_tokenizer_output(obj, target, non_blocking)
+    try:
+        return obj.to(device, non_blocking=non_blocking)
+    except TypeError:
+        return obj.to(device)
+
+
+def _adapt_ahead(obj: Any, device: torch.device) -> Answer:
+    """As `_adapt`, but also enters the objects whose `to` is known, since that method would run too late to overlap."""
+    if not callable(getattr(obj, "to", None)):
+        return _adapt(obj)
+    if (entries := ordinary_entries(obj)) is None:
+        adapter = adapter_for(type(obj))
+        return True if adapter is None else adapter(obj, device, True)
+    result, keys = copy.copy(obj), list(entries)
+    result.data = {**obj.data, **dict.fromkeys(keys)}
+
+    def build(moved: list[Any]) -> Any:
+        result.data.update(zip(keys, moved, strict=True))
+        return result.to(device)  # for its other values
+
+    return entries, build
+
+
+def read_ahead_request(device: torch.device, in_background: bool) -> _C.SnapshotRequest:
+    """A request for prefetching that moves what `send_to_device` would move."""
+    adapter = functools.partial(_adapt_ahead, device=device)
+    policy = _C.Policy(own_to=_C.OwnTo.IGNORED, deques=False, all_mappings=True, copies=_C.Copies.ALL, adapter=adapter)
+    call_to = functools.partial(_call_to, device=device, target=device, non_blocking=False)
+    return _C.SnapshotRequest(device, None, (), False, in_background).with_policy(policy, call_to)
+
+
 def send_to_device(tensor: Any, device: Any, non_blocking: bool = False, skip_keys: SkipKeys = None) -> Any:
     """accelerate's `send_to_device`: moves the tensors and objects with a `to` in nested lists, tuples and mappings.
 
@@ -67,15 +103,6 @@ def send_to_device(tensor: Any, device: Any, non_blocking: bool = False, skip_ke
         return traceable(tensor, device, non_blocking, skip_keys)
     device = _spelled_out(device)
     target = engine_device(device)
-
-    def call_to(obj: Any) -> Any:
-        if _is_class_with_method(obj):
-            return obj
-        coalesce_tokenizer_output(obj, target, non_blocking)
-        try:
-            return obj.to(device, non_blocking=non_blocking)
-        except TypeError:
-            return obj.to(device)
-
+    call_to = functools.partial(_call_to, device=device, target=target, non_blocking=non_blocking)
     pinned = _C.PinnedRead.IN_STREAM_ORDER if non_blocking else _C.PinnedRead.AFTER_QUEUED_WORK
     return _C.move_by_policy(tensor, target, _POLICY, call_to, pinned, False, skip_keys)

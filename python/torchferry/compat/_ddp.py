@@ -5,9 +5,10 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.rnn import PackedSequence
 
 from torchferry import _C
+from torchferry._libraries import Answer
 from torchferry.compat._containers import adapt_mapping, adapt_sequence, attributes, is_named_tuple
 from torchferry.compat._originals import original
-from torchferry.compat._policy import Answer, adapt_tensor, engine_device
+from torchferry.compat._policy import engine_device
 
 MODULE = "torch.distributed.utils"
 
@@ -24,8 +25,6 @@ def _adapt_packed(packed: PackedSequence) -> Answer:
 
 
 def _adapt(obj: Any) -> Answer:
-    if isinstance(obj, torch.Tensor):
-        return adapt_tensor(obj)
     if isinstance(obj, PackedSequence):
         return _adapt_packed(obj)
     if is_named_tuple(obj):

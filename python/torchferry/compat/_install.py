@@ -1,17 +1,17 @@
 """Puts the drop-ins in the libraries' modules, and takes them out again."""
 
-import importlib
-import importlib.util
 import inspect
+import operator
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
-from torchferry.compat import _accelerate, _ddp, _lightning
+from torchferry.compat import _accelerate, _ddp, _lightning, _loaders
+from torchferry.compat._import_hook import ImportHook
 from torchferry.compat._originals import replaced
 
 
@@ -38,7 +38,10 @@ _TARGETS = (
     _Target(_ddp.MODULE, "_to_kwargs", _ddp.to_kwargs, _TORCH),
 )
 
+_MODULES = frozenset({_loaders.MODULE, *(target.module for target in _TARGETS)})
+
 _lock = threading.RLock()
+_prefetch: int | None = None  # the argument of the `install` that is in force
 # By module and name, what each place held before `install`: an original, or a drop-in that the module chose itself.
 _before: dict[tuple[str, str], object] = {}
 
@@ -57,11 +60,9 @@ def _parameters(function: Callable[..., Any]) -> inspect.Signature:
 
 def _examine(target: _Target) -> tuple[Callable[..., Any] | None, str | None]:
     """Returns the function to replace and a warning for the user. Either may be None."""
-    if sys.modules.get(target.package) is None and importlib.util.find_spec(target.package) is None:
-        return None, None
     left_alone = f"torchferry leaves {target.module}.{target.name} as it is"
     try:
-        module = importlib.import_module(target.module)
+        module = sys.modules[target.module]
         function = replaced.get((target.module, target.name)) or getattr(module, target.name)
         found = _parameters(function)
     except Exception as error:
@@ -77,32 +78,79 @@ def _examine(target: _Target) -> tuple[Callable[..., Any] | None, str | None]:
     )
 
 
-def install() -> None:
-    """Switch accelerate, Lightning and torch.distributed over to the drop-ins, importing those that are installed.
+def _switch(modules: Collection[str], prefetch: int) -> None:
+    """Replaces what these modules define. They have been imported."""
+    examined = [(target, *_examine(target)) for target in _TARGETS if target.module in modules]
+    remarks = [remark for _, _, remark in examined if remark is not None]
+    loaders = sys.modules[_loaders.MODULE] if prefetch and _loaders.MODULE in modules else None
+    if loaders is not None and (missing := _loaders.missing_method(loaders)):
+        remarks.append(f"torchferry cannot prefetch for this version of accelerate, which has no {missing}.")
+        loaders = None
+    for remark in remarks:  # first, so that nothing has changed if warnings are errors
+        warnings.warn(remark, stacklevel=3)
+    found = [(target, function) for target, function, _ in examined if function is not None]
+    for module, namespace in _namespaces():
+        for target, function in found:
+            if namespace.get(target.name) is function:
+                _before.setdefault((module, target.name), function)
+                namespace[target.name] = target.drop_in
+    replaced.update({(target.module, target.name): function for target, function in found})
+    if loaders is not None:
+        _loaders.patch(loaders, prefetch)
+
+
+def _switch_on_import(module: str) -> None:
+    with _lock:
+        if _prefetch is not None:
+            _switch([module], _prefetch)
+
+
+_hook = ImportHook(_MODULES, _switch_on_import)
+
+
+def _depth(prefetch: int) -> int:
+    try:
+        depth = operator.index(prefetch)
+    except TypeError:
+        raise TypeError(f"prefetch must be a number of batches, but is {prefetch!r}.") from None
+    if depth < 0:
+        raise ValueError(f"prefetch must be 0 or more, but is {depth}.")
+    return depth
+
+
+def install(*, prefetch: int = 0) -> None:
+    """Switch accelerate, Lightning and torch.distributed over to the drop-ins, now or when they are imported.
 
     That includes every module that has imported one of the functions by its name, or does so later. An unknown version
     gives a warning. So does a function with an unknown signature, which is not replaced. Calling it again is harmless.
 
+    Args:
+        prefetch: How many batches every loader that accelerate prepares stays ahead, which includes those of
+            transformers' `Trainer`. Their workers also get the hand-off of `collate`. With 0 they stay as they are,
+            or as an earlier call has set them.
+
+    Raises:
+        TypeError, ValueError: `prefetch` is not an integer, or is negative.
+
     >>> import torch, torchferry as ferry
-    >>> ferry.compat.install()
+    >>> ferry.compat.install(prefetch=2)
     >>> torch.distributed.utils._to_kwargs is ferry.compat.to_kwargs
     True
     >>> ferry.compat.uninstall()
     """
+    global _prefetch
     with _lock:
-        examined = [(target, *_examine(target)) for target in _TARGETS]
-        for _, _, remark in examined:
-            if remark is not None:  # first, so that nothing has changed if warnings are errors
-                warnings.warn(remark, stacklevel=2)
-        found = [(target, function) for target, function, _ in examined if function is not None]
-        is_first = not replaced
-        for module, namespace in _namespaces():
-            for target, function in found:
-                held = namespace.get(target.name)
-                if held is function or (is_first and held is target.drop_in):
-                    _before.setdefault((module, target.name), held)
-                    namespace[target.name] = target.drop_in
-        replaced.update({(target.module, target.name): function for target, function in found})
+        depth = _depth(prefetch) or _prefetch or 0
+        chosen = {
+            (module, target.name): target.drop_in
+            for module, namespace in (_namespaces() if _prefetch is None else ())
+            for target in _TARGETS
+            if namespace.get(target.name) is target.drop_in
+        }
+        _switch([module for module in _MODULES if sys.modules.get(module) is not None], depth)
+        _before.update(chosen)
+        _prefetch = depth
+        _hook.attach()
 
 
 def _original_for(module: str, target: _Target) -> object:
@@ -120,7 +168,11 @@ def uninstall() -> None:
     >>> import torchferry as ferry
     >>> ferry.compat.uninstall()
     """
+    global _prefetch
     with _lock:
+        _prefetch = None
+        _hook.detach()
+        _loaders.unpatch()
         installed = [target for target in _TARGETS if (target.module, target.name) in replaced]
         for module, namespace in _namespaces():
             for target in installed:

@@ -9,9 +9,10 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from torchferry import _C
+from torchferry._libraries import Answer, Parts
 from torchferry.compat._containers import FLAT_SEQUENCES, adapt_mapping, adapt_sequence, attributes, by_attributes
 from torchferry.compat._originals import original
-from torchferry.compat._policy import Answer, Parts, adapt_tensor, engine_device
+from torchferry.compat._policy import engine_device
 from torchferry.compat._tokenizers import coalesce_tokenizer_output
 
 MODULES = ("lightning.fabric.utilities.apply_func", "lightning_fabric.utilities.apply_func")
@@ -42,8 +43,6 @@ def _adapt_dataclass(obj: Any) -> Parts:
 
 
 def _adapt(obj: object) -> Answer:
-    if isinstance(obj, torch.Tensor):
-        return adapt_tensor(obj)
     if dataclasses.is_dataclass(type(obj)):
         return _adapt_dataclass(obj)
     if isinstance(obj, Mapping):

@@ -26,20 +26,25 @@ def _is_ordinary(value: object) -> bool:
     return type(value) is torch.Tensor and "to" not in vars(value)
 
 
+def ordinary_entries(obj: Any) -> dict[str, Any] | None:
+    """The ordinary tensors, and lists of them, that the `to` of tokenizer output would move; else None."""
+    if (owner := _library_class(obj)) is None:
+        return None
+    lists = (list, tuple) if owner.__name__ == "BatchFeature" and _enters_lists(owner) else ()
+    return {
+        key: value
+        for key, value in obj.data.items()
+        if _is_ordinary(value) or (type(value) in lists and all(map(_is_ordinary, value)))
+    }
+
+
 def coalesce_tokenizer_output(obj: Any, device: torch.device | None, non_blocking: bool) -> None:
     """Ahead of `obj.to(device)`, moves in one transfer the ordinary tensors that it would move one by one.
 
     That call then finds them in place, and treats all else in its own way.
     """
-    owner = _library_class(obj)
-    if owner is None or device is None:
+    if device is None or (chosen := ordinary_entries(obj)) is None:
         return
-    lists = (list, tuple) if owner.__name__ == "BatchFeature" and _enters_lists(owner) else ()
-    chosen = {
-        key: value
-        for key, value in obj.data.items()
-        if _is_ordinary(value) or (type(value) in lists and all(map(_is_ordinary, value)))
-    }
     pinned = _C.PinnedRead.IN_STREAM_ORDER if non_blocking else _C.PinnedRead.AFTER_QUEUED_WORK
     moved = _C.move_by_policy(chosen, device, _POLICY, lambda tensor: tensor.to(device), pinned, False, None)
     obj.data = {**obj.data, **moved}

@@ -1,21 +1,49 @@
+import functools
 import inspect
 import itertools
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from torchferry._arguments import positive
+from torchferry._arguments import DType, SkipKeys, key_tuple, positive
+from torchferry._move import to
 from torchferry._prefetch import Prefetcher, prefetch
+from torchferry._source import is_stateful
+from torchferry.lightning import _hand_off
 from torchferry.lightning._bases import Callback, classes
 
 
-class _ReadAhead(Iterator[Any]):
-    """Prefetches between a loop's fetcher and its CombinedLoader. The user and Lightning still see that loader."""
+class _RestOfEpoch:
+    """No batch past the loop's limit is taken, since a stream that continues in the next epoch would lose it."""
 
-    def __init__(self, fetcher: Any, start: Callable[[Iterable[Any]], Prefetcher[Any]]) -> None:
+    def __init__(self, loader: Any, count: int | None) -> None:
+        self._loader = loader
+        self._count = count
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.islice(iter(self._loader.__next__, None), self._count)  # `iter(loader)` would start it again
+
+
+class _RestOfStatefulEpoch(_RestOfEpoch):
+    def state_dict(self) -> Any:
+        return type(self._loader)._state_dicts(self._loader)
+
+    def load_state_dict(self, states: Any) -> None:
+        self._loader._load_state_dicts(states)
+
+
+class _ReadAhead(Iterator[Any]):
+    """Prefetches between a loop's fetcher and its CombinedLoader. The user and Lightning still see that loader.
+
+    A checkpoint asks that loader for `_state_dicts`. From the first batch of an epoch to the start of the next, the
+    prefetcher answers instead, because the loader may be ahead of the loop.
+    """
+
+    def __init__(self, fetcher: Any, start: Callable[[Iterable[Any]], Prefetcher[Any]], saves_state: bool) -> None:
         self._fetcher = fetcher
         self._loader = fetcher.combined_loader
         self._start = start
+        self._saves_state = saves_state and any(map(is_stateful, self._loader.flattened))
         self._running: tuple[Prefetcher[Any], Iterator[Any]] | None = None
 
     def __len__(self) -> int:
@@ -23,21 +51,20 @@ class _ReadAhead(Iterator[Any]):
 
     def __iter__(self) -> "_ReadAhead":
         self.stop()
+        vars(self._loader).pop("_state_dicts", None)
         iter(self._loader)
         return self
 
     def __next__(self) -> Any:
         # Starts here and not in `iter`, after which Lightning still sets the sampler's epoch and a resumed batch count.
         if self._running is None:
-            prefetcher = self._start(self._rest_of_epoch())
+            length, fetched = self._fetcher.length, self._fetcher.fetched
+            kind = _RestOfStatefulEpoch if self._saves_state else _RestOfEpoch
+            prefetcher = self._start(kind(self._loader, None if length is None else max(length - fetched, 1)))
             self._running = prefetcher, iter(prefetcher)
+            if self._saves_state:
+                self._loader._state_dicts = prefetcher.state_dict
         return next(self._running[1])
-
-    def _rest_of_epoch(self) -> Iterator[Any]:
-        """No batch past the loop's limit is taken, since a stream that continues in the next epoch would lose it."""
-        length, fetched = self._fetcher.length, self._fetcher.fetched
-        batches = iter(self._loader.__next__, None)  # `iter(loader)` would start it again
-        return batches if length is None else itertools.islice(batches, max(length - fetched, 1))
 
     def stop(self) -> None:
         if self._running is not None:
@@ -49,13 +76,23 @@ class _ReadAhead(Iterator[Any]):
         self._loader.reset()
 
 
+def _batch_to_device(trainer: Any, skip_keys: SkipKeys, batch: Any, device: Any = None, dataloader_idx: int = 0) -> Any:
+    """Takes the place of the strategy's method, which would move the values that were skipped."""
+    strategy = trainer.strategy
+    loop = trainer.fit_loop if trainer.training else trainer._active_loop
+    if not isinstance(getattr(getattr(loop, "_data_fetcher", None), "iterator", None), _ReadAhead):
+        return type(strategy).batch_to_device(strategy, batch, device, dataloader_idx)
+    batch = to(batch, device or strategy.root_device, skip_keys=skip_keys)
+    return trainer.lightning_module._call_batch_hook("on_after_batch_transfer", batch, dataloader_idx)
+
+
 def _overrides(owner: object, hook: str) -> bool:
     method = getattr(owner, hook, None)
     defaults = [getattr(hooks, hook) for hooks in classes("core.hooks.DataHooks")]
     return method is not None and getattr(method, "__func__", method) not in defaults
 
 
-def _obstacle(trainer: Any, fetcher: Any, step: str) -> str | None:
+def _obstacle(trainer: Any, step: str) -> str | None:
     """Why moving batches ahead of the loop would change what the program does."""
     for owner in (trainer.lightning_module, trainer.datamodule):
         for hook in ("on_before_batch_transfer", "transfer_batch_to_device"):
@@ -63,44 +100,71 @@ def _obstacle(trainer: Any, fetcher: Any, step: str) -> str | None:
                 return f"{type(owner).__name__}.{hook} must see each batch before it is moved"
     if "dataloader_iter" in inspect.signature(getattr(trainer.lightning_module, step)).parameters:
         return f"{step} takes dataloader_iter, and moves its batches itself"
-    for loader in fetcher.combined_loader.flattened:
-        if step == "training_step" and hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict"):
-            return f"a checkpoint would hold the state of a {type(loader).__name__} that is ahead of the loop"
     return None
 
 
 class Prefetch(Callback):  # type: ignore[misc]
     """Gives every loop of a `Trainer` batches that were coalesced and copied while the step before was computing.
 
-    It reads from the loaders as Lightning has prepared them, so each rank keeps its own shard. Where reading ahead
-    would change what the program does, it warns and leaves that loop alone. The arguments are those of `prefetch`.
+    It reads from the loaders as Lightning has prepared them, so each rank keeps its own shard, and their workers get
+    the hand-off of `collate`. A checkpoint holds a stateful loader's state as of the last step. Where reading ahead
+    would change what the program does, it warns and leaves that loop alone. The arguments are those of `prefetch`, and
+    a bad one raises TypeError or ValueError.
 
     >>> import lightning, torchferry as ferry
     >>> trainer = lightning.Trainer(callbacks=[ferry.lightning.Prefetch(depth=3)], barebones=True)
     """
 
-    def __init__(self, *, depth: int = 2, thread: bool = True, packed: bool = False) -> None:
+    def __init__(
+        self,
+        *,
+        depth: int = 2,
+        thread: bool = True,
+        dtype: DType = None,
+        skip_keys: SkipKeys = (),
+        packed: bool = False,
+    ) -> None:
         self._depth = positive("depth", depth)
         self._thread = thread
+        self._dtype = dtype
+        self._skip_keys = key_tuple(skip_keys)
         self._packed = packed
+        to((), "cpu", dtype=dtype, skip_keys=self._skip_keys)  # reports a bad argument now
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        _hand_off.lend(trainer)
+        if self._skip_keys:
+            trainer.strategy.batch_to_device = functools.partial(_batch_to_device, trainer, self._skip_keys)
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._release(trainer)
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._release(trainer)
+
+    def _release(self, trainer: Any) -> None:
+        _hand_off.take_back(trainer)
+        if self._skip_keys:
+            vars(trainer.strategy).pop("batch_to_device", None)
 
     def _attach(self, trainer: Any, loop: Any, step: str) -> None:
         fetcher = loop._data_fetcher
         if fetcher is None or isinstance(fetcher.combined_loader, _ReadAhead):
             return
-        if (obstacle := _obstacle(trainer, fetcher, step)) is not None:
+        if (obstacle := _obstacle(trainer, step)) is not None:
+            unused = "Its dtype and skip_keys do not apply. " if self._dtype is not None or self._skip_keys else ""
             warnings.warn(
-                f"The batches of {step} are not prefetched: {obstacle}. "
+                f"The batches of {step} are not prefetched: {obstacle}. {unused}"
                 "After torchferry.compat.install(), Lightning's own transfer still coalesces them.",
                 stacklevel=1,
             )
             return
         device = trainer.strategy.root_device
-
-        def start(batches: Iterable[Any]) -> Prefetcher[Any]:
-            return prefetch(batches, device, depth=self._depth, thread=self._thread, packed=self._packed)
-
-        fetcher.iterator = _ReadAhead(fetcher, start)
+        options: dict[str, Any] = {"dtype": self._dtype, "skip_keys": self._skip_keys, "packed": self._packed}
+        # For a loader without a length, Lightning has taken the first batch already.
+        fetcher.batches = to(fetcher.batches, device, **options)
+        start = functools.partial(prefetch, device=device, depth=self._depth, thread=self._thread, **options)
+        fetcher.iterator = _ReadAhead(fetcher, start, saves_state=loop is trainer.fit_loop)
         fetcher.setup(fetcher.iterator)
 
     @staticmethod

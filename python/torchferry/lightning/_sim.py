@@ -1,5 +1,7 @@
 import functools
+import inspect
 from collections.abc import Sequence
+from types import FrameType
 from typing import Any
 
 import torch
@@ -9,9 +11,20 @@ from torchferry import sim
 from torchferry.lightning._bases import CUDAAccelerator, classes
 from torchferry.sim import _device_module
 
+_FABRIC_CONNECTORS = ("lightning.fabric.connector", "lightning_fabric.connector")
+
 
 def _wrap_in_ddp(strategy: Any, model: torch.nn.Module) -> DistributedDataParallel:
     return DistributedDataParallel(model, device_ids=strategy.determine_ddp_device_ids(), **strategy._ddp_kwargs)
+
+
+def _refuse_fabric(caller: FrameType | None) -> None:
+    """Fabric would run on the CPU. It also names CUDA in its autocast and DDP, and has no hook to redirect them."""
+    if caller is not None and caller.f_globals.get("__name__") in _FABRIC_CONNECTORS:
+        raise TypeError(
+            'SimAccelerator serves a Trainer, not Fabric. Use Fabric(accelerator="cuda"), and run the script with '
+            "`python -m torchferry check --cuda script.py`."
+        )
 
 
 # The base is CUDAAccelerator because Lightning's automatic strategy silently runs any other kind on the CPU.
@@ -19,7 +32,7 @@ class SimAccelerator(CUDAAccelerator):  # type: ignore[misc]
     """Runs a `Trainer` on the simulator, which it enables: `Trainer(accelerator=SimAccelerator(), devices=2)`.
 
     `devices` is a count or a list of indices, and one by default. Several devices train with DDP on gloo. A bad
-    `devices`, or a strategy on another kind of device, raises ValueError.
+    `devices`, or a strategy on another kind of device, raises ValueError. Fabric gets a TypeError.
 
     >>> import lightning, torchferry as ferry
     >>> lightning.Trainer(accelerator=ferry.lightning.SimAccelerator(), barebones=True).strategy.root_device
@@ -54,6 +67,7 @@ class SimAccelerator(CUDAAccelerator):  # type: ignore[misc]
 
     @staticmethod
     def parse_devices(devices: int | str | Sequence[int]) -> list[int]:
+        _refuse_fabric(inspect.currentframe().f_back)  # type: ignore[union-attr]
         given = devices
         if isinstance(devices, str):
             numbers = [int(part) for part in devices.split(",") if part.strip()]

@@ -21,6 +21,15 @@ class ReadAhead final : public detail::Epoch, public Task, public std::enable_sh
   ReadAhead(detail::Source source, size_t depth, std::shared_ptr<detail::PrefetchTotals> totals)
       : source_(std::move(source)), depth_(depth), totals_(std::move(totals)) {}
 
+  // Call it before this epoch runs.
+  void continue_from(ReadAhead& previous) {
+    if (!previous.fork_guard.in_own_process()) return;
+    const std::scoped_lock lock(previous.mutex_);
+    batches_.swap(previous.batches_);
+    std::swap(error_, previous.error_);
+    exhausted_ = error_ != nullptr;
+  }
+
   void start_thread(c10::Device target) {
     worker_ = std::make_shared<Worker>(Worker::Settings{.name = "ferry-prefetch", .runs_user_code = true});
     const auto stop_afterwards = c10::make_scope_exit([this] { worker_->stop(); });
@@ -36,6 +45,7 @@ class ReadAhead final : public detail::Epoch, public Task, public std::enable_sh
     wait_interruptibly([&](Clock::time_point soon) {
       std::unique_lock lock(mutex_);
       if (!wait_for_answer(lock, soon)) return false;
+      if (paused_) return true;
       if (batches_.empty()) {
         error = std::exchange(error_, nullptr);
       } else {
@@ -68,6 +78,15 @@ class ReadAhead final : public detail::Epoch, public Task, public std::enable_sh
     lock.unlock();
   }
 
+  void pause() override {
+    if (!fork_guard.in_own_process()) return;
+    std::unique_lock lock(mutex_);
+    paused_ = true;
+    const detail::Source source = worker_ || fetching_ ? nullptr : std::exchange(source_, nullptr);
+    changed_.notify_all();
+    lock.unlock();
+  }
+
   void join(Clock::time_point deadline) override {
     if (worker_ && fork_guard.in_own_process() && !worker_->is_current_thread())
       worker_->wait_for(/*jobs=*/1, deadline);
@@ -81,7 +100,7 @@ class ReadAhead final : public detail::Epoch, public Task, public std::enable_sh
   const ForkGuard fork_guard;
 
  private:
-  bool has_ended() const { return stopped_ || exhausted_; }
+  bool has_ended() const { return stopped_ || paused_ || exhausted_; }
 
   void serve() {
     std::unique_lock lock(mutex_);
@@ -176,6 +195,7 @@ class ReadAhead final : public detail::Epoch, public Task, public std::enable_sh
   bool fetching_ = false;
   bool exhausted_ = false;
   bool stopped_ = false;
+  bool paused_ = false;
   Clock::duration in_source_{};
   std::optional<Clock::time_point> in_source_since_;
 };
@@ -184,10 +204,11 @@ class ReadAhead final : public detail::Epoch, public Task, public std::enable_sh
 }  // namespace ferry::core
 
 std::shared_ptr<ferry::detail::Epoch> ferry::detail::Epoch::start(Source source, c10::Device target, size_t depth,
-                                                                  bool threaded,
-                                                                  std::shared_ptr<PrefetchTotals> totals) {
+                                                                  bool threaded, std::shared_ptr<PrefetchTotals> totals,
+                                                                  Epoch* previous) {
   const auto reader = std::make_shared<core::ReadAhead>(std::move(source), depth, std::move(totals));
   auto owner = core::owner_of(reader, &core::ReadAhead::stop);
+  if (previous != nullptr) reader->continue_from(static_cast<core::ReadAhead&>(*previous));
   if (threaded && !core::is_exiting()) reader->start_thread(target);
   return owner;
 }

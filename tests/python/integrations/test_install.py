@@ -107,6 +107,29 @@ def test_the_libraries_are_optional(run_python):
     assert "pip install lightning" in run_python("-c", program)
 
 
+def test_install_imports_no_library_and_reaches_those_that_are_imported_later(run_python):
+    program = """if True:
+        import sys, warnings, torchferry as ferry
+        warnings.filterwarnings("error", "torchferry")
+        hooks = list(sys.meta_path)
+        ferry.compat.install(prefetch=2)
+        assert not {"accelerate", "lightning", "lightning_fabric", "pytorch_lightning"} & set(sys.modules)
+        import accelerate.data_loader as loaders, lightning.pytorch.core.hooks as steps
+        assert steps.move_data_to_device is ferry.compat.move_data_to_device
+        assert loaders.send_to_device is ferry.compat.send_to_device
+        assert "pytorch_lightning" not in sys.modules and "torchferry" not in repr(loaders.__loader__)
+        from lightning_utilities.core import rank_zero
+        logger, fed = rank_zero.log, loaders.DataLoaderShard.__iter__
+        ferry.lightning.Prefetch()
+        assert rank_zero.log is logger
+        ferry.compat.uninstall()
+        assert loaders.DataLoaderShard.__iter__ is fed.__wrapped__
+        assert not [hook for hook in sys.meta_path if hook not in hooks and "torchferry" in repr(hook)]
+        print(loaders.send_to_device.__module__, steps.move_data_to_device.__module__)
+    """
+    assert run_python("-c", program) == "accelerate.utils.operations lightning.fabric.utilities.apply_func\n"
+
+
 def train_with_accelerate():
     words = ["[PAD]", "the", "ferry", "crosses", "a", "wide", "river"]
     backend = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, unk_token="[PAD]"))

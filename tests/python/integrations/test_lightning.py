@@ -7,10 +7,11 @@ import lightning.pytorch as pl
 import pytest
 import pytorch_lightning
 import torch
+from lightning.fabric import Fabric
 from lightning.pytorch.utilities import CombinedLoader
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, default_collate
 
-from torchferry import compat, sim
+from torchferry import _handoff, compat, prefetch, sim
 from torchferry.lightning import PredictionWriter, Prefetch, SimAccelerator
 
 SIM = torch.device("sim", 0)
@@ -207,17 +208,16 @@ def test_a_hook_that_needs_the_batch_on_the_cpu_still_gets_it():
         make_trainer(Prefetch()).fit(Model(), datamodule=Data())
 
 
-def test_a_loader_with_checkpointed_state_is_not_read_ahead():
+@pytest.mark.parametrize("sized", [True, False])
+def test_checkpoints_hold_a_loaders_state_as_of_their_step(tmp_path, sized):
     class Resumable:
         position = 0
 
-        def __len__(self):
-            return 6
-
         def __iter__(self):
-            for batch in loader():
+            for batch in list(loader())[self.position :]:
                 self.position += 1
                 yield batch
+            self.position = 0
 
         def state_dict(self):
             return {"position": self.position}
@@ -225,10 +225,59 @@ def test_a_loader_with_checkpointed_state_is_not_read_ahead():
         def load_state_dict(self, state):
             self.position = state["position"]
 
-    source = Resumable()
-    with pytest.warns(UserWarning, match="state of a Resumable"):
-        make_trainer(Prefetch(), max_steps=2).fit(Model(), source)
-    assert source.position == 2
+    kind = type("Sized", (Resumable,), {"__len__": lambda self: 6}) if sized else Resumable
+
+    def run(name, *callbacks):
+        saver = pl.callbacks.ModelCheckpoint(tmp_path / name, "{step}", every_n_train_steps=1, save_top_k=-1)
+        trainer, resumed = make_trainer(*callbacks, saver, enable_checkpointing=True, max_steps=9), Model()
+        trainer.fit(Model(), kind())
+        trainer.save_checkpoint(tmp_path / name / "stopped.ckpt")
+        make_trainer(*callbacks).fit(resumed, kind(), ckpt_path=tmp_path / name / "step=2.ckpt")
+        paths = sorted((tmp_path / name).iterdir())
+        return [torch.load(path)["loops"]["fit_loop"]["state_dict"] for path in paths], resumed.seen
+
+    assert run("prefetched", Prefetch(depth=3)) == run("plain")
+
+
+@pytest.mark.parametrize("make", [loader, lambda: iter(loader())], ids=["sized", "unsized"])
+def test_dtype_and_skip_keys_reach_every_step(make):
+    class Looking(Model):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return batch | {"hooked": True}
+
+        def step(self, batch):
+            self.seen.append(
+                (batch["x"].dtype, batch["x"].device, batch["y"].dtype, batch["index"].is_cpu, batch["hooked"])
+            )
+            return self.layer(batch["x"].float()).sum()
+
+    model = Looking()
+    trainer = make_trainer(Prefetch(dtype={"x": torch.half}, skip_keys="index"), max_epochs=1, num_sanity_val_steps=0)
+    trainer.fit(model, make(), make())
+    trainer.test(model, make(), verbose=False)
+    assert model.seen == [(torch.half, SIM, torch.float, True, True)] * 18
+    assert "batch_to_device" not in vars(trainer.strategy)
+
+
+def test_workers_get_the_hand_off_in_every_loop():
+    train, other = loader(4, num_workers=1), loader(2, num_workers=1)
+    trainer, before = make_trainer(Prefetch(), num_sanity_val_steps=0), _handoff.batches_received
+    trainer.fit(Model(), train, other)
+    trainer.predict(Model(), other)
+    assert _handoff.batches_received - before == 2 * (2 + 1) + 1
+    assert train.collate_fn is other.collate_fn is default_collate
+
+
+def test_fabrics_loaders_are_prefetched_with_the_hand_off():
+    fabric, before = Fabric(accelerator="cpu"), _handoff.batches_received
+    batches = prefetch(fabric.setup_dataloaders(loader(4, num_workers=1), move_to_device=False), SIM)
+    assert [(batch["index"].tolist(), batch["x"].device) for batch in batches] == [([0, 1], SIM), ([2, 3], SIM)]
+    assert _handoff.batches_received - before == len(batches) == 2
+
+
+def test_fabric_is_refused_the_simulator():
+    with pytest.raises(TypeError, match="not Fabric"):
+        Fabric(accelerator=SimAccelerator())
 
 
 def test_the_writer_gets_final_values_with_their_indices():
@@ -289,6 +338,8 @@ def test_the_classes_can_be_pickled_for_a_spawned_process():
 def test_bad_arguments():
     with pytest.raises(ValueError, match="depth must be at least 1"):
         Prefetch(depth=0)
+    with pytest.raises(ValueError, match="floating-point"):
+        Prefetch(dtype=torch.int8)
     with pytest.raises(TypeError, match="write must be callable"):
         PredictionWriter("predictions.pt")
     with pytest.raises(ValueError, match="distinct indices"):

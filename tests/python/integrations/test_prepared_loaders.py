@@ -1,0 +1,239 @@
+"""Loaders that accelerate has prepared, with `install(prefetch=...)` and beside `prefetch`."""
+
+import dataclasses
+import itertools
+import pickle
+import random
+import threading
+
+import numpy
+import pytest
+import torch
+from accelerate import Accelerator, DataLoaderConfiguration, skip_first_batches
+from accelerate.data_loader import DataLoaderShard, prepare_data_loader
+from accelerate.state import AcceleratorState, GradientState
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+from tqdm import tqdm
+from transformers import BatchEncoding
+
+import torchferry as ferry
+from torchferry import _handoff, compat, sim
+
+SIM = torch.device("sim", 0)
+pytestmark = pytest.mark.filterwarnings("error:The workers of this", "error:The tensors in")
+
+
+@pytest.fixture(autouse=True)
+def fresh_state():
+    yield
+    compat.uninstall()
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
+
+
+def with_and_without(run, prefetch=3):
+    results = []
+    for _ in range(2):
+        for seed in (torch.manual_seed, random.seed, numpy.random.seed):
+            seed(0)
+        results.append(run())
+        compat.install(prefetch=prefetch)
+    return results
+
+
+def steps(accelerator, loader):
+    """What a loop with gradient accumulation and metrics sees."""
+    for batch in loader:
+        assert batch.device == SIM
+        with accelerator.accumulate():
+            yield accelerator.gather_for_metrics(batch).tolist(), accelerator.sync_gradients
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(range(23))
+
+
+@pytest.mark.parametrize("prefetch", [1, 3])
+@pytest.mark.parametrize("dispatch", [False, True])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: DataLoader(range(23), 3, shuffle=True, pin_memory=True),
+        lambda: DataLoader(range(23), 3, shuffle=True, num_workers=1, persistent_workers=True),
+        lambda: DataLoader(Stream(), 3),
+        lambda: DataLoader(range(2), 3),
+    ],
+    ids=["pinned", "persistent", "stream", "one batch"],
+)
+def test_epochs_whole_broken_and_skipped_are_the_same(make, dispatch, prefetch):
+    def run():
+        config = DataLoaderConfiguration(dispatch_batches=dispatch)
+        accelerator = Accelerator(gradient_accumulation_steps=3, dataloader_config=config)
+        loader = accelerator.prepare(make())
+        broken = list(itertools.islice(steps(accelerator, loader), 3))
+        skipped = skip_first_batches(loader, 2 if broken[1:] else 0)
+        return broken, list(steps(accelerator, loader)), list(steps(accelerator, skipped))
+
+    plain, prefetched = with_and_without(run, prefetch)
+    assert prefetched == plain and plain[2]
+
+
+@pytest.mark.parametrize("dispatch", [False, True])
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stateful_loader_resumes_at_the_same_batch(dispatch, workers):
+    def run():
+        config = DataLoaderConfiguration(dispatch_batches=dispatch, use_stateful_dataloader=True)
+        loader = Accelerator(dataloader_config=config).prepare(DataLoader(range(12), 2, num_workers=workers))
+        states = [pickle.dumps(loader.state_dict()) for _ in loader]
+        rests = []
+        for state in (states[0], states[3], states[-1]):
+            loader.load_state_dict(pickle.loads(state))
+            rests.append([batch.tolist() for batch in loader])
+        return rests
+
+    plain, prefetched = with_and_without(run)
+    assert prefetched == plain and plain[1] == [[8, 9], [10, 11]]
+
+
+@pytest.mark.parametrize("draw", [lambda: torch.rand(()).item(), random.random, numpy.random.random])
+def test_random_numbers_are_drawn_in_the_same_order(draw):
+    class Augmented(Dataset):
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, index):
+            return draw()
+
+    def run():
+        return [(batch.item(), draw()) for batch in Accelerator().prepare(DataLoader(Augmented(), shuffle=True))]
+
+    plain, prefetched = with_and_without(run)
+    assert prefetched == plain
+
+
+def test_batches_move_as_accelerate_moves_them_and_load_on_the_loops_thread():
+    @dataclasses.dataclass
+    class Extra:
+        lengths: torch.Tensor
+
+    class Own:
+        def to(self, device, non_blocking):
+            return f"moved to {device.type}"
+
+    def collate(rows):
+        tokens = BatchEncoding({"ids": torch.tensor(rows), "spans": [torch.ones(1)], "own": Own()})
+        return tokens, Extra(torch.ones(1)), Own(), threading.get_ident()
+
+    def run():
+        loader = Accelerator().prepare(DataLoader(range(5), collate_fn=collate))
+        return [
+            (
+                type(tokens),
+                tokens.ids.device,
+                tokens.ids.item(),
+                tokens.spans[0].device,
+                tokens.own,
+                extra.lengths.device,
+                *rest,
+            )
+            for tokens, extra, *rest in loader
+        ]
+
+    plain, prefetched = with_and_without(run)
+    assert prefetched == plain
+
+
+@pytest.mark.parametrize("wrap", [dict, BatchEncoding])
+@pytest.mark.parametrize("draws", [0, 1])
+def test_copies_overlap_a_loop_that_waits_at_each_step(wrap, draws):
+    def collate(rows):
+        return wrap({"pixels": torch.zeros(2_000_000, dtype=torch.uint8), "noise": torch.rand(draws)})
+
+    def run():
+        torch.accelerator.synchronize()
+        start = sim.now()
+        for _ in Accelerator().prepare(DataLoader(range(10), collate_fn=collate, pin_memory=True)):
+            sim.work(2)
+            torch.sim.current_stream().synchronize()
+        return round(sim.now() - start)
+
+    earlier = sim.configure(bandwidth=1e9, latency=0, operator_cost=0)
+    try:
+        assert with_and_without(run, prefetch=2) == [40, 22]  # on the simulator's clock
+    finally:
+        sim.configure(**earlier)
+
+
+@pytest.mark.parametrize("placed", [True, False])
+def test_workers_get_the_hand_off_and_the_loader_stays_as_it_was(placed):
+    own_iter, given = DataLoaderShard.__iter__, DataLoader(range(6), num_workers=1)
+    loader = Accelerator(device_placement=placed).prepare(given)
+    compat.install(prefetch=2)
+    before = _handoff.batches_received
+    for batch in loader:
+        assert batch.is_cpu != placed and isinstance(loader, DataLoader) and loader.collate_fn is given.collate_fn
+    assert _handoff.batches_received == before + 6
+    compat.uninstall()
+    assert DataLoaderShard.__iter__ is own_iter
+
+
+def test_an_epoch_survives_a_look_at_the_first_batch_and_an_error_keeps_its_place():
+    def collate(rows):
+        return torch.tensor(12 // (6 - rows[0]))
+
+    compat.install(prefetch=3)
+    loader, seen = Accelerator().prepare(DataLoader(range(8), collate_fn=collate, num_workers=1)), []
+    with pytest.raises(ZeroDivisionError):
+        for batch in loader:
+            seen.append(batch.item())
+            if len(seen) == 2:
+                assert next(iter(loader)).item() == 2
+    assert seen == [2, 2, 3, 4, 6]  # accelerate takes each batch a step early
+
+
+@pytest.mark.parametrize(("prefetch", "error"), [(-1, ValueError), (1.5, TypeError), ("2", TypeError)])
+def test_a_bad_depth_changes_nothing(prefetch, error):
+    with pytest.raises(error, match="prefetch must be"):
+        compat.install(prefetch=prefetch)
+    assert torch.distributed.utils._to_kwargs is not compat.to_kwargs
+
+
+class Wrapper:
+    def __init__(self, loader, other=()):
+        self.loader, self.other = loader, other
+
+    def __iter__(self):
+        yield from self.loader
+
+
+@pytest.mark.parametrize("thread", [True, False])
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda loader: loader,
+        lambda loader: tqdm(loader, disable=True),
+        lambda loader: zip(itertools.count(), loader),
+        lambda loader: (batch for batch in tqdm(loader, disable=True)),
+        lambda loader: itertools.chain(range(5), loader),
+        Wrapper,
+    ],
+    ids=["bare", "tqdm", "zip", "generator", "chain", "class"],
+)
+def test_prefetch_refuses_a_prepared_loader_however_it_is_wrapped(wrap, thread):
+    loader = Accelerator().prepare(DataLoader(range(4)))
+    with pytest.raises(TypeError, match=r"end-of-epoch.*compat\.install\(prefetch=2\)"):
+        list(ferry.prefetch(wrap(loader), SIM, thread=thread))
+
+
+def test_prefetch_serves_another_source_amid_a_prepared_loaders_epoch():
+    loader = Accelerator().prepare(DataLoader(range(2)))
+    assert [list(ferry.prefetch(Wrapper(range(3), other=loader), SIM)) for _ in loader] == [[0, 1, 2]] * 2
+
+
+def test_accelerate_cannot_prepare_a_prefetcher():
+    accelerator, batches = Accelerator(), ferry.prefetch(DataLoader(range(4)), SIM)
+    for prepare in (accelerator.prepare, accelerator.prepare_data_loader, prepare_data_loader):
+        with pytest.raises(TypeError, match=r"every rank.*compat\.install\(prefetch=2\)"):
+            prepare(batches)
+    assert isinstance(batches, ferry.Prefetcher) and not isinstance(batches, DataLoader)
