@@ -12,7 +12,7 @@ from typing import Any
 from torch.utils.data import DataLoader, default_collate, default_convert, get_worker_info
 
 from torchferry import _C, _handoff
-from torchferry._private_torch import fetcher_of, is_loader_iterator, is_worker_loop
+from torchferry._private_torch import collate_fn_of, fetcher_of, is_loader_iterator, is_worker_loop
 
 CollateFn = Callable[[Any], Any]
 
@@ -150,7 +150,8 @@ class HandOff:
                 first = [next(batches)]  # in a list, so that this frame can let go of it when it yields
             except StopIteration:
                 return
-        if not self._checked and _handoff.batches_received == received and not isinstance(loader.collate_fn, _Collate):
+        has_hand_off = any(isinstance(function, _Collate) for function in (loader.collate_fn, collate_fn_of(batches)))
+        if not self._checked and not has_hand_off and _handoff.batches_received == received:
             warnings.warn(
                 f"The workers of this {type(loader).__name__} were not started by prefetch, so their batches travel "
                 "torch's slower way. Give the loader collate_fn=torchferry.collate(your_function).",

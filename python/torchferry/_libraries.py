@@ -78,6 +78,8 @@ def _lazy_stack(stack: Any, device: torch.device, snapshot: bool) -> Answer:
 
 
 def _tensorclass(batch: Any, device: torch.device, snapshot: bool) -> Answer:
+    if batch._is_non_tensor:  # such as a string among the entries
+        return [], lambda _: batch.empty(device=device), batch.device != device
     adapter = adapter_for(type(batch._tensordict))
     parts = adapter and adapter(batch._tensordict, device, snapshot)
     if not isinstance(parts, tuple):

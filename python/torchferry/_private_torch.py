@@ -173,3 +173,8 @@ def replace_nccl_with_gloo(announce: Callable[[], None]) -> None:
         return create(*call.args, **call.kwargs)
 
     c10d._new_process_group_helper = create_with_gloo
+
+
+def collate_fn_of(iterator: object) -> Any:
+    """The `collate_fn` with which a DataLoader's own iterator has started its workers; None for any other iterator."""
+    return getattr(iterator, "_collate_fn", None) if is_loader_iterator(iterator) else None

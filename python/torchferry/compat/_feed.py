@@ -1,6 +1,5 @@
 """Reads ahead underneath a prepared loader, so that accelerate's own bookkeeping stays in step with the loop."""
 
-import contextlib
 import math
 import pickle
 import random
@@ -109,17 +108,10 @@ class Feed:
             self._epoch.halt(keep_batches=True)
             self._epoch.join(math.inf)
 
-    def close(self) -> None:
+    def close(self) -> _C.Epoch | None:
+        """Returns the epoch, whose thread may still be waiting for the loader."""
+        self._cursor = None
         if self._epoch is not None:
             self._epoch.halt(keep_batches=False)
             self._epoch.join(PATIENCE_SECONDS)
-        self._cursor = None
-
-    @contextlib.contextmanager
-    def inside(self, prepared: Any) -> Iterator[None]:
-        """Takes the loader's place for a moment. Any code but accelerate's own `__iter__` must find the loader."""
-        vars(prepared)["base_dataloader"] = self
-        try:
-            yield
-        finally:
-            vars(prepared)["base_dataloader"] = self._loader
+        return self._epoch

@@ -1,11 +1,13 @@
 """Replaces methods of accelerate's prepared loaders, so that each epoch is fed by a `Feed`."""
 
 import functools
+import math
 import weakref
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
+from torchferry import _C
 from torchferry._collate import collate
 from torchferry.compat._feed import Feed
 from torchferry.compat._policy import engine_device
@@ -16,39 +18,54 @@ Method = Callable[..., Any]
 
 _depth = 0
 _originals: dict[tuple[type, str], Method] = {}
-# By the DataLoader inside a prepared loader, the feeds that may still be reading it.
-_feeds: weakref.WeakKeyDictionary[Any, weakref.WeakSet[Feed]] = weakref.WeakKeyDictionary()
 
 
-def _pause_feeds(loader: Any) -> None:
-    """A loader with persistent workers or a state has one iterator, which two threads must not use at once."""
-    for feed in list(_feeds.get(loader, ())):
-        feed.pause()
+class _Readers:
+    """What may be reading one DataLoader. With persistent workers or a state, it has one iterator for all of them."""
+
+    def __init__(self) -> None:
+        self.feeds: weakref.WeakSet[Feed] = weakref.WeakSet()
+        self.closed: list[_C.Epoch] = []
+
+    def wait_until_idle(self) -> None:
+        for feed in list(self.feeds):
+            feed.pause()
+        for epoch in self.closed:
+            epoch.join(math.inf)
+        self.closed.clear()
+
+
+_readers: weakref.WeakKeyDictionary[Any, _Readers] = weakref.WeakKeyDictionary()
 
 
 def _fed(iterate: Method, device_of: Callable[[Any], Any], deferred: bool) -> Method:
     def __iter__(self: Any) -> Iterator[Any]:
         loader = self.base_dataloader
-        _pause_feeds(loader)
-        feed = Feed(loader, engine_device(device_of(self)), _depth, deferred)
-        _feeds.setdefault(loader, weakref.WeakSet()).add(feed)
-        batches = iterate(self)
+        readers = _readers.setdefault(loader, _Readers())
+        readers.wait_until_idle()
+        feed, batches = Feed(loader, engine_device(device_of(self)), _depth, deferred), iterate(self)
+        readers.feeds.add(feed)
         try:
             while True:
-                with feed.inside(self):
-                    batch = [next(batches, feed)]  # in a list, so that this frame can let go of it when it yields
+                # Only accelerate's own `__iter__` finds the feed in the loader's place.
+                self.base_dataloader = feed
+                batch = [next(batches, feed)]  # in a list, so that this frame can let go of it when it yields
+                self.base_dataloader = loader
                 if batch[0] is feed:
                     return
                 yield batch.pop()
         finally:
-            feed.close()
+            if self.base_dataloader is feed:
+                self.base_dataloader = loader
+            if (epoch := feed.close()) is not None:
+                readers.closed.append(epoch)
 
     return __iter__
 
 
 def _loading_when_idle(load_state_dict: Method) -> Method:
     def load(self: Any, state_dict: Any) -> Any:
-        _pause_feeds(self.base_dataloader)
+        _readers.get(self.base_dataloader, _Readers()).wait_until_idle()
         return load_state_dict(self, state_dict)
 
     return load

@@ -84,7 +84,9 @@ def test_epochs_whole_broken_and_skipped_are_the_same(make, dispatch, prefetch):
 def test_a_stateful_loader_resumes_at_the_same_batch(dispatch, workers):
     def run():
         config = DataLoaderConfiguration(dispatch_batches=dispatch, use_stateful_dataloader=True)
-        loader = Accelerator(dataloader_config=config).prepare(DataLoader(range(12), 2, num_workers=workers))
+        loader = Accelerator(dataloader_config=config).prepare(
+            DataLoader(range(12), 2, num_workers=workers, pin_memory=True)
+        )
         states = [pickle.dumps(loader.state_dict()) for _ in loader]
         rests = []
         for state in (states[0], states[3], states[-1]):
