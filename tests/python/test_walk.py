@@ -342,6 +342,13 @@ def test_code_and_a_mappings_storage_get_no_warning():
     assert ferry.to([function, holder, torch, mapping], DEVICE)[3]["x"].device == DEVICE
 
 
+@pytest.mark.filterwarnings("error:The tensors in")
+def test_a_key_value_cache_is_meant_to_stay():
+    cache = type("Cache", (pytest.importorskip("transformers").DynamicCache,), {})()
+    cache.update(torch.ones(1, 1, 2, 2), torch.ones(1, 1, 2, 2), 0)
+    assert ferry.to([cache, numbers()], DEVICE)[0] is cache
+
+
 def test_a_later_registration_replaces_an_earlier_one():
     class Pair:
         def __init__(self, first, second):

@@ -102,6 +102,11 @@ bool is_configuration(PyTypeObject* type) {
       bases_of(type), [](py::handle base) { return is_from(base, "omegaconf") || is_from(base, "configparser"); });
 }
 
+// transformers' caches are updated in place, each layer on its own device. A moved copy would miss the updates.
+bool is_key_value_cache(PyTypeObject* type) {
+  return std::ranges::any_of(bases_of(type), [](py::handle base) { return is_from(base, "transformers.cache_utils"); });
+}
+
 bool is_registered_by_attributes(PyTypeObject* type) {
   return !known->registry.empty() && std::ranges::any_of(bases_of(type), [](py::handle base) {
     return PyDict_GetItem(known->registry.ptr(), base.ptr()) == Py_None;
@@ -210,7 +215,8 @@ ClassInfo classify(PyTypeObject* type, const Policy& policy) {
   if (policy.native && info.kind == Kind::OwnTo && known->adapter_lookup) {
     if (py::object adapter = known->adapter_lookup(info.type); !adapter.is_none()) info.adapter = std::move(adapter);
   }
-  info.may_hide_tensors = policy.native && info.kind == Kind::Leaf && may_hold_data(type) && !is_configuration(type);
+  info.may_hide_tensors = policy.native && info.kind == Kind::Leaf && may_hold_data(type) && !is_configuration(type) &&
+                          !is_key_value_cache(type);
   if (info.kind < Kind::List && info.kind != Kind::TensorSubclass) return info;
 
   info.native = native_base(type);
