@@ -10,7 +10,7 @@ PIP := $(PY) -m pip install --quiet
 INSTALL := $(PIP) --no-build-isolation --config-settings=build-dir="$(BUILD)"
 CHECK_CUDA := $(PY) -m torchferry check --cuda --devices 4
 
-.PHONY: demo test test-build test-cpp test-python test-device test-races test-cuda test-install lint sanitize gpu-check gpu-rehearsal clean
+.PHONY: demo test test-build test-cpp test-python test-device test-races test-cuda test-frameworks test-install lint sanitize gpu-check gpu-rehearsal clean
 .NOTPARALLEL:
 
 $(WORK)/venv/ready:
@@ -52,6 +52,11 @@ test-cuda: test-build
 	$(CHECK_CUDA) -m pytest -q tests/python/offload tests/python/integrations
 	$(CHECK_CUDA) examples/digits.py --epochs 1
 	$(CHECK_CUDA) examples/big_model.py --tokens 3
+
+# Trainer, two ranks, and the batches of PyG, TensorDict and other heavy libraries.
+test-frameworks: test-build
+	$(INSTALL) --config-settings=cmake.define.FERRY_TESTS=ON ".[test,frameworks]"
+	$(PY) -m pytest -q tests/frameworks
 
 # A wheel, an sdist, a git URL and the CMake package, each installed afresh and used outside the checkout.
 test-install: test-build

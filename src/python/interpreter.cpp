@@ -17,7 +17,7 @@ constexpr double kLongestWait = 1e9;  // seconds; more would overflow the clock
 // The thread gets a copy of the caller's context variables.
 void start_python_thread(const char* name, std::function<void()> body) {
   const WithGil gil;
-  const py::cpp_function run(body, py::call_guard<WithoutGil>());
+  const py::cpp_function run(std::move(body), py::call_guard<WithoutGil>());
   const py::object context = py::module_::import("contextvars").attr("copy_context")();
   const py::object thread =
       py::module_::import("threading")

@@ -61,6 +61,15 @@ def test_calls_from_within_a_result_do_not_deadlock():
     assert torch.equal(transfer.result()[1].cpu(), numbers())
 
 
+def test_a_source_that_asks_its_own_prefetcher_for_a_batch_gets_an_error():
+    def source():
+        yield next(batches)
+
+    batches = iter(ferry.prefetch(source(), DEVICE, thread=False))
+    with pytest.raises(RuntimeError, match="was fetching it"):
+        next(batches)
+
+
 def test_the_takers_modes_do_not_reach_the_engines_operators():
     class Refuses(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):

@@ -2,6 +2,9 @@
 #include <c10/util/ScopeExit.h>
 #include <ferry/detail/pipeline.h>
 
+#include <thread>
+
+#include "core/device/lead.h"
 #include "core/device/thread_context.h"
 #include "core/runtime/profile_relay.h"
 
@@ -21,6 +24,15 @@ class ReadAhead final : public detail::Epoch, public Task, public std::enable_sh
   ReadAhead(detail::Source source, size_t depth, std::shared_ptr<detail::PrefetchTotals> totals)
       : source_(std::move(source)), depth_(depth), totals_(std::move(totals)) {}
 
+  // Call it before this epoch runs.
+  void continue_from(ReadAhead& previous) {
+    if (!previous.fork_guard.in_own_process()) return;
+    const std::scoped_lock lock(previous.mutex_);
+    batches_.swap(previous.batches_);
+    std::swap(error_, previous.error_);
+    exhausted_ = error_ != nullptr;
+  }
+
   void start_thread(c10::Device target) {
     worker_ = std::make_shared<Worker>(Worker::Settings{.name = "ferry-prefetch", .runs_user_code = true});
     const auto stop_afterwards = c10::make_scope_exit([this] { worker_->stop(); });
@@ -36,6 +48,7 @@ class ReadAhead final : public detail::Epoch, public Task, public std::enable_sh
     wait_interruptibly([&](Clock::time_point soon) {
       std::unique_lock lock(mutex_);
       if (!wait_for_answer(lock, soon)) return false;
+      if (paused_) return true;
       if (batches_.empty()) {
         error = std::exchange(error_, nullptr);
       } else {
@@ -51,9 +64,11 @@ class ReadAhead final : public detail::Epoch, public Task, public std::enable_sh
   }
 
   void finish(PendingBatch& batch) override {
-    const Clock::time_point begin = Clock::now();
+    // This clock stands still while the loop waits for its own compute: Note [The host's lead].
+    const auto now = [] { return Clock::now() - time_waited_for_compute(); };
+    const Clock::time_point begin = now();
     batch.finish();
-    totals_->copy_wait += in_seconds(Clock::now() - begin);
+    totals_->copy_wait += in_seconds(now() - begin);
     ++totals_->batches;
   }
 
@@ -63,7 +78,16 @@ class ReadAhead final : public detail::Epoch, public Task, public std::enable_sh
     stopped_ = true;
     const auto batches = std::exchange(batches_, {});
     const auto error = std::exchange(error_, nullptr);
-    const detail::Source source = worker_ || fetching_ ? nullptr : std::exchange(source_, nullptr);
+    const detail::Source source = worker_ || fetching_thread_ ? nullptr : std::exchange(source_, nullptr);
+    changed_.notify_all();
+    lock.unlock();
+  }
+
+  void pause() override {
+    if (!fork_guard.in_own_process()) return;
+    std::unique_lock lock(mutex_);
+    paused_ = true;
+    const detail::Source source = worker_ || fetching_thread_ ? nullptr : std::exchange(source_, nullptr);
     changed_.notify_all();
     lock.unlock();
   }
@@ -81,7 +105,7 @@ class ReadAhead final : public detail::Epoch, public Task, public std::enable_sh
   const ForkGuard fork_guard;
 
  private:
-  bool has_ended() const { return stopped_ || exhausted_; }
+  bool has_ended() const { return stopped_ || paused_ || exhausted_; }
 
   void serve() {
     std::unique_lock lock(mutex_);
@@ -99,9 +123,12 @@ class ReadAhead final : public detail::Epoch, public Task, public std::enable_sh
   bool wait_for_answer(std::unique_lock<std::mutex>& lock, Clock::time_point deadline) {
     const auto has_answer = [this] { return has_ended() || !batches_.empty(); };
     if (worker_ && has_answer()) return true;
+    TORCH_CHECK(has_answer() || fetching_thread_ != std::this_thread::get_id(),
+                "A prefetcher was asked for a batch while this thread was fetching it, by the source, a signal handler "
+                "or a __del__.");
     const Clock::time_point begin = Clock::now();
     const Clock::duration in_source_before = time_in_source(begin);
-    while (!worker_ && !fetching_ && !has_ended() && batches_.size() <= depth_) fetch(lock);
+    while (!worker_ && !fetching_thread_ && !has_ended() && batches_.size() <= depth_) fetch(lock);
     const bool answered = changed_.wait_until(lock, deadline, has_answer);
     const Clock::time_point end = Clock::now();
     const Clock::duration in_source = time_in_source(end) - in_source_before;
@@ -112,7 +139,7 @@ class ReadAhead final : public detail::Epoch, public Task, public std::enable_sh
 
   // Gets one batch from the source, starts its copy and queues it. `lock` is released meanwhile.
   void fetch(std::unique_lock<std::mutex>& lock) {
-    fetching_ = true;
+    fetching_thread_ = std::this_thread::get_id();
     in_source_since_ = Clock::now();
     std::unique_ptr<PendingBatch> batch;
     std::exception_ptr error;
@@ -137,7 +164,7 @@ class ReadAhead final : public detail::Epoch, public Task, public std::enable_sh
     }
     lock.lock();
     leave_source();
-    fetching_ = false;
+    fetching_thread_.reset();
     exhausted_ = !batch;
     changed_.notify_all();
     if (interrupted || stopped_) {
@@ -173,9 +200,10 @@ class ReadAhead final : public detail::Epoch, public Task, public std::enable_sh
   std::condition_variable changed_;
   std::deque<std::unique_ptr<PendingBatch>> batches_;
   std::exception_ptr error_;  // is thrown after the last batch
-  bool fetching_ = false;
+  std::optional<std::thread::id> fetching_thread_;
   bool exhausted_ = false;
   bool stopped_ = false;
+  bool paused_ = false;
   Clock::duration in_source_{};
   std::optional<Clock::time_point> in_source_since_;
 };
@@ -184,10 +212,11 @@ class ReadAhead final : public detail::Epoch, public Task, public std::enable_sh
 }  // namespace ferry::core
 
 std::shared_ptr<ferry::detail::Epoch> ferry::detail::Epoch::start(Source source, c10::Device target, size_t depth,
-                                                                  bool threaded,
-                                                                  std::shared_ptr<PrefetchTotals> totals) {
+                                                                  bool threaded, std::shared_ptr<PrefetchTotals> totals,
+                                                                  Epoch* previous) {
   const auto reader = std::make_shared<core::ReadAhead>(std::move(source), depth, std::move(totals));
   auto owner = core::owner_of(reader, &core::ReadAhead::stop);
+  if (previous != nullptr) reader->continue_from(static_cast<core::ReadAhead&>(*previous));
   if (threaded && !core::is_exiting()) reader->start_thread(target);
   return owner;
 }

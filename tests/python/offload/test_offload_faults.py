@@ -63,7 +63,7 @@ def test_a_failure_at_each_point_of_a_forward(fault, source):
         if outcome is None:
             break
         raised += outcome
-    assert raised > 0
+    assert nth > 1 and (raised == 0 if fault.name == "PINNED_ALLOCATION" else raised > 0)  # staging tries again
     ferry.restore(model)  # it refuses while a loan is open, and waits for every load
     ferry.set_staging_limit(128 << 20)
     assert allocated() == baseline
