@@ -63,11 +63,14 @@ def test_calls_from_within_a_result_do_not_deadlock():
 
 def test_a_source_that_asks_its_own_prefetcher_for_a_batch_gets_an_error():
     def source():
-        yield next(batches)
+        with pytest.raises(RuntimeError, match="was fetching it"):
+            next(batches)
+        refused.append(True)
+        yield numbers()
 
-    batches = iter(ferry.prefetch(source(), DEVICE, thread=False))
-    with pytest.raises(RuntimeError, match="was fetching it"):
-        next(batches)
+    refused, batches = [], iter(ferry.prefetch(source(), DEVICE, thread=False))
+    list(batches)
+    assert refused
 
 
 def test_the_takers_modes_do_not_reach_the_engines_operators():

@@ -277,6 +277,7 @@ def test_fabrics_loaders_are_prefetched_with_the_hand_off():
     assert _handoff.batches_received - before == len(batches) == 2
 
 
+@ONLY_ON_SIM
 def test_fabric_is_refused_the_simulator():
     with pytest.raises(TypeError, match="not Fabric"):
         Fabric(accelerator=SimAccelerator())

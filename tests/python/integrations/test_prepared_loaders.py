@@ -158,7 +158,7 @@ def test_copies_overlap_a_loop_that_waits_at_each_step(wrap, draws):
         start = sim.now()
         for _ in Accelerator().prepare(DataLoader(range(10), collate_fn=collate, pin_memory=True)):
             sim.work(2)
-            torch.sim.current_stream().synchronize()
+            torch.accelerator.current_stream().synchronize()
         return round(sim.now() - start)
 
     earlier = sim.configure(bandwidth=1e9, latency=0, operator_cost=0)
