@@ -34,7 +34,7 @@ test-cpp: test-build
 	$(ENV) ctest --test-dir "$(BUILD)" --output-on-failure
 
 test-python: test-build
-	$(PY) -m pytest -q tests/python
+	$(PY) -m pytest -q tests/python --ignore tests/python/integrations
 
 # The contract on sim. If torch is a CUDA build, also on cuda under the checker, with the tests of --cuda itself.
 test-device: test-build
@@ -53,9 +53,10 @@ test-cuda: test-build
 	$(CHECK_CUDA) examples/digits.py --epochs 1
 	$(CHECK_CUDA) examples/big_model.py --tokens 3
 
-# Trainer, two ranks, and the batches of PyG, TensorDict and other heavy libraries.
+# The suites of heavy libraries: accelerate and Lightning under the race checker, then Trainer, PyG and others.
 test-frameworks: test-build
 	$(INSTALL) --config-settings=cmake.define.FERRY_TESTS=ON ".[test,frameworks]"
+	$(PY) -m pytest -q --ferry-check tests/python/integrations
 	$(PY) -m pytest -q tests/frameworks
 
 # A wheel, an sdist, a git URL and the CMake package, each installed afresh and used outside the checkout.

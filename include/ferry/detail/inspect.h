@@ -130,6 +130,7 @@ constexpr Holds holds_unlisted() {
   return Holds::Nothing;
 }
 
+// NOLINTBEGIN(bugprone-branch-clone): the order of the tests matters, so equal branches cannot be merged
 template <class Qualified, class... Outer>
 constexpr Holds holds() {
   using T = std::remove_cv_t<std::remove_all_extents_t<std::remove_reference_t<Qualified>>>;
@@ -189,5 +190,6 @@ constexpr Flaw flaw() {
     return flaw_for(holds<T>());
   }
 }
+// NOLINTEND(bugprone-branch-clone)
 
 }  // namespace ferry::detail

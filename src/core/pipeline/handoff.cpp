@@ -7,7 +7,6 @@
 #include <c10/util/strides.h>
 
 #include <algorithm>
-#include <cstring>
 
 #include "core/memory/host_copy.h"
 #include "core/pipeline/owning_storage.h"
@@ -47,7 +46,7 @@ template <class T>
 void consume(std::string_view& text, T* items, size_t count = 1) {
   const size_t bytes = count * sizeof(T);
   TORCH_CHECK(bytes <= text.size(), "The description of a batch from a DataLoader worker is cut short.");
-  if (bytes > 0) std::memcpy(items, text.data(), bytes);
+  text.copy(reinterpret_cast<char*>(items), bytes);
   text.remove_prefix(bytes);
 }
 
@@ -139,7 +138,8 @@ std::vector<BatchWriter::Range> BatchWriter::write_tensors(std::vector<Entry>& e
       end = std::max(end, (*last)->end);
       used += std::min((*last)->tensor->nbytes(), (*last)->end - (*last)->begin);
       widest = std::max<size_t>(widest, (*last)->tensor->itemsize());
-    } while (++last != sorted.end() && (*last)->storage == &storage && (*last)->begin < end);
+      ++last;
+    } while (last != sorted.end() && (*last)->storage == &storage && (*last)->begin < end);
     const std::span views(first, last);
     const size_t begin = views[0]->begin / widest * widest;
     const std::byte* source = static_cast<const std::byte*>(storage.data()) + begin;
@@ -195,9 +195,8 @@ std::string BatchWriter::finish(std::string_view structure) {
     }
   }
   const Range description = allocate(table.size() + structure.size());
-  const std::array<HostCopy, 2> parts{{{address_of(description), table.data(), table.size()},
-                                       {address_of(description) + table.size(), structure.data(), structure.size()}}};
-  copy_for_another_process(parts);
+  auto* text = reinterpret_cast<char*>(address_of(description));
+  structure.copy(text + table.copy(text, table.size()), structure.size());
 
   std::string ticket;
   append(ticket, &description);

@@ -14,7 +14,7 @@ namespace {
 constexpr size_t kLargeBytes = size_t{1} << 20;
 
 // Beyond this, the size in bytes could overflow. No device has the memory, and `Tensor.to` says so.
-constexpr int64_t kMostElements = int64_t{1} << 56;
+constexpr int64_t kMostElements = uint64_t{1} << 56U;
 constexpr size_t kMostBufferedBytes = size_t{256} << 20;
 
 bool narrows(at::ScalarType from, at::ScalarType to) { return c10::elementSize(to) < c10::elementSize(from); }

@@ -74,7 +74,7 @@ struct Listed {
   Tensor image, on_host;
 };
 
-void ferry_parts(Listed& batch, ferry::Parts& parts) { parts(batch.image); }
+[[maybe_unused]] void ferry_parts(Listed& batch, ferry::Parts& parts) { parts(batch.image); }
 
 class Private {
   Tensor tensor_;
