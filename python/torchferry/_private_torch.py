@@ -22,10 +22,12 @@ make_subclass = torch.Tensor._make_subclass
 make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
 swap_tensor_impl = torch._C._swap_tensor_impl
 set_tensor_data = vars(torch._C.TensorBase)["data"].__set__  # bypasses a subclass's own `data`
+NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
 TO_COPY = torch.ops.aten._to_copy.default
 
 # The members of nn.Module that offload replaces.
-PARAMETERS, APPLY, SAVE_TO_STATE_DICT = "_parameters", "_apply", "_save_to_state_dict"
+PARAMETERS, BUFFERS, APPLY, SAVE_TO_STATE_DICT = "_parameters", "_buffers", "_apply", "_save_to_state_dict"
+IS_PARAMETER = "_is_param"  # the attribute that makes any tensor an instance of nn.Parameter
 
 
 def _traced_container_has_attributes() -> bool:
@@ -70,19 +72,24 @@ def is_persistent(module: nn.Module, buffer: str) -> bool:
     return buffer not in module._non_persistent_buffers_set
 
 
-def rnn_weight_cache(module: nn.RNNBase) -> dict[str, Any]:
-    """The attributes in which a recurrent layer caches its weights, filled with the weights that it has now."""
-    weights = [getattr(module, name, None) for name in module._flat_weights_names]
+def rnn_weight_cache(module: Any, fetch: Callable[[Any], Any]) -> dict[str, Any]:
+    """The attributes in which a recurrent layer caches its weights, filled with `fetch` of each that it has now."""
+    weights = [fetch(getattr(module, name, None)) for name in module._flat_weights_names]
     return {"_flat_weights": weights, "_flat_weight_refs": [None] * len(weights)}
 
 
-def version_of(tensor: torch.Tensor) -> int:
-    """How often the tensor has been changed in place."""
-    return tensor._version
+def apply_to_tensors(module: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """What `Module.to` does, with `convert` in place of `Tensor.to`."""
+    module._apply(convert)
+
+
+def contents_id(tensor: torch.Tensor) -> int:
+    """A number that follows a tensor's contents through `swap_tensor_impl`."""
+    return tensor._cdata
 
 
 def written_arguments(operator: Any, args: Any, kwargs: Any) -> Iterator[Any]:
-    for position, formal in enumerate(operator._schema.arguments):
+    for position, formal in enumerate(operator._schema.arguments if operator._schema.is_mutable else ()):
         if formal.alias_info is not None and formal.alias_info.is_write:
             yield args[position] if position < len(args) else kwargs.get(formal.name)
 

@@ -1,8 +1,10 @@
+// The scheduler may take the GIL while it holds its own lock, so each call into it releases the GIL first.
 #include <pybind11/stl.h>
 #include <torch/csrc/autograd/python_variable.h>
+#include <torch/csrc/utils/pybind.h>
 
-#include "core/offload/residency.h"
-#include "core/offload/scheduler.h"
+#include "core/offload/budget.h"
+#include "core/offload/streamer.h"
 #include "core/runtime/private_torch.h"
 #include "python/bindings.h"
 #include "python/move.h"
@@ -10,101 +12,144 @@
 namespace ferry::python {
 namespace {
 
-using core::WeightScheduler;
-using UnitArguments = std::vector<std::pair<std::vector<py::object>, bool>>;
+using core::WeightStreamer;
+using Indices = std::vector<size_t>;
+using WeightArguments = std::tuple<std::string, at::Tensor, std::vector<core::FileRange>>;
+using UnitArguments = std::pair<std::vector<WeightArguments>, bool>;
 
-at::Tensor tensor_in(py::handle object) {
-  TORCH_CHECK_TYPE(THPVariable_Check(object.ptr()), "Expected a tensor, but got a ", Py_TYPE(object.ptr())->tp_name);
-  return THPVariable_Unpack(object.ptr());
-}
-
-core::WeightReader python_reader(py::object read) {
-  const std::shared_ptr<py::object> shared(new py::object(std::move(read)), [](py::object* owned) {
+std::shared_ptr<WeightStreamer> make_streamer(c10::Device device, const std::vector<UnitArguments>& units,
+                                              py::object read, size_t spare_host_bytes, size_t slab_bytes) {
+  const std::shared_ptr<py::object> reader(new py::object(std::move(read)), [](py::object* owned) {
     const WithGil gil;
     delete owned;
   });
-  return [shared](size_t unit, size_t weight) {
+  const auto read_with_gil = [reader](size_t weight) {
     const WithGil gil;
-    return tensor_in((*shared)(unit, weight));
+    return (*reader)(weight).cast<at::Tensor>();
   };
-}
-
-// The scheduler may take the GIL while it holds its own lock, so each call into it releases the GIL first.
-std::shared_ptr<WeightScheduler> make_scheduler(py::handle device, const UnitArguments& units, py::object read,
-                                                size_t slab_bytes) {
-  std::vector<core::UnitSpec> specs;
+  core::StoreSpec spec{{}, read_with_gil, spare_host_bytes, slab_bytes};
   for (const auto& [weights, on_disk] : units) {
-    core::UnitSpec& spec = specs.emplace_back();
-    for (const py::object& weight : weights) spec.weights.push_back(tensor_in(weight));
-    spec.on_disk = on_disk;
+    spec.units.push_back({{}, on_disk});
+    for (const auto& [name, like, ranges] : weights) spec.units.back().weights.push_back({name, like, ranges});
   }
-  const c10::Device target = Request(device, {}, {}, core::Options()).device;
-  core::WeightReader reader = python_reader(std::move(read));
-  const auto destroy = [](WeightScheduler* scheduler) {
-    if (!scheduler->fork_guard.in_own_process()) return;  // Note [Fork]
+  const auto destroy = [](WeightStreamer* streamer) {
+    if (!streamer->scheduler.fork_guard.in_own_process()) return;  // Note [Fork]
     const WithoutGil released;
-    delete scheduler;
+    delete streamer;
   };
   const WithoutGil released;
-  return {new WeightScheduler(target, specs, std::move(reader), slab_bytes), destroy};
+  return {new WeightStreamer(device, std::move(spec)), destroy};
 }
 
-// Construction and `borrow` are two steps, so that Python can enter a `try` between them and survive Ctrl-C.
-class PythonLoan {
- public:
-  explicit PythonLoan(std::shared_ptr<WeightScheduler> scheduler) : scheduler_(std::move(scheduler)) {}
-  PythonLoan(const PythonLoan&) = delete;
-  PythonLoan& operator=(const PythonLoan&) = delete;
-  ~PythonLoan() {
-    if (!loan_.slots.empty() && scheduler_->fork_guard.in_own_process()) give_back(/*run_ahead=*/false);
-  }
-
-  py::list borrow(const std::vector<size_t>& units, bool in_forward, const py::type& type) {
-    std::vector<at::Tensor> tensors;
-    {
-      const WithoutGil released;
-      tensors = scheduler_->lend(units, in_forward, loan_);
-    }
-    py::list wrapped;
-    for (const at::Tensor& tensor : tensors) {
-      wrapped.append(checked(THPVariable_Wrap(tensor, reinterpret_cast<PyTypeObject*>(type.ptr()))));
-    }
-    return wrapped;
-  }
-
-  bool holds(py::handle object) const {
-    return THPVariable_Check(object.ptr()) && loan_.holds(THPVariable_Unpack(object.ptr()));
-  }
-
-  void give_back(bool run_ahead) {
-    const WithoutGil released;
-    scheduler_->give_back(std::exchange(loan_, {}), run_ahead);
-  }
-
- private:
-  std::shared_ptr<WeightScheduler> scheduler_;
-  core::WeightLoan loan_;
-};
-
-py::object read_weight(WeightScheduler& scheduler, size_t unit, size_t weight) {
-  at::Tensor values;
-  {
-    const WithoutGil released;
-    values = scheduler.read(unit, weight);
-  }
-  return checked(THPVariable_Wrap(std::move(values)));
-}
-
-void write_weight(WeightScheduler& scheduler, size_t unit, size_t weight, py::handle values) {
-  const at::Tensor tensor = tensor_in(values);
+py::object run_forward(WeightStreamer& streamer, bool whole, const py::object& function) {
+  py::object result;
   const WithoutGil released;
-  scheduler.write(unit, weight, tensor);
+  streamer.run_forward(whole, [&] {
+    const WithGil gil;
+    result = function();
+  });
+  return result;
+}
+
+py::object with_weights(WeightStreamer& streamer, const Indices& units, bool direct, const py::object& function) {
+  if (streamer.has_lent(units)) return function();
+  py::object result;
+  const WithoutGil released;
+  streamer.with_weights(units, direct, [&](core::WeightLoan& loan) {
+    const WithGil gil;
+    result = function();
+    // Dropped later, each tensor would take the GIL anew.
+    std::erase_if(loan.weights, [](const core::LentWeight& weight) { return !weight.is_changed(); });
+  });
+  return result;
+}
+
+py::object lent(const WeightStreamer& streamer, size_t weight, const py::type& type, bool direct_only) {
+  core::LentWeight* found = streamer.find(weight, direct_only);
+  if (found == nullptr) return py::none();
+  return checked(THPVariable_Wrap(found->tensor(), reinterpret_cast<PyTypeObject*>(type.ptr())));
+}
+
+// Binds a method of the streamer's scheduler.
+template <class Result, class... Arguments>
+auto of_scheduler(Result (core::WeightScheduler::*method)(Arguments...)) {
+  return [method](WeightStreamer& streamer, Arguments... arguments) { return (streamer.scheduler.*method)(arguments...); };
+}
+
+void bind_streamer(py::module_& module) {
+  using core::WeightScheduler;
+  using Home = core::WeightStore::Home;
+  const py::call_guard<WithoutGil> without_gil;
+  py::enum_<Home>(module, "Home").value("PINNED", Home::Pinned).value("PAGEABLE", Home::Pageable).value("DISK", Home::Disk);
+  py::class_<WeightStreamer, std::shared_ptr<WeightStreamer>>(module, "WeightStreamer")
+      .def(py::init(&make_streamer))
+      .def("run_forward", run_forward)
+      .def("is_running", &WeightStreamer::is_running)
+      .def("with_weights", with_weights)
+      .def("lent", lent)
+      .def("is_view", &WeightStreamer::is_view)
+      .def("read", &WeightStreamer::read, without_gil)
+      .def("write", &WeightStreamer::write, without_gil)
+      .def("replace", &WeightStreamer::replace, without_gil)
+      .def("cast", &WeightStreamer::cast, without_gil)
+      .def("open", of_scheduler(&WeightScheduler::open), without_gil)
+      .def("close", of_scheduler(&WeightScheduler::close), without_gil)
+      .def("share", of_scheduler(&WeightScheduler::share), without_gil)
+      .def("home_of", of_scheduler(&WeightScheduler::home_of), without_gil)
+      .def("discard_before", of_scheduler(&WeightScheduler::discard_before), without_gil)
+      .def("require_room", [](WeightStreamer& streamer, const Indices& weights) { streamer.scheduler.require_room(weights); }, without_gil);
+  module.attr("LARGEST_SLAB") = core::kLargestSlab;
+}
+
+void bind_budget(py::module_& module) {
+  using core::OffloadPlan, core::Role, core::Tier;
+  using Size = std::optional<size_t>;
+  py::enum_<Tier>(module, "Tier")
+      .value("DEVICE", Tier::Device)
+      .value("HOST", Tier::Host)
+      .value("HOST_OR_DISK", Tier::HostOrDisk)
+      .value("DISK", Tier::Disk);
+  py::enum_<Role>(module, "Role")
+      .value("FROZEN", Role::Frozen)
+      .value("TRAINABLE", Role::Trainable)
+      .value("AUXILIARY", Role::Auxiliary);
+  py::class_<core::BudgetItem>(module, "BudgetItem").def(py::init<std::string, size_t, Tier, Role>());
+  py::class_<core::Budgets>(module, "Budgets").def(py::init<c10::Device, Size, Size, Size, bool>());
+  py::class_<core::Block>(module, "Block").def(py::init<size_t, std::string, Indices>());
+  py::class_<OffloadPlan>(module, "OffloadPlan")
+      .def_readonly("units", &OffloadPlan::units)
+      .def_readonly("on_disk", &OffloadPlan::on_disk)
+      .def_readonly("units_of", &OffloadPlan::units_of)
+      .def_readonly("slot_bytes", &OffloadPlan::slot_bytes)
+      .def_readonly("spare_host_bytes", &OffloadPlan::spare_host_bytes);
+  module.def("plan_offload", [](const std::vector<core::BudgetItem>& weights, const core::Budgets& budgets, const py::object& find_blocks) {
+    return core::plan_offload(weights, budgets, [&](const Indices& streamed, size_t limit) {
+      return find_blocks(streamed, limit).cast<std::vector<core::Block>>();
+    });
+  });
+}
+
+// Exchanges the contents and the classes of two tensors, with no line of Python in between for Ctrl-C to stop at.
+void swap_tensors(const py::object& swap_contents, py::handle first, py::handle second) {
+  const py::type first_class = py::type::of(first);
+  const py::type second_class = py::type::of(second);
+  const auto set_classes = [&](const py::type& of_first, const py::type& of_second) {
+    first.attr("__class__") = of_first;
+    second.attr("__class__") = of_second;
+  };
+  set_classes(second_class, first_class);
+  try {
+    swap_contents(first, second);
+  } catch (...) {
+    set_classes(first_class, second_class);
+    throw;
+  }
 }
 
 // Makes reading a wrapper subclass's null data pointer an error. `tensor.data = wrapper` copies that pointer, and no
 // Python hook sees it.
-void forbid_memory(py::handle wrapper, std::string reason) {
-  core::forbid_data_access(tensor_in(wrapper).storage(), std::move(reason));
+void forbid_memory(const at::Tensor& wrapper, std::string reason) {
+  core::forbid_data_access(wrapper.storage(), std::move(reason));
 }
 
 // Walks `object` as `torchferry.to` does, but replaces each leaf with `function(leaf)` and moves nothing.
@@ -118,31 +163,11 @@ py::object map_leaves(py::handle object, py::object function, py::handle skip_ke
 }  // namespace
 
 void bind_offload(py::module_& module) {
-  const py::call_guard<WithoutGil> without_gil;
-  py::class_<WeightScheduler, std::shared_ptr<WeightScheduler>>(module, "WeightScheduler")
-      .def(py::init(&make_scheduler))
-      .def("open", &WeightScheduler::open, without_gil)
-      .def("close", &WeightScheduler::close, without_gil)
-      .def("end_forward", &WeightScheduler::end_forward, without_gil)
-      .def("wait_for_loads", &WeightScheduler::wait_for_loads, without_gil)
-      .def("invalidate", &WeightScheduler::invalidate, without_gil)
-      .def("discard_before", &WeightScheduler::discard_before, without_gil)
-      .def("read", read_weight)
-      .def("write", write_weight);
-  py::class_<PythonLoan>(module, "WeightLoan")
-      .def(py::init<std::shared_ptr<WeightScheduler>>())
-      .def("borrow", &PythonLoan::borrow)
-      .def("holds", &PythonLoan::holds)
-      .def("give_back", &PythonLoan::give_back);
-  module.def("plan_residency",
-             [](const std::vector<size_t>& unit_bytes, const std::vector<std::vector<size_t>>& blocks, size_t budget) {
-               const core::Residency plan = core::plan_residency(unit_bytes, blocks, budget);
-               return std::pair(plan.resident, plan.slot_bytes);
-             });
+  bind_streamer(module);
+  bind_budget(module);
+  module.def("swap_tensors", swap_tensors);
   module.def("forbid_memory", forbid_memory);
   module.def("map_leaves", map_leaves);
-  module.attr("WEIGHT_ALIGNMENT") = core::kAlignment;
-  module.attr("LARGEST_SLAB") = core::kLargestSlab;
 }
 
 }  // namespace ferry::python

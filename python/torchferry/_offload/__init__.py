@@ -6,13 +6,13 @@ from typing import Any, TypeVar
 from torch import nn
 
 from torchferry._arguments import Device
-from torchferry._offload.attach import attach, attachment_of, require_detached, require_module
-from torchferry._offload.blocks import BlockClasses, block_matcher
+from torchferry._checkpoint import Checkpoint, match_checkpoint
+from torchferry._offload.attach import Options, attach, attachment_of, require_detached
+from torchferry._offload.blocks import BlockClasses, Components, block_matcher
 from torchferry._offload.budget import Budget, parse_budget
-from torchferry._offload.checkpoint import Checkpoint, open_checkpoint
-from torchferry._offload.layout import mapped_layout, offload_layout
+from torchferry._offload.layout import Layout, mapped_layout, offload_layout
 
-M = TypeVar("M", bound=nn.Module)
+M = TypeVar("M")
 
 
 def offload(
@@ -20,26 +20,30 @@ def offload(
     device: Device,
     *,
     budget: Budget = None,
+    host_budget: Budget = None,
     checkpoint: Checkpoint = None,
     blocks: BlockClasses = None,
+    train: bool = False,
 ) -> M:
-    """Make `model` run inference on `device`, copying its weights there block by block, and return `model`.
+    """Make `model` run on `device`, copying its weights there block by block, and return `model`.
 
-    Inputs are moved to the device, and outputs stay there. Parameters are frozen until `restore`. After an error the
-    model is as it was.
+    Inputs are moved to the device, and outputs stay there. After an error the model is as it was.
 
     Args:
-        model: Any module. It is changed in place.
+        model: Any module, or a diffusers pipeline. It is changed in place.
         device: Whatever `torch.device` takes. Without an index it is the calling thread's current device.
         budget: The most that weights may take on the device, in bytes or as text such as "6GiB". By default it is
             half of the free memory. Two blocks' worth is used for streaming, and the rest keeps blocks on the device.
-        checkpoint: A `.safetensors` file, a folder as Hugging Face saves it, or a mapping from name to tensor, from
-            which parameters on `meta` are streamed. A background thread reads it.
+        host_budget: The most that streamed weights may take in host memory. The rest of a checkpoint stays on disk.
+            By default all of it does.
+        checkpoint: A file, a folder as Hugging Face saves it, or a mapping from name to tensor, from which parameters
+            on `meta` are streamed. A background thread reads it.
         blocks: The classes, or class names, of the modules whose weights are copied together. By default these are
             the elements of the model's lists of layers.
+        train: Parameters that require grad stay on the device and train. Otherwise all are frozen until `restore`.
 
     Raises:
-        ValueError: The budget is below the largest block, the checkpoint does not match, or the model is offloaded.
+        ValueError: A budget is too small, the checkpoint does not match, or the model is offloaded already.
         TypeError: An argument has the wrong type, or the model contains TorchScript.
 
     >>> import torch, torchferry as ferry
@@ -47,24 +51,34 @@ def offload(
     >>> ferry.offload(model, "sim:0", budget="40KiB")(torch.ones(64)).device
     device(type='sim', index=0)
     """
-    require_detached(model)
-    layout = offload_layout(device, from_disk=checkpoint is not None)
-    attach(model, layout, parse_budget(budget), open_checkpoint(checkpoint), block_matcher(model, blocks))
+    module = _as_module(model)
+    layout = offload_layout(device, has_host_budget=host_budget is not None)
+    attach(module, make_options(module, layout, budget, host_budget, checkpoint, blocks, train))
     return model
 
 
-def dispatch(model: M, device_map: Mapping[str, Any], *, budget: Budget = None, checkpoint: Checkpoint = None) -> M:
-    """Spread `model` over devices for inference, and return `model`.
+def dispatch(
+    model: M,
+    device_map: Mapping[str, Any],
+    *,
+    budget: Budget = None,
+    host_budget: Budget = None,
+    checkpoint: Checkpoint = None,
+    train: bool = False,
+) -> M:
+    """Spread `model` over devices, and return `model`.
 
     Activations follow the weights without a host wait, and outputs return to the device of the first input tensor.
-    Parameters are frozen until `restore`. After an error the model is as it was.
+    After an error the model is as it was.
 
     Args:
         model: Any module. It is changed in place.
         device_map: From the names of modules or tensors to a device, "cpu" or "disk", as accelerate makes it. The
             longest name that matches counts. Weights on "cpu" and "disk" are streamed to the map's first accelerator.
         budget: The most that streamed weights may take on that accelerator. By default it is two blocks.
+        host_budget: The most that weights on "cpu" may take there. The rest stream from the checkpoint.
         checkpoint: As for `offload`. "disk" needs one.
+        train: As for `offload`.
 
     Raises:
         ValueError: The map leaves out a parameter, or names an unknown module or device. `offload`'s errors apply too.
@@ -74,26 +88,54 @@ def dispatch(model: M, device_map: Mapping[str, Any], *, budget: Budget = None, 
     >>> ferry.dispatch(model, {"0": "sim:0", "1": "cpu"})(torch.ones(4)).device
     device(type='cpu')
     """
-    require_detached(model)
-    layout = mapped_layout(model, device_map, has_checkpoint=checkpoint is not None)
-    attach(model, layout, parse_budget(budget), open_checkpoint(checkpoint), block_matcher(model, None))
+    module = _as_module(model)
+    layout = mapped_layout(module, device_map, checkpoint is not None, host_budget is not None)
+    attachment = attach(module, make_options(module, layout, budget, host_budget, checkpoint, None, train))
+    attachment.override(module, "hf_device_map", dict(device_map))
     return model
 
 
 def restore(model: M) -> M:
     """Undo any `offload` or `dispatch` on `model` or its submodules, and return `model`.
 
-    Each parameter is the same object as before, on its earlier device. One that a checkpoint replaced has its earlier
-    values. Raises ValueError for a part of an offloaded model, and RuntimeError from inside the model's forward.
+    Each parameter is the same object as before, on its earlier device, and those added since join them. One that a
+    checkpoint replaced has its earlier values. Raises ValueError for a part of an offloaded model, and RuntimeError
+    from inside the model's forward.
 
     >>> import torch, torchferry as ferry
     >>> ferry.restore(ferry.offload(torch.nn.Linear(4, 4), "sim:0")).weight.device
     device(type='cpu')
     """
-    require_module(model)
-    attachments = {attachment for module in model.modules() if (attachment := attachment_of(module))}
-    if any(attachment.model not in model.modules() for attachment in attachments):
+    module = _as_module(model)
+    attachments = {attachment for inner in module.modules() if (attachment := attachment_of(inner))}
+    held = set(map(id, module.parameters()))
+    if any(id(parameter) not in held for attachment in attachments for parameter in attachment.model.parameters()):
         raise ValueError(f"This {type(model).__name__} is only a part of an offloaded model. Restore the whole of it.")
     for attachment in attachments:
         attachment.undo()
     return model
+
+
+def make_options(
+    model: nn.Module,
+    layout: Layout,
+    budget: Budget,
+    host_budget: Budget,
+    checkpoint: Checkpoint,
+    blocks: BlockClasses,
+    train: bool,
+) -> Options:
+    require_detached(model)
+    if not isinstance(train, bool):
+        raise TypeError(f"train must be True or False, but is {train!r}.")
+    budgets = parse_budget(budget), parse_budget(host_budget, "host_budget")
+    matches = block_matcher(model, blocks)
+    return Options(layout, *budgets, {} if checkpoint is None else match_checkpoint(model, checkpoint), matches, train)
+
+
+def _as_module(model: object) -> nn.Module:
+    if isinstance(model, nn.Module):
+        return model
+    if isinstance(components := getattr(model, "components", None), Mapping):
+        return Components(components)
+    raise TypeError(f"Expected a torch.nn.Module or a diffusers pipeline, but got a {type(model).__name__}.")

@@ -1,32 +1,55 @@
 """Carries a plan out on a model, one step at a time, and remembers how to undo each."""
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
 from functools import partial
-from itertools import chain
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import nn
 
+from torchferry import _C
 from torchferry import _private_torch as private
 from torchferry._arguments import key_tuple
-from torchferry._offload import members, resident
-from torchferry._offload.blocks import Matcher, is_callable
+from torchferry._checkpoint import Stored
+from torchferry._exit import register_exit_handler
+from torchferry._offload import members, parts, placement
+from torchferry._offload.blocks import Components, Matcher, is_callable
+from torchferry._offload.budget import free_memory
 from torchferry._offload.calls import CallPlan, Forward, ModelState
-from torchferry._offload.checkpoint import Tensors
-from torchferry._offload.inventory import Inventory
-from torchferry._offload.layout import Layout, Tier
-from torchferry._offload.placeholder import OffloadedWeight
+from torchferry._offload.inventory import Entry, list_entries
+from torchferry._offload.layout import Layout
+from torchferry._offload.placeholder import CPU, LentWeight, OffloadedWeight, mixed_class
 from torchferry._offload.plan import Plan, make_plan
-from torchferry._offload.streamer import Running, Streamer
+from torchferry._offload.weight import StreamedWeight
+
+
+@dataclass
+class Options:
+    layout: Layout
+    budget: int | None
+    host_budget: int | None
+    stored: Mapping[str, Stored]
+    matches: Matcher
+    train: bool
+    keeps_stored_values: bool = False  # `restore` leaves the checkpoint's values in the model
 
 
 class Attachment:
-    """What `offload` or `dispatch` has changed on one model, as a stack of steps that undo it."""
+    """What `offload` or `dispatch` has changed on one model, with a stack of steps that undo it."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, streamer: _C.WeightStreamer, device: torch.device, entries: list[Entry]) -> None:
         self.model = model
-        self.running = Running()
+        self.streamer = streamer
+        self.device = device  # of the streamed weights
+        self.devices = {entry.device for entry in entries} or {device}
+        # These three go by the id of a parameter or buffer, which `entries` keep alive.
+        self.placed: set[int] = set()
+        self.with_parts: set[int] = set()
+        self.streamed_parts: dict[int, list[StreamedWeight]] = {}
+        self._overrides: dict[int, dict[str, tuple[Any, Any]]] = {}  # by a module's id and a name: ours, and the earlier
         self._steps: list[Callable[[], object]] = []
 
     def on_undo(self, step: Callable[[], object]) -> None:
@@ -34,7 +57,7 @@ class Attachment:
 
     def undo(self) -> None:
         """Runs the steps in reverse. If one raises, the next call resumes with that step."""
-        if self.running.active:
+        if self.streamer.is_running():
             raise RuntimeError("An offloaded model cannot be restored while it is running.")
         with torch.inference_mode(False), torch.no_grad():
             while self._steps:
@@ -42,106 +65,167 @@ class Attachment:
                 self._steps.pop()
 
     def override(self, module: nn.Module, name: str, member: Any) -> None:
-        attributes = vars(module)
-        earlier = attributes.get(name)
+        if id(module) not in self._overrides:
+            self.on_undo(lambda: setattr(module, "__dict__", self.own_attributes(module)))
+        self._overrides.setdefault(id(module), {})[name] = member, vars(module).get(name)
+        vars(module)[name] = member
 
-        def remove() -> None:
+    def own_attributes(self, module: nn.Module) -> dict[str, Any]:
+        """The module's attributes without the overrides, apart from those that the user has replaced or wrapped."""
+        attributes = dict(vars(module))
+        for name, (member, earlier) in self._overrides.get(id(module), {}).items():
             if attributes.get(name) is not member:
-                return  # the user has replaced or wrapped it since
-            del attributes[name]
-            if earlier is not None:
-                attributes[name] = earlier
-
-        self.on_undo(remove)
-        attributes[name] = member
+                continue
+            if earlier is None:
+                del attributes[name]
+            else:
+                attributes[name] = dict(dict.items(member)) if name in members.TABLES else earlier
+        return attributes
 
 
 def attachment_of(module: nn.Module) -> Attachment | None:
     table = private.parameter_table(module)
-    return table.attachment if isinstance(table, members.ParameterTable) else None
-
-
-def require_module(model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"Expected a torch.nn.Module, but got a {type(model).__name__}.")
+    return table.attachment if isinstance(table, members.TensorTable) else None
 
 
 def require_detached(model: nn.Module) -> None:
-    require_module(model)
     for name, module in model.named_modules():
         what = f"The module {name!r}" if name else "The model"
         if isinstance(module, torch.jit.ScriptModule):
             raise TypeError(f"{what} is TorchScript, whose weights cannot be offloaded.")
-        if attachment_of(module) or any(
-            isinstance(own, OffloadedWeight) for own in private.parameter_table(module).values()
-        ):
+        if attachment_of(module) or any(isinstance(own, OffloadedWeight) for own in module.parameters(recurse=False)):
             raise ValueError(f"{what} is offloaded or dispatched already. Call torchferry.restore on it first.")
         if getattr(module, "_hf_hook", None) is not None:
             raise ValueError(f"{what} has accelerate's hooks. Call accelerate.hooks.remove_hook_from_submodules first.")
 
 
-def attach(model: nn.Module, layout: Layout, budget: int | None, checkpoint: Tensors | None, matches: Matcher) -> None:
-    attachment = Attachment(model)
+def attach(model: nn.Module, options: Options) -> Attachment:
+    if not options.train:
+        _warn_of_freezing(model)
+    layout, device = options.layout, options.layout.main_device
     with torch.inference_mode(False), torch.no_grad():
-        inventory = Inventory(model, layout, checkpoint)
-        plan = make_plan(model, inventory, layout, budget, matches)
+        placement.let_subclasses_prepare(model, device)
+        entries = list_entries(model, layout, options.stored, options.train)
+        free = free_memory(device) if options.budget is None else None
+        budgets = _C.Budgets(device, options.budget, options.host_budget, free, layout.is_mapped)
+        plan = make_plan(model, [entry for entry in entries if entry.device == device], budgets, options.matches)
+        attachment = Attachment(model, _make_streamer(plan, device, options.host_budget), device, entries)
         try:
-            _carry_out(attachment, inventory, layout, plan)
+            _take_over_modules(attachment, entries, plan, options)
+            _place_tensors(attachment, entries, plan, options)
         except BaseException:
             attachment.undo()
             raise
+    return attachment
 
 
-def _carry_out(attachment: Attachment, inventory: Inventory, layout: Layout, plan: Plan) -> None:
+def _warn_of_freezing(model: nn.Module) -> None:
+    for root in Components.roots_of(model):
+        trainable = [name for name, parameter in root.named_parameters() if parameter.requires_grad]
+        if 0 < len(trainable) < len(list(root.parameters())):
+            warnings.warn(
+                f"The model has frozen and trainable parameters, such as {trainable[0]!r}, and all will be frozen. "
+                "Pass train=True to train them, or call requires_grad_(False) on the model first.",
+                stacklevel=5,
+            )
+
+
+def _make_streamer(plan: Plan, device: torch.device, host_budget: int | None) -> _C.WeightStreamer:
+    def describe(entry: Entry) -> tuple[str, torch.Tensor, list[_C.FileRange]]:
+        like = _like(entry)
+        return entry.name, like, entry.stored.ranges if entry.stored is not None and like.is_contiguous() else []
+
+    register_exit_handler("offload")
+    units = [([describe(entry) for entry in unit], on_disk) for unit, on_disk in zip(plan.units, plan.on_disk, strict=True)]
+    # The reader holds nothing that leads back to the model, because the garbage collector cannot see into C++.
+    stored: list[Any] = [entry.stored for unit in plan.units for entry in unit]
+    slab_bytes = _C.LARGEST_SLAB
+    if host_budget is not None:  # the last slab is rounded up, which must not take much beyond the budget
+        slab_bytes = min(slab_bytes, 1 << max(20, (host_budget // 32).bit_length()))
+    return _C.WeightStreamer(device, units, lambda index: stored[index].read(), plan.spare_host_bytes, slab_bytes)
+
+
+def _like(entry: Entry) -> torch.Tensor:
+    return torch.empty_like(parts.plain(entry.tensor), device="meta")
+
+
+def _take_over_modules(attachment: Attachment, entries: list[Entry], plan: Plan, options: Options) -> None:
     model = attachment.model
-    call_plans = _call_plans(model, inventory, layout, plan)
-    devices = {entry.device for entry in inventory.weights + inventory.buffers}
+    roots = Components.roots_of(model)
+    call_plans = _call_plans(model, entries, options.layout, plan)
     state = ModelState(
-        running=attachment.running,
-        streamer=None,
-        skip_keys=key_tuple(getattr(model, "_skip_keys_device_placement", None)),
-        spans_devices=len((devices | {call_plan.device for _, call_plan in call_plans}) - {None}) > 1,
-        allows_backward=layout.is_mapped and all(entry.tier is Tier.DEVICE for entry in inventory.weights),
+        streamer=attachment.streamer,
+        skip_keys=_skip_keys(model),
+        spans_devices=len((attachment.devices | {call_plan.device for _, call_plan in call_plans}) - {None}) > 1,
+        train=options.train,
     )
-    attachment.on_undo(partial(setattr, state, "attached", False))
     for module, call_plan in call_plans:
-        _take_over(attachment, module, state, call_plan)
-    attachment.on_undo(model.register_load_state_dict_pre_hook(members.check_load).remove)
-
-    resident.place_buffers(model, inventory, attachment.on_undo)
-    resident.untie_across_devices(inventory.weights, attachment.on_undo)
-    resident.place_weights(inventory, plan.resident, attachment.on_undo)
-    if plan.units:
-        state.streamer = Streamer(layout.main_device, inventory, plan.units, attachment.running)
-        attachment.on_undo(state.streamer.return_weights)
-        state.streamer.take_weights()  # before the slots are allocated, since the weights may be filling the device
-        state.streamer.scheduler.open(plan.slot_bytes)
-        attachment.on_undo(partial(members.fill_later_parameters, model))
-
-
-def _take_over(attachment: Attachment, module: nn.Module, state: ModelState, call_plan: CallPlan) -> None:
-    original = private.parameter_table(module)
-    table = members.ParameterTable(original, attachment)
-
-    def put_back() -> None:
-        original.clear()
-        original.update(dict.items(table))
-        vars(module)[private.PARAMETERS] = original
-
-    attachment.on_undo(put_back)
-    vars(module)[private.PARAMETERS] = table
-    attachment.override(module, private.APPLY, partial(members.refuse_conversion, module))
-    if original:
-        save = getattr(module, private.SAVE_TO_STATE_DICT)
-        attachment.override(module, private.SAVE_TO_STATE_DICT, partial(members.save_real_weights, save))
-    if is_callable(module):
-        attachment.override(module, "forward", Forward(module, state, call_plan))
+        override = partial(attachment.override, module)
+        for name in members.TABLES:
+            override(name, members.TensorTable(vars(module)[name], attachment))
+        override(private.APPLY, partial(members.convert, attachment, module))
+        if any(vars(module)[name] for name in members.TABLES):
+            override(private.SAVE_TO_STATE_DICT, partial(members.save_real_weights, attachment, module))
+        if is_callable(module):
+            override("forward", MethodType(Forward(module, state, call_plan), module))
+        if module in roots:
+            override("extra_repr", partial(members.describe, attachment, module))
+            attachment.on_undo(module.register_load_state_dict_pre_hook(partial(members.check_load, attachment)).remove)
+        else:
+            override("__deepcopy__", partial(members.copy_submodule, attachment, module))
+    attachment.on_undo(partial(setattr, state, "attached", False))
 
 
-def _call_plans(model: nn.Module, inventory: Inventory, layout: Layout, plan: Plan) -> list[tuple[nn.Module, CallPlan]]:
+def _skip_keys(model: nn.Module) -> tuple[Hashable, ...]:
+    """The keys that transformers' and diffusers' models name, for arguments that must stay the same objects."""
+    names = ("_skip_keys_device_placement", "_skip_keys")
+    named = (vars(module).get(name, getattr(type(module), name, None)) for module in model.modules() for name in names)
+    return tuple({key: None for keys in named for key in key_tuple(keys)})
+
+
+def _place_tensors(attachment: Attachment, entries: list[Entry], plan: Plan, options: Options) -> None:
+    streamer, on_undo = attachment.streamer, attachment.on_undo
+    home = next((entry.tensor.device for entry in entries if not entry.tensor.is_meta), CPU)
+    placement.give_own_objects(entries, on_undo)
+    placements = {entry: placement.Placement(entry, options.keeps_stored_values) for entry in entries}
+    streamed = {entry for unit in plan.units for entry in unit}
+    for entry in entries:
+        if entry.moves_whole:
+            placement.place_whole(entry, on_undo)
+        elif entry not in streamed:
+            on_undo(placements[entry].undo)
+            placements[entry].make_resident()
+
+    # The units return in order, and each frees its slabs, so that the host never holds the weights twice.
+    for number, unit in reversed(list(enumerate(plan.units))):
+        on_undo(partial(streamer.discard_before, number + 1))
+        for entry in unit:
+            on_undo(placements[entry].undo)
+    on_undo(streamer.close)
+    weights: dict[int, StreamedWeight] = {}
+    numbered = ((number, entry) for number, unit in enumerate(plan.units) for entry in unit)
+    for index, (number, entry) in enumerate(numbered):
+        lent_class = mixed_class(LentWeight, type(entry.tensor))
+        weight = StreamedWeight(entry.name, _like(entry), streamer, number, index, lent_class)
+        placements[entry].make_streamed(weight, plan.on_disk[number])
+        weights |= {id(site.tensor): weight for site in entry.sites}
+    streamer.open(plan.slot_bytes)  # only now, since the weights may have been filling the device
+
+    for entry in entries:
+        for tensor in (site.tensor for site in entry.sites if site.owner is site.module):
+            attachment.placed.add(id(tensor))
+            inner = [] if entry.moves_whole else [vars(owner)[name] for owner, name in parts.inner_parts(tensor)]
+            if inner:
+                attachment.with_parts.add(id(tensor))
+            if found := [weights[id(part)] for part in (tensor, *inner) if id(part) in weights]:
+                attachment.streamed_parts[id(tensor)] = found
+    on_undo(partial(placement.return_later_tensors, attachment.model, entries, attachment.devices, home))
+
+
+def _call_plans(model: nn.Module, entries: list[Entry], layout: Layout, plan: Plan) -> list[tuple[nn.Module, CallPlan]]:
     """Plans the call of each module that holds tensors, or that the map puts on another device than its parent."""
     own: dict[int, list[torch.device]] = {}
-    for entry in chain(inventory.weights, inventory.buffers):
+    for entry in entries:
         for site in entry.sites:
             own.setdefault(id(site.module), []).append(entry.device)
 
@@ -157,11 +241,7 @@ def _call_plans(model: nn.Module, inventory: Inventory, layout: Layout, plan: Pl
             device = devices[0]
         elif home is not None or not name:
             device = home.device if home else layout.main_device
-        is_whole_forward = not name or (id(module) not in plan.blocks and _holds_blocks(module, plan))
-        call_plan = CallPlan(device, plan.blocks.get(id(module), []), is_whole_forward, layout.is_mapped and not name)
-        call_plans.append((module, call_plan))
+        holds_blocks = id(module) not in plan.units_of and any(plan.units_of.get(id(one)) for one in module.modules())
+        units = plan.units_of.get(id(module), [])
+        call_plans.append((module, CallPlan(device, units, not name or holds_blocks, layout.is_mapped and not name)))
     return call_plans
-
-
-def _holds_blocks(module: nn.Module, plan: Plan) -> bool:
-    return any(plan.blocks.get(id(inner)) for inner in module.modules())

@@ -1,7 +1,7 @@
 """Finds the blocks of a model: the modules whose weights are copied to the device together."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from torch import nn
 
@@ -9,6 +9,21 @@ BlockClasses = type[nn.Module] | str | Iterable[type[nn.Module] | str] | None
 Matcher = Callable[[nn.Module], bool]
 
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+
+
+class Components(nn.Module):
+    """The models of a pipeline as one module, so that they share a budget."""
+
+    def __init__(self, components: Mapping[str, object]) -> None:
+        super().__init__()
+        for name, component in components.items():
+            if isinstance(component, nn.Module):
+                self.add_module(name, component)
+
+    @staticmethod
+    def roots_of(model: nn.Module) -> list[nn.Module]:
+        """The modules that the user knows as models."""
+        return list(model.children()) if isinstance(model, Components) else [model]
 
 
 def block_matcher(model: nn.Module, blocks: BlockClasses) -> Matcher:
@@ -40,14 +55,14 @@ class BlockFinder:
         self._matches = matches
         self._budget = budget
 
-    def find(self, module: nn.Module, name: str = "", listed: bool = False) -> Iterator[tuple[str, nn.Module]]:
+    def find(self, module: nn.Module, name: str = "", parent: nn.Module | None = None) -> Iterator[tuple[str, nn.Module]]:
         if self._bytes(module) == 0:
             return
-        if self._is_block(module, is_root=not name, listed=listed):
+        if self._is_block(module, is_root=isinstance(parent, Components | None), listed=isinstance(parent, _LISTS)):
             yield name, module
             return
         for child_name, child in module.named_children():
-            yield from self.find(child, f"{name}.{child_name}" if name else child_name, isinstance(module, _LISTS))
+            yield from self.find(child, f"{name}.{child_name}" if name else child_name, module)
 
     def _is_block(self, module: nn.Module, is_root: bool, listed: bool) -> bool:
         if not is_callable(module):

@@ -8,28 +8,27 @@ import torch
 
 Budget = int | float | str | None
 
-UNLIMITED = sys.maxsize
 _SIZE = re.compile(r"\s*(\d+(?:_\d+)*(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?)b|b?)\s*", re.IGNORECASE)
 
 
-def parse_budget(budget: Budget) -> int | None:
+def parse_budget(budget: Budget, name: str = "budget") -> int | None:
     if budget is None:
         return None
     size: float | Fraction
     if isinstance(budget, str):
         match = _SIZE.fullmatch(budget)
         if not match:
-            raise ValueError(f"budget must be a size such as '6GiB', '1.5GB' or '800MiB', but is {budget!r}.")
+            raise ValueError(f"{name} must be a size such as '6GiB', '1.5GB' or '800MiB', but is {budget!r}.")
         number, prefix, binary = match.groups()
         power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
         size = Fraction(number.replace("_", "")) * (1024 if binary else 1000) ** power
     elif isinstance(budget, numbers.Real) and not isinstance(budget, bool):
         size = budget
     else:
-        raise TypeError(f"budget must be a number of bytes or text such as '6GiB', but is {budget!r}.")
+        raise TypeError(f"{name} must be a number of bytes or text such as '6GiB', but is {budget!r}.")
     if size < 0 or math.isnan(size):
-        raise ValueError(f"budget must be a number of bytes, but is {budget!r}.")
-    return int(min(size, UNLIMITED))
+        raise ValueError(f"{name} must be a number of bytes, but is {budget!r}.")
+    return int(min(size, sys.maxsize))
 
 
 def free_memory(device: torch.device) -> int | None:

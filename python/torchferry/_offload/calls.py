@@ -4,6 +4,7 @@ import functools
 import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,21 +13,18 @@ from torch.compiler import is_dynamo_compiling
 
 from torchferry import _C
 from torchferry import _private_torch as private
-from torchferry._offload.arriving import send_back
-from torchferry._offload.gradients import saving_nothing
+from torchferry._move import to
 from torchferry._offload.placeholder import OffloadedWeight
-from torchferry._offload.streamer import Running, Streamer
 
 
 @dataclass
 class ModelState:
     """What all calls of one model have in common."""
 
-    running: Running
-    streamer: Streamer | None
+    streamer: _C.WeightStreamer
     skip_keys: tuple[Hashable, ...]
     spans_devices: bool  # if so, every call moves its inputs, and not only the outermost
-    allows_backward: bool
+    train: bool
     attached: bool = True
 
 
@@ -50,76 +48,73 @@ def _fetch_if_offloaded(leaf: Any) -> Any:
     return leaf.clone() if isinstance(leaf, OffloadedWeight) else leaf
 
 
-def _clone_views(output: Any, loan: _C.WeightLoan) -> Any:
+def _clone_views(output: Any, streamer: _C.WeightStreamer) -> Any:
     """Clones outputs that view a lent weight. Otherwise the loan copies that whole weight: Note [Escaped weights]."""
     if type(output) is tuple:
-        return tuple([_clone_views(item, loan) for item in output])
-    return output.clone() if loan.holds(output) else output
+        return tuple([_clone_views(item, streamer) for item in output])
+    return output.clone() if isinstance(output, torch.Tensor) and streamer.is_view(output) else output
 
 
 class Forward:
-    """Stands in for a module's `forward`. Unlike hooks, it sees direct calls too, and cleans up after Ctrl-C."""
+    """Stands in for a module's `forward`, bound as a method. Unlike hooks, it sees direct calls too."""
 
     def __init__(self, module: nn.Module, state: ModelState, call_plan: CallPlan) -> None:
-        forward: Callable[..., Any] = module.forward
-        functools.update_wrapper(self, forward, updated=())
-        self._forward = _with_flat_weights(module, forward) if isinstance(module, nn.RNNBase) else forward
+        functools.update_wrapper(self, type(module).forward, updated=())
+        self._instance_forward = vars(module).get("forward")
+        self._rnn_lock = threading.RLock() if isinstance(module, nn.RNNBase) else None
         self._state = state
         self._call_plan = call_plan
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
-            return torch.compiler.disable(self._call)(args, kwargs)
-        return self._call(args, kwargs)
+            return torch.compiler.disable(self._call)(module, args, kwargs)
+        return self._call(module, args, kwargs)
 
-    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not self._state.attached:
-            return self.__wrapped__(*args, **kwargs)  # type: ignore[attr-defined]
-        if self._state.running.active:
-            return self._run(args, kwargs, place=self._state.spans_devices)
-        return self._run_outermost(args, kwargs)
+    def _call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        state, call_plan = self._state, self._call_plan
+        if not state.attached:
+            return self._forward(module, args, kwargs)
+        if state.streamer.is_running():
+            return self._run(module, args, kwargs, place=state.spans_devices)
 
-    def _run_outermost(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        state, streamer = self._state, self._state.streamer
-        origin = _first_device((args, kwargs), state.skip_keys) if self._call_plan.returns_outputs else None
-        whole = False
-        try:
-            state.running.active = True
-            if streamer is not None:
-                streamer.collect_writes()
-            with saving_nothing(unless=state.allows_backward):
-                output = self._run(args, kwargs, place=True)
-                if streamer is not None:
-                    output = _C.map_leaves(output, _fetch_if_offloaded, ())
-            whole = self._call_plan.is_whole_forward
-        finally:
-            state.running.active = False
-            if streamer is not None:
-                streamer.scheduler.end_forward(whole)
-        return output if origin is None else send_back(output, origin, state.skip_keys)
+        def run_outermost() -> Any:
+            return _C.map_leaves(self._run(module, args, kwargs, place=True), _fetch_if_offloaded, ())
 
-    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], place: bool) -> Any:
+        origin = _first_device((args, kwargs), state.skip_keys) if call_plan.returns_outputs else None
+        output = state.streamer.run_forward(call_plan.is_whole_forward, run_outermost)
+        return output if origin is None else to(output, origin, skip_keys=state.skip_keys)
+
+    def _run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], place: bool) -> Any:
         call_plan, streamer = self._call_plan, self._state.streamer
         if place and call_plan.device is not None:
             args, kwargs = _C.overlapped_to((args, kwargs), call_plan.device, self._state.skip_keys)
-        if not call_plan.units or streamer is None:
-            return self._forward(*args, **kwargs)
-        with streamer.lend(call_plan.units) as loan:
-            return _clone_views(self._forward(*args, **kwargs), loan)
+        if not call_plan.units:
+            return self._forward(module, args, kwargs)
+        direct = not self._may_need_backward(module, (args, kwargs))  # Note [Training]
+        return streamer.with_weights(
+            call_plan.units, direct, lambda: _clone_views(self._forward(module, args, kwargs), streamer)
+        )
 
+    def _may_need_backward(self, module: nn.Module, inputs: Any) -> bool:
+        """A wrong "no" costs memory and nothing else: the weights that autograd saves are then escaped weights."""
+        return torch.is_grad_enabled() and (
+            self._state.train
+            or any(isinstance(leaf, torch.Tensor) and leaf.requires_grad for leaf in private.tree_leaves(inputs))
+            or any(parameter.requires_grad for parameter in module.parameters())
+        )
 
-def _with_flat_weights(module: nn.RNNBase, forward: Callable[..., Any]) -> Callable[..., Any]:
-    """A recurrent layer caches a list of its weights. That list must hold the lent ones, and only during the call."""
-    lock = threading.RLock()
-
-    def run(*args: Any, **kwargs: Any) -> Any:
-        with lock:
-            cache = private.rnn_weight_cache(module)
+    def _forward(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # The class's `forward` is looked up now, since it may have been patched.
+        forward: Callable[..., Any] = self._instance_forward or partial(type(module).forward, module)
+        if self._rnn_lock is None or not self._state.attached:
+            return forward(*args, **kwargs)
+        # A recurrent layer caches a list of its weights, whose addresses cuDNN reads. So during the call, and only
+        # then, that list holds real tensors.
+        with self._rnn_lock:
+            cache = private.rnn_weight_cache(module, _fetch_if_offloaded)
             kept = {name: vars(module)[name] for name in cache}
-            vars(module).update(cache)
             try:
+                vars(module).update(cache)
                 return forward(*args, **kwargs)
             finally:
                 vars(module).update(kept)
-
-    return run

@@ -1,37 +1,51 @@
 """Lists a model's weights and buffers, checks them against the layout and the checkpoint, and changes nothing."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 
-from torchferry import _C
 from torchferry import _private_torch as private
-from torchferry._offload.checkpoint import Tensors, read_tensor
-from torchferry._offload.layout import Home, Layout, Tier
-from torchferry._offload.names import CheckpointNames
+from torchferry._C import Role, Tier
+from torchferry._checkpoint import Stored
+from torchferry._offload import parts
+from torchferry._offload.layout import Home, Layout
+
+# A smaller vector may be a running statistic, whose updates torch does not count, or be read by a raw kernel.
+_LARGE_VECTOR_BYTES = 1 << 20
 
 
 @dataclass(eq=False)
 class Site:
-    """One attribute of one module. It has several names if the module is registered more than once."""
+    """One place that holds a tensor. It has several names if its module is registered more than once."""
 
-    module: nn.Module
+    module: nn.Module  # whose call uses the tensor
+    owner: Any  # the module, or a tensor of which this one is a part
+    table_of: Callable[[Any], dict[str, Any]]
     attribute: str
     tensor: torch.Tensor
     names: list[str] = field(default_factory=list)
 
+    @property
+    def place(self) -> tuple[dict[str, Any], str]:
+        return self.table_of(self.owner), self.attribute
+
+    def put(self, tensor: torch.Tensor) -> None:
+        self.tensor = self.table_of(self.owner)[self.attribute] = tensor
+
 
 @dataclass(eq=False)
 class Entry:
-    """One weight or buffer on one device. Tied tensors are one entry with several sites."""
+    """One tensor on one device. Tied tensors are one entry with several sites."""
 
     sites: list[Site]
     device: torch.device
     tier: Tier
-    key: str | None  # in the checkpoint, if the values come from there
+    role: Role
+    stored: Stored | None  # if the values come from a checkpoint
+    moves_whole: bool  # by its own `to`, and not as plain data
 
     @property
     def name(self) -> str:
@@ -43,108 +57,102 @@ class Entry:
 
     @property
     def nbytes(self) -> int:
+        if parts.is_wrapper(self.tensor) and not self.moves_whole:
+            return 0  # its parts are entries of their own
         return self.tensor.numel() * self.tensor.element_size()
 
+    def values(self) -> torch.Tensor:
+        """The entry's values, with its layout, wherever they are now."""
+        if self.stored is None:
+            return parts.plain(self.tensor)
+        values = self.stored.read()
+        return values if self.tensor.is_contiguous() else torch.empty_like(self.tensor, device="cpu").copy_(values)
 
-def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether the tensor is of no subclass, and passes the engine's test for plain data."""
-    return type(tensor) in (nn.Parameter, torch.Tensor) and _C.is_plain_data(tensor)
 
-
-def _sites(model: nn.Module, table_of: Callable[[nn.Module], dict[str, Any]]) -> list[Site]:
+def sites_in(model: nn.Module, table_of: Callable[[nn.Module], dict[str, Any]]) -> list[Site]:
     sites: dict[tuple[int, str], Site] = {}
     for prefix, module in model.named_modules(remove_duplicate=False):
-        for attribute, tensor in table_of(module).items():
+        for attribute, tensor in dict.items(table_of(module)):
             if tensor is None:
                 continue
             name = f"{prefix}.{attribute}" if prefix else attribute
             if nn.parameter.is_lazy(tensor):
                 raise ValueError(f"{name!r} has no shape yet. Run the model once before you offload it.")
-            sites.setdefault((id(module), attribute), Site(module, attribute, tensor)).names.append(name)
+            site = Site(module, module, table_of, attribute, tensor)
+            sites.setdefault((id(module), attribute), site).names.append(name)
     return list(sites.values())
 
 
-def _aliases(sites: list[Site]) -> dict[int, list[str]]:
-    aliases: dict[int, list[str]] = {}
-    for site in sites:
-        aliases.setdefault(id(site.tensor), []).extend(site.names)
-    return aliases
+def _with_parts(site: Site) -> Iterator[Site]:
+    yield site
+    for owner, attribute in parts.inner_parts(site.tensor):
+        yield Site(site.module, owner, vars, attribute, vars(owner)[attribute], [f"{site.names[0]}.{attribute}"])
 
 
-def _identity(tensor: torch.Tensor, key: str | None) -> Hashable:
+def _is_small_vector(tensor: torch.Tensor) -> bool:
+    return tensor.dim() < 2 and tensor.numel() * tensor.element_size() < _LARGE_VECTOR_BYTES
+
+
+def list_entries(model: nn.Module, layout: Layout, stored: Mapping[str, Stored], train: bool) -> list[Entry]:
+    """Returns the parameters and then the buffers, each followed by its parts."""
+    homes: dict[Site, Home] = {}
+    beside: dict[int, torch.device] = {}
+    for site in sites_in(model, private.parameter_table):
+        if (home := layout.find_first(site.names)) is None:
+            raise ValueError(f"device_map leaves out the parameter {site.names[0]!r}.")
+        if site.tensor.is_meta and site.names[0] not in stored:
+            raise ValueError(f"The parameter {site.names[0]!r} is on meta and has no values. Pass a checkpoint.")
+        homes[site], beside[id(site.module)] = home, home.device
+    for site in sites_in(model, private.buffer_table):
+        if site.tensor.is_meta and site.names[0] not in stored:
+            raise ValueError(
+                f"The buffer {site.names[0]!r} is on meta, but buffers must be real. Build the model under "
+                "accelerate.init_empty_weights(), which puts only parameters there."
+            )
+        homes[site] = layout.find_first(site.names) or Home(beside.get(id(site.module), layout.main_device), Tier.DEVICE)
+
+    devices: dict[int, set[torch.device]] = {}
+    for site, home in homes.items():
+        devices.setdefault(id(site.tensor), set()).add(home.device)
+    entries: dict[Hashable, Entry] = {}
+    for site, home in homes.items():
+        for entry in _entries_of(site, home, stored.get(site.names[0]), train, len(devices[id(site.tensor)]) > 1):
+            first = entries.setdefault((_identity(entry), entry.device), entry)
+            if first is not entry:
+                first.sites += entry.sites
+                first.tier = min(first.tier, entry.tier, key=int)
+    return list(entries.values())
+
+
+def _entries_of(site: Site, home: Home, stored: Stored | None, train: bool, spans_devices: bool) -> Iterator[Entry]:
+    tensor, name = site.tensor, site.names[0]
+    is_buffer = site.table_of is private.buffer_table
+    role = Role.AUXILIARY if is_buffer or (train and _is_small_vector(tensor)) else Role.FROZEN
+    if train and tensor.requires_grad and not is_buffer:
+        if spans_devices:
+            raise ValueError(f"The trainable parameter {name!r} is tied across devices. Map its modules to one.")
+        role = Role.TRAINABLE
+    splits = parts.splits(tensor, tensor.device)
+    has_parts = splits and any(parts.inner_parts(tensor))
+    if stored is not None and (has_parts or not splits):
+        raise TypeError(f"{name!r} is no plain dense tensor, and cannot be read from a checkpoint.")
+    if not splits or (has_parts and spans_devices) or (role == Role.TRAINABLE and stored is None):
+        yield Entry([site], home.device, Tier.DEVICE, role, None, moves_whole=True)
+        return
+
+    tier = home.tier if stored is not None else min(home.tier, Tier.HOST, key=int)
+    stays = role == Role.TRAINABLE or (is_buffer and not has_parts and _is_small_vector(tensor))
+    if stays or (tier == Tier.HOST and home.device.type == "cpu"):
+        tier = Tier.DEVICE
+    for part in _with_parts(site):
+        is_empty = parts.is_wrapper(part.tensor) or part.tensor.numel() == 0
+        yield Entry([part], home.device, Tier.DEVICE if is_empty else tier, role, stored, moves_whole=False)
+
+
+def _identity(entry: Entry) -> Hashable:
     """A key that is equal for tied tensors, even if they are different objects."""
-    if not is_plain(tensor) or tensor.numel() == 0:
+    tensor = entry.tensor
+    if entry.moves_whole or entry.nbytes == 0:
         return id(tensor)
-    values = key if key is not None else (tensor.device, tensor.data_ptr())
-    return values, tensor.shape, tensor.stride(), tensor.dtype
-
-
-def _first_home(layout: Layout, site: Site) -> Home | None:
-    return next(filter(None, map(layout.find, site.names)), None)
-
-
-class Inventory:
-    def __init__(self, model: nn.Module, layout: Layout, checkpoint: Tensors | None) -> None:
-        parameters, buffers = _sites(model, private.parameter_table), _sites(model, private.buffer_table)
-        self.checkpoint = checkpoint
-        self._layout = layout
-        self._names = None
-        if checkpoint is not None:
-            names = [name for site in parameters + buffers for name in site.names]
-            self._names = CheckpointNames(model, names, checkpoint)
-        self.weights = self._list_weights(parameters)
-        self.buffers = self._list_buffers(buffers)
-        for entry in self.weights + self.buffers:
-            if checkpoint is not None and entry.key is not None:
-                read_tensor(checkpoint, entry.key, entry.tensor)
-
-    def _list_weights(self, sites: list[Site]) -> list[Entry]:
-        aliases = _aliases(sites)
-        some_are_meta = any(site.tensor.is_meta for site in sites)
-        entries: dict[Hashable, Entry] = {}
-        for site in sites:
-            tensor, name = site.tensor, site.names[0]
-            home = _first_home(self._layout, site)
-            if home is None:
-                raise ValueError(f"device_map leaves out the parameter {name!r}.")
-            key = None
-            if self._names is not None and (tensor.is_meta or not some_are_meta):
-                key = self._names.require(aliases[id(tensor)])
-                if not is_plain(tensor):
-                    raise TypeError(f"{name!r} is no plain dense parameter, and cannot be read from a checkpoint.")
-            elif tensor.is_meta:
-                raise ValueError(f"The parameter {name!r} is on meta and has no values. Pass a checkpoint.")
-            tier = home.tier if key is not None else min(home.tier, Tier.HOST)
-            if not is_plain(tensor) or tensor.numel() == 0 or (tier is Tier.HOST and home.device.type == "cpu"):
-                tier = Tier.DEVICE
-            entry = entries.setdefault((_identity(tensor, key), home.device), Entry([], home.device, tier, key))
-            entry.sites.append(site)
-            entry.tier = min(entry.tier, tier)
-        return list(entries.values())
-
-    def _list_buffers(self, sites: list[Site]) -> list[Entry]:
-        aliases = _aliases(sites)
-        beside = {id(site.module): entry.device for entry in self.weights for site in entry.sites}
-        entries: dict[Hashable, Entry] = {}
-        for site in sites:
-            if site.tensor.is_meta:
-                raise ValueError(
-                    f"The buffer {site.names[0]!r} is on meta, but buffers must be real. Build the model under "
-                    "accelerate.init_empty_weights(), which puts only parameters there."
-                )
-            home = _first_home(self._layout, site)
-            device = home.device if home else beside.get(id(site.module), self._layout.main_device)
-            saved = private.is_persistent(site.module, site.attribute)
-            key = self._names.find(aliases[id(site.tensor)]) if self._names and saved else None
-            entries.setdefault((id(site.tensor), device), Entry([], device, Tier.DEVICE, key)).sites.append(site)
-        return list(entries.values())
-
-    def values_of(self, entry: Entry) -> torch.Tensor:
-        """The entry's values, with its dtype and layout, wherever they are now."""
-        if self.checkpoint is None or entry.key is None:
-            return entry.tensor.detach()
-        values = read_tensor(self.checkpoint, entry.key, entry.tensor)
-        is_alike = values.dtype == entry.tensor.dtype and values.stride() == entry.tensor.stride()
-        if entry.device.type != "cpu" and is_alike:
-            return values
-        return torch.empty_like(entry.tensor, device="cpu").copy_(values)
+    values = entry.stored if entry.stored is not None else (tensor.device, tensor.data_ptr())
+    return values, tensor.shape, tensor.stride(), tensor.dtype, entry.role == Role.TRAINABLE

@@ -1,6 +1,5 @@
 """Where each tensor of a model lives, and on which device it is used."""
 
-import enum
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -9,17 +8,12 @@ from torch import nn
 
 from torchferry import _C
 from torchferry._arguments import Device
-
-
-class Tier(enum.IntEnum):  # where a weight is kept between calls
-    DEVICE = 0
-    HOST = 1
-    DISK = 2
+from torchferry._C import Tier
 
 
 class Home(NamedTuple):
     device: torch.device  # where a tensor is used
-    tier: Tier
+    tier: Tier  # a tensor that is in no checkpoint is kept on the host at the farthest
 
 
 class Layout(NamedTuple):
@@ -33,6 +27,9 @@ class Layout(NamedTuple):
             name = name.rpartition(".")[0]
         return self.homes.get(name)
 
+    def find_first(self, names: list[str]) -> Home | None:
+        return next(filter(None, map(self.find, names)), None)
+
 
 def _usable_device(device: Device) -> torch.device:
     resolved = _C.resolve(device)
@@ -41,9 +38,9 @@ def _usable_device(device: Device) -> torch.device:
     return resolved
 
 
-def offload_layout(device: Device, from_disk: bool) -> Layout:
+def offload_layout(device: Device, has_host_budget: bool) -> Layout:
     main = _usable_device(device)
-    return Layout(main, {"": Home(main, Tier.DISK if from_disk else Tier.HOST)}, is_mapped=False)
+    return Layout(main, {"": Home(main, Tier.HOST_OR_DISK if has_host_budget else Tier.DISK)}, is_mapped=False)
 
 
 def _parse_target(name: str, target: Any) -> torch.device | Tier:
@@ -56,7 +53,7 @@ def _parse_target(name: str, target: Any) -> torch.device | Tier:
     return Tier.HOST if device.type == "cpu" else device
 
 
-def mapped_layout(model: nn.Module, device_map: Mapping[str, Any], has_checkpoint: bool) -> Layout:
+def mapped_layout(model: nn.Module, device_map: Mapping[str, Any], has_checkpoint: bool, has_host_budget: bool) -> Layout:
     if not isinstance(device_map, Mapping):
         raise TypeError(
             f"device_map must map names to devices, but is {device_map!r}. "
@@ -72,5 +69,7 @@ def mapped_layout(model: nn.Module, device_map: Mapping[str, Any], has_checkpoin
             raise ValueError(f"device_map names {name!r}, which is no module or tensor of the model.")
         if target is Tier.DISK and not has_checkpoint:
             raise ValueError(f"device_map puts {name!r} on 'disk', which needs a checkpoint to read it from.")
+        if target is Tier.HOST and has_host_budget:
+            target = Tier.HOST_OR_DISK
         homes[name] = Home(main, target) if isinstance(target, Tier) else Home(target, Tier.DEVICE)
     return Layout(main, homes, is_mapped=True)

@@ -1,33 +1,45 @@
-"""Replacements for members of nn.Module, which each module of an offloaded model gets."""
+"""Replacements for members of nn.Module, which the modules of an offloaded model get."""
 
-from collections.abc import Callable
-from itertools import chain
-from typing import Any, NoReturn
+import copy
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import nn
 
+from torchferry import _C
 from torchferry import _private_torch as private
-from torchferry._offload.exchange import swap
-from torchferry._offload.placeholder import LentWeight, OffloadedWeight
-from torchferry._offload.streamer import StreamedWeight, lent
+from torchferry._offload import parts
+from torchferry._offload.placeholder import CPU, LentWeight, OffloadedWeight, lent_form, real_form
+from torchferry._offload.weight import StreamedWeight
+
+if TYPE_CHECKING:
+    from torchferry._offload.attach import Attachment
+
+TABLES = (private.PARAMETERS, private.BUFFERS)
 
 
-class ParameterTable(dict[str, Any]):
-    """A module's `_parameters`. The thread that borrowed a weight gets that, and any other gets the placeholder."""
+class TensorTable(dict[str, Any]):
+    """A module's `_parameters` or `_buffers`. The thread that borrowed a weight gets that, and any other gets the
+    placeholder."""
 
-    def __init__(self, parameters: dict[str, Any], attachment: Any) -> None:
-        super().__init__(parameters)
+    def __init__(self, tensors: dict[str, Any], attachment: "Attachment") -> None:
+        super().__init__(tensors)
         self.attachment = attachment
 
     def __getitem__(self, name: str) -> Any:
-        parameter = super().__getitem__(name)
-        return lent.tensors.get(id(parameter), parameter)
+        tensor = super().__getitem__(name)
+        if id(tensor) not in self.attachment.streamed_parts:
+            return tensor
+        return parts.map_parts(tensor, lent_form, self.attachment.device)
 
     def __setitem__(self, name: str, value: Any) -> None:
-        if isinstance(value, LentWeight):  # a forward is tying weights: store the parameter, which outlasts the loan
-            tables = (dict.values(private.parameter_table(module)) for module in self.attachment.model.modules())
-            value = next((own for own in chain.from_iterable(tables) if lent.tensors.get(id(own)) is value), value)
+        # A forward that ties weights must store the parameter, which outlasts the loan.
+        weight = value._ferry_source.weight if isinstance(value, LentWeight) else None
+        if isinstance(weight, StreamedWeight) and weight.lent(direct_only=True) is value:
+            value = weight.parameters[0]
         super().__setitem__(name, value)
 
     def get(self, name: str, default: Any = None, /) -> Any:
@@ -45,47 +57,96 @@ class ParameterTable(dict[str, Any]):
         )
 
 
-def refuse_conversion(module: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-    """Replaces `_apply`, which `to` and `half` call. It allows only a conversion that would change nothing."""
-    tensors = chain(module.parameters(recurse), module.buffers(recurse))
-    for device, dtype in {(tensor.device, tensor.dtype) for tensor in tensors}:
-        converted = convert(torch.empty(0, device=device, dtype=dtype))
-        if (converted.device, converted.dtype) != (device, dtype):
+def _tensors_in(module: nn.Module, recurse: bool = True) -> Iterator[tuple[dict[str, Any], str, torch.Tensor]]:
+    for inner in module.modules() if recurse else [module]:
+        for table in (vars(inner)[name] for name in TABLES):
+            yield from ((table, name, tensor) for name, tensor in dict.items(table) if tensor is not None)
+
+
+def convert(
+    attachment: "Attachment", module: nn.Module, function: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True
+) -> nn.Module:
+    """Replaces `_apply`, which `to` and `half` call. It allows casts, and moves of tensors that are on other devices."""
+    outcome = functools.cache(lambda device, dtype: function(torch.empty(0, device=device, dtype=dtype)))
+    casts, others = [], []
+    for table, name, tensor in _tensors_in(module, recurse):
+        target = outcome(tensor.device, tensor.dtype)
+        if target.device != tensor.device and tensor.device in attachment.devices:
             raise RuntimeError(
-                f"An offloaded model cannot be moved or cast, here from {dtype} on {device} to {converted.dtype} on "
-                f"{converted.device}. Call torchferry.restore(model) first."
+                f"An offloaded model cannot be moved, here from {tensor.device} to {target.device}. "
+                "Call torchferry.restore(model) first."
             )
+        if (target.device, target.dtype) == (tensor.device, tensor.dtype):
+            continue
+        if id(tensor) in attachment.with_parts:
+            raise RuntimeError(
+                f"A {type(tensor).__name__} in an offloaded model cannot be cast. Call torchferry.restore(model) first."
+            )
+        if isinstance(tensor, OffloadedWeight):
+            casts.append((tensor, target.dtype))
+        else:
+            others.append((table, name))
+    for placeholder, dtype in casts:
+        placeholder.cast_in_place(dtype)
+    if others:
+        parts.convert_in_tables(others, function)
     return module
 
 
-def _streamed(tensor: Any) -> StreamedWeight | None:
-    weight = tensor._ferry_source.weight if isinstance(tensor, OffloadedWeight) else None
-    return weight if isinstance(weight, StreamedWeight) else None
+def copy_submodule(attachment: "Attachment", module: nn.Module, memo: dict[int, Any]) -> nn.Module:
+    """Is `__deepcopy__`. The copy is an ordinary module on the device."""
+    result = memo[id(module)] = object.__new__(type(module))
+    vars(result).update(copy.deepcopy(attachment.own_attributes(module), memo))
+    return result
 
 
-def save_real_weights(save: Callable[..., None], destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-    """Replaces `_save_to_state_dict`, so that the user's state-dict hooks see real weights too."""
-    saved: dict[str, Any] = {}
-    save(saved, prefix, keep_vars)
-    for name, tensor in saved.items():
-        weight = None if keep_vars else _streamed(tensor)
-        if weight is not None:
-            tensor = tensor._ferry_source.select(weight.streamer.export(weight))
-        destination[name] = tensor
+def save_real_weights(attachment: "Attachment", module: nn.Module, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+    """Replaces `_save_to_state_dict`, so that the module's own code and the user's hooks see real weights."""
+
+    def on_host(tensor: Any) -> Any:
+        if keep_vars or not (id(tensor) in attachment.streamed_parts or isinstance(tensor, OffloadedWeight)):
+            return tensor
+        return real_form(tensor, lambda part: part._ferry_source.select(part._ferry_source.weight.share()), CPU)
+
+    twin = object.__new__(type(module))
+    vars(twin).update(attachment.own_attributes(module))
+    for name in TABLES:
+        vars(twin)[name] = {key: on_host(tensor) for key, tensor in vars(twin)[name].items()}
+    getattr(twin, private.SAVE_TO_STATE_DICT)(destination, prefix, keep_vars)
 
 
-def fill_later_parameters(model: nn.Module) -> None:
-    """Gives real values to parameters that were made from views of streamed weights, such as by `weight_norm`."""
-    for parameter in model.parameters():
-        if isinstance(parameter, OffloadedWeight) and id(parameter) in parameter._ferry_source.weight.views:
-            swap(parameter, nn.Parameter(parameter.on_host().clone(), parameter.requires_grad))
-            del vars(parameter)["_ferry_source"]
-
-
-def check_load(module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any) -> None:
+def check_load(attachment: "Attachment", module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any) -> None:
     """Stops `load_state_dict` before it has changed anything, if it could not change everything."""
-    if metadata.get("assign_to_params_buffers"):
-        raise RuntimeError("An offloaded model cannot load with assign=True. Call torchferry.restore(model) first.")
-    for name, parameter in module.named_parameters(remove_duplicate=False):
-        if prefix + name in state and (weight := _streamed(parameter)):
-            weight.require_writable()
+    changed = set()
+    for name, tensor in module.state_dict(keep_vars=True).items():
+        if (values := state.get(prefix + name)) is None or id(tensor) not in attachment.placed:
+            continue
+        if metadata.get("assign_to_params_buffers"):
+            raise RuntimeError(f"{name!r} is offloaded, and cannot load with assign=True. Call torchferry.restore(model) first.")
+        for weight in attachment.streamed_parts.get(id(tensor), ()):
+            is_on_disk = weight.streamer.home_of(weight.index) == _C.Home.DISK
+            if is_on_disk and not torch.equal(weight.read(), values.to(CPU, weight.like.dtype)):
+                changed.add(weight.index)
+    attachment.streamer.require_room(sorted(changed))
+
+
+def describe(attachment: "Attachment", module: nn.Module) -> str:
+    """Replaces `extra_repr`, so that printing the model says where its weights are."""
+    resident, streamed = set(), set()
+    for *_, tensor in _tensors_in(module):
+        weights = attachment.streamed_parts.get(id(tensor), [])
+        streamed.update(weights)
+        inner = [vars(owner)[name] for owner, name in parts.inner_parts(tensor)] if id(tensor) in attachment.with_parts else []
+        resident.update(part for part in (tensor, *inner) if not isinstance(part, OffloadedWeight) and not parts.is_wrapper(part))
+    homes: Counter[_C.Home] = Counter()
+    for weight in streamed:
+        homes[weight.streamer.home_of(weight.index)] += weight.like.nbytes
+    sizes = {
+        "resident": sum(part.numel() * part.element_size() for part in resident),
+        "pinned": homes[_C.Home.PINNED],
+        **({"in pageable memory": homes[_C.Home.PAGEABLE]} if homes[_C.Home.PAGEABLE] else {}),
+        "on disk": homes[_C.Home.DISK],
+    }
+    summary = ", ".join(f"{size / (1 << 20):,.2f} MiB {where}" for where, size in sizes.items())
+    devices = " and ".join(sorted(map(str, attachment.devices)))
+    return "\n".join(filter(None, [type(module).extra_repr(module), f"offloaded to {devices}: {summary}"]))

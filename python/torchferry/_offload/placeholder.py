@@ -1,100 +1,107 @@
-"""The two forms of a streamed parameter: a placeholder outside its block's call, and a lent weight inside it."""
+"""The two forms of a streamed weight: a placeholder without memory, and the real tensor that is lent to its block.
 
-import contextlib
+Note [Training]
+Autograd keeps the weights that a backward will need, but a slot is refilled long before then. So a call that a backward
+will pass through sees only placeholders. Their views and casts are placeholders too, and those are what autograd keeps.
+Each operation of the backward then borrows its weights again, on autograd's thread and stream.
+"""
+
+import copy
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
 
 from torchferry import _C
 from torchferry import _private_torch as private
-from torchferry._offload.weight import LooseWeight, Weight
+from torchferry._move import to
+from torchferry._offload import parts
+from torchferry._offload.weight import Source, StreamedWeight, WeightCopy
 
 aten = torch.ops.aten
+CPU = torch.device("cpu")
 
 
-class Source(NamedTuple):
-    weight: Weight
-    views: tuple[
-        Callable[[torch.Tensor], torch.Tensor], ...
-    ] = ()  # applied in turn, they make this tensor from the weight
-
-    def select(self, whole: torch.Tensor) -> torch.Tensor:
-        for view in self.views:
-            whole = view(whole)
-        return whole
-
-
-class _Watched(nn.Parameter):
+class _Watched(torch.Tensor):
     """A weight that notices writes through `.data`, which torch's version counter does not."""
+
+    _ferry_source: Source
+    _ferry_class: type[torch.Tensor] | None = None  # the user's subclass, if the weight has one
+    __torch_function__ = private.NO_TORCH_FUNCTION
 
     @property
     def data(self) -> torch.Tensor:
-        return self.detach()
+        return parts.plain(self)
 
     @data.setter
     def data(self, values: torch.Tensor) -> None:
-        if values.shape != self.shape or values.dtype != self.dtype or values.device != self.device:
+        if values.shape != self.shape or values.device != self.device:
             raise RuntimeError(
-                "The shape, dtype and device of an offloaded weight are fixed. Call torchferry.restore(model) first."
+                "The shape and device of an offloaded weight are fixed. Call torchferry.restore(model) first."
             )
-        self._rebind(values)
+        self._rebind(parts.plain(values))
 
     def _rebind(self, values: torch.Tensor) -> None:
         """Does `self.data = values`. As in torch, earlier views keep the old values."""
         raise NotImplementedError
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
-        return nn.Parameter(self.detach().clone(), self.requires_grad)
+    def with_own_class(self, values: torch.Tensor) -> torch.Tensor:
+        """`values` as the kind of tensor that this one was before it was offloaded."""
+        cls = self._ferry_class or (nn.Parameter if isinstance(self, nn.Parameter) else torch.Tensor)
+        with torch.inference_mode(False):
+            return private.make_subclass(cls, values, self.requires_grad)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        result = memo[id(self)] = self.with_own_class(self.data.clone())
+        vars(result).update(copy.deepcopy(parts.own_attributes(self), memo))
+        return result
 
 
 class LentWeight(_Watched):
-    """A weight in a slot: ordinary device memory, for the length of a block's call."""
+    """A weight in a slot: ordinary device memory, for the length of a block's call. Its loan writes changes back."""
 
     def _rebind(self, values: torch.Tensor) -> None:
         private.set_tensor_data(self, values.clone() if isinstance(values, OffloadedWeight) else values)
-        torch.autograd.graph.increment_version(self)  # its loan writes it back
+        weight = self._ferry_source.weight
+        if isinstance(weight, StreamedWeight) and weight.lent(direct_only=False) is self:
+            _show_dtype(weight, values.dtype)
 
 
 class OffloadedWeight(_Watched):
     """The placeholder for a weight, or for a view of one, that is off its device. Any operation fetches the weight."""
 
-    _ferry_source: Source
+    def on_host(self) -> torch.Tensor:
+        return self._ferry_source.select(self._ferry_source.weight.read())
 
-    @staticmethod
-    def like(meta: torch.Tensor, device: torch.device) -> "OffloadedWeight":
-        with torch.inference_mode(False):  # or it could not be a view of a parameter
-            placeholder = private.make_wrapper_subclass(
-                OffloadedWeight, meta.shape, meta.stride(), meta.storage_offset(), dtype=meta.dtype, device=device
-            )
-        _C.forbid_memory(placeholder, "An offloaded weight has no memory outside its module's call. Clone it first.")
-        return placeholder
-
-    def view_of(self, source: Source) -> None:
-        self._ferry_source = source
-        source.weight.views[id(self)] = self
+    def cast_in_place(self, dtype: torch.dtype) -> None:
+        weight = self._ferry_source.weight
+        if isinstance(weight, StreamedWeight) and id(self) not in weight.views:
+            weight.streamer.cast(weight.index, dtype)
+            _show_dtype(weight, dtype)
+        else:
+            self._rebind(self.on_host().to(dtype))
 
     def _rebind(self, values: torch.Tensor) -> None:
         weight = self._ferry_source.weight
         if isinstance(values, OffloadedWeight) and values._ferry_source == self._ferry_source:
             return  # `weight.data += ...` ends by assigning the weight to itself
-        values = values.detach().to("cpu", copy=True)
+        values = torch.empty_like(self.data, device=CPU, dtype=values.dtype).copy_(values.to(CPU))
         if weight.views.pop(id(self), None) is not None:
-            self.view_of(
-                Source(LooseWeight(weight.name, torch.empty_like(self, device="cpu").copy_(values), self.device))
-            )
+            private.set_tensor_data(self, _without_memory(values, OffloadedWeight, self.device))
+            _tie(self, Source(WeightCopy(weight.name, values.to("meta"), values, self.device), values.dtype))
             return
-        weight.require_writable()
+        assert isinstance(weight, StreamedWeight)
+        weight.before_write()
         if views := list(weight.views.values()):
-            former = LooseWeight(weight.name, weight.read().clone(), self.device)
+            former = WeightCopy(weight.name, weight.like, weight.read().clone(), self.device)
             weight.views.clear()
             for view in views:
-                view.view_of(Source(former, view._ferry_source.views))
-        weight.replace(values)
-
-    def on_host(self) -> torch.Tensor:
-        return self._ferry_source.select(self._ferry_source.weight.read())
+                _tie(view, view._ferry_source._replace(weight=former))
+        weight.streamer.replace(weight.index, values)
+        _show_dtype(weight, values.dtype)
 
     def tolist(self) -> Any:
         return self.on_host().tolist()
@@ -107,37 +114,138 @@ class OffloadedWeight(_Watched):
         return f"OffloadedWeight({name!r}, size={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return nn.Parameter(self.on_host().clone(), self.requires_grad).__reduce_ex__(protocol)
+        return real_form(self, lambda part: part.on_host().clone(), CPU).__reduce_ex__(protocol)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        first = args[0] if args and isinstance(args[0], cls) else None
-        if func.is_view and (parts := func.decompose(*args, **kwargs)) is not NotImplemented:
-            return parts  # in inference mode, `to` and `reshape` arrive undecomposed, and need not be views
-        if first is not None:
+        if func.is_view and (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+            return result  # in inference mode, `to` and `reshape` arrive undecomposed, and need not be views
+        if args and isinstance(first := args[0], OffloadedWeight):
+            weight = first._ferry_source.weight
             if func is aten.detach_.default:
                 return first
             if torch.Tag.inplace_view in func.tags:
                 raise RuntimeError(f"{func} cannot reshape {first!r}. Call torchferry.restore(model) first.")
             if func.is_view:
                 return _view(func, first, args[1:], kwargs)
-            if func is private.TO_COPY and kwargs.get("device") == torch.device("cpu"):
+            if func is private.TO_COPY and kwargs.get("device") == CPU and not first.is_cpu:
                 return func(first.on_host(), **kwargs)
-            if func is aten.copy_.default and args[1].shape == first.shape and not first._ferry_source.views:
-                first._ferry_source.weight.write(args[1])
+            if func is private.TO_COPY and _may_defer_cast(first, kwargs):
+                like = torch.empty_like(first._ferry_source.select(weight.like), dtype=kwargs["dtype"])
+                source = Source(WeightCopy(weight.name, like, first._ferry_source, first.device), like.dtype)
+                return _tie(_without_memory(like, OffloadedWeight, first.device), source)
+            is_load = func is aten.copy_.default and args[1].shape == first.shape and first._ferry_source.is_whole
+            if is_load and isinstance(weight, StreamedWeight):
+                weight.before_write()
+                weight.streamer.write(weight.index, to(parts.plain(args[1]), CPU))
                 return first
         return _run_on_device(func, args, kwargs)
 
 
+@functools.cache
+def mixed_class(form: type[_Watched], cls: type[torch.Tensor]) -> type[_Watched]:
+    """The class that a weight of class `cls` has in this form. Libraries know their quantized weights by class."""
+    if cls in (torch.Tensor, nn.Parameter):
+        return form
+
+    def torch_function(_: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return cls.__torch_function__(func, tuple(cls if issubclass(one, cls) else one for one in types), args, kwargs)
+
+    def move(self: Any, *args: Any, **kwargs: Any) -> Any:  # the class's own `to` gets real tensors, not the model's
+        probe = torch.empty(0, device=self.device, dtype=self.dtype)
+        if probe.to(*args, **kwargs) is probe:
+            return self
+        return real_form(self, lambda part: part.data.clone(), self.device).to(*args, **kwargs)
+
+    members: dict[str, Any] = {"_ferry_class": cls}
+    if any("__torch_function__" in vars(base) for base in cls.__mro__ if base not in nn.Parameter.__mro__):
+        members["__torch_function__"] = classmethod(torch_function)
+    if form is OffloadedWeight:
+        members |= {"detach": parts.plain} | ({"to": move} if cls.to is not torch.Tensor.to else {})
+    return type(cls.__name__, (form, cls), members)
+
+
+def placeholder_for(weight: StreamedWeight, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Returns the placeholder that `tensor` is to be exchanged with, and gives `tensor` the attributes of one."""
+    placeholder = _without_memory(weight.like, mixed_class(OffloadedWeight, type(tensor)), device)
+    for one in (placeholder, tensor):
+        vars(one)[parts.SOURCE] = Source(weight, weight.like.dtype)
+    if type(tensor) is nn.Parameter:
+        vars(tensor)[private.IS_PARAMETER] = True
+    weight.parameters.append(tensor)
+    return placeholder
+
+
+def forget_source(tensor: torch.Tensor) -> None:
+    vars(tensor).pop(parts.SOURCE, None)
+    if type(tensor) is nn.Parameter:
+        vars(tensor).pop(private.IS_PARAMETER, None)
+
+
+def lent_form(part: torch.Tensor) -> torch.Tensor:
+    """The real tensor for a placeholder whose block this thread is running. Any other tensor stays as it is."""
+    if not isinstance(part, OffloadedWeight):
+        return part
+    source = part._ferry_source
+    if not source.is_whole or not isinstance(source.weight, StreamedWeight):
+        return part
+    if (lent := source.weight.lent(direct_only=True)) is None:
+        return part
+    vars(lent)[parts.SOURCE] = source
+    return lent
+
+
+def real_form(tensor: torch.Tensor, values_of: Callable[[OffloadedWeight], torch.Tensor], device: torch.device) -> Any:
+    """A tensor on `device` of the user's own class, with `values_of` each placeholder in it."""
+
+    def replace(part: torch.Tensor) -> torch.Tensor:
+        if isinstance(part, OffloadedWeight):
+            return part.with_own_class(values_of(part))
+        return part if part.device == device else private.make_subclass(type(part), to(parts.plain(part), device))
+
+    return parts.map_parts(tensor, replace, device)
+
+
+def _without_memory(like: torch.Tensor, cls: type[torch.Tensor], device: torch.device) -> torch.Tensor:
+    placeholder = parts.empty_wrapper(like, cls, device)
+    _C.forbid_memory(placeholder, "An offloaded weight has no memory outside its module's call, nor in training. Clone it first.")
+    return placeholder
+
+
+def _tie(view: torch.Tensor, source: Source) -> torch.Tensor:
+    vars(view)[parts.SOURCE] = source
+    source.weight.views[id(view)] = view
+    return view
+
+
+def _show_dtype(weight: StreamedWeight, dtype: torch.dtype) -> None:
+    weight.like = weight.like.to(dtype)
+    for parameter in weight.parameters:
+        if parameter.dtype != dtype:
+            vars(parameter)[parts.SOURCE] = Source(weight, dtype)
+            private.set_tensor_data(parameter, _without_memory(weight.like, OffloadedWeight, parameter.device))
+
+
+def _may_defer_cast(placeholder: OffloadedWeight, options: dict[str, Any]) -> bool:
+    """Whether a copy with these options is a mere cast, which autograd may go on to save: Note [Training]."""
+    origin = placeholder._ferry_source.weight.origin
+    return (
+        torch.is_grad_enabled()
+        and origin is not None
+        and origin.streamer.is_running()
+        and options.get("dtype") not in (None, placeholder.dtype)
+        and options.get("device") in (None, placeholder.device)
+        and options.get("memory_format") in (None, torch.preserve_format)
+    )
+
+
 def _view(func: Any, base: OffloadedWeight, args: Any, kwargs: Any) -> Any:
     """Returns the view as another placeholder. Nothing is fetched, and a write through it reaches the weight."""
-    weight, views = source = base._ferry_source
+    weight, dtype, views = source = base._ferry_source
 
-    def make(meta: torch.Tensor, *view: Callable[[torch.Tensor], torch.Tensor]) -> OffloadedWeight:
-        result = OffloadedWeight.like(meta, base.device)
-        result.view_of(Source(weight, views + view))
-        return result
+    def make(like: torch.Tensor, *view: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+        return _tie(_without_memory(like, OffloadedWeight, base.device), Source(weight, dtype, views + view))
 
     def part(index: int) -> Callable[[torch.Tensor], torch.Tensor]:
         return lambda whole: func(whole, *args, **kwargs)[index]
@@ -147,36 +255,41 @@ def _view(func: Any, base: OffloadedWeight, args: Any, kwargs: Any) -> Any:
     shaped = func(source.select(weight.like), *args, **kwargs)
     if isinstance(shaped, torch.Tensor):
         return make(shaped, lambda whole: func(whole, *args, **kwargs))
-    return [make(meta, part(index)) for index, meta in enumerate(shaped)]
+    return [make(like, part(index)) for index, like in enumerate(shaped)]
 
 
-def _placeholders_in(tree: Any) -> list[OffloadedWeight]:
-    return [leaf for leaf in private.tree_leaves(tree) if isinstance(leaf, OffloadedWeight)]
+def _map_operands(value: Any, replace: Callable[[OffloadedWeight], Any]) -> Any:
+    if isinstance(value, OffloadedWeight):
+        return replace(value)
+    return [_map_operands(item, replace) for item in value] if type(value) in (list, tuple) else value
 
 
 def _run_on_device(func: Any, args: Any, kwargs: Any) -> Any:
-    operands = _placeholders_in((args, kwargs))
-    weights = [operand._ferry_source.weight for operand in operands]
-    written = _placeholders_in(list(private.written_arguments(func, args, kwargs)))
+    operands: list[OffloadedWeight] = []
+    written: list[OffloadedWeight] = []
+    _map_operands([args, *kwargs.values()], operands.append)
+    _map_operands(list(private.written_arguments(func, args, kwargs)), written.append)
     for operand in written:
-        operand._ferry_source.weight.require_writable()
-    with contextlib.ExitStack() as loans:
-        lent = {weight: loans.enter_context(weight.on_device(weights)) for weight in dict.fromkeys(weights)}
-        real = {id(operand): operand._ferry_source.select(lent[operand._ferry_source.weight]()) for operand in operands}
+        operand._ferry_source.weight.before_write()
 
-        def substitute(operand: OffloadedWeight) -> torch.Tensor:
-            return real[id(operand)]
+    def run() -> Any:
+        def fetch(operand: OffloadedWeight, writing: bool = False) -> torch.Tensor:
+            return operand._ferry_source.select(operand._ferry_source.weight.on_device(writing))
 
-        try:
-            result = func(
-                *private.tree_map_only(OffloadedWeight, substitute, args),
-                **private.tree_map_only(OffloadedWeight, substitute, kwargs),
-            )
-            if written:
-                wrappers = {id(real[id(operand)]): operand for operand in written}
-                result = private.tree_map_only(torch.Tensor, lambda tensor: wrappers.get(id(tensor), tensor), result)
-        finally:
-            real.clear()  # Note [Escaped weights]
-            for operand in written:  # torch does not count writes made inside __torch_dispatch__
-                torch.autograd.graph.increment_version(lent[operand._ferry_source.weight]())
-    return result
+        with private.DisableTorchFunctionSubclass():
+            targets = {id(operand): fetch(operand, writing=True) for operand in written}
+            real = partial(_map_operands, replace=lambda one: targets[id(one)] if id(one) in targets else fetch(one))
+            result = func(*real(args), **{name: real(value) for name, value in kwargs.items()})
+        if not written:
+            return result
+        placeholders = {id(targets[id(operand)]): operand for operand in written}
+        return private.tree_map_only(torch.Tensor, lambda tensor: placeholders.get(id(tensor), tensor), result)
+
+    units: dict[_C.WeightStreamer, set[int]] = {}
+    for operand in operands:
+        if (origin := operand._ferry_source.weight.origin) is not None:
+            units.setdefault(origin.streamer, set()).add(origin.unit)
+    call: Callable[[], Any] = run
+    for streamer, wanted in units.items():
+        call = partial(streamer.with_weights, sorted(wanted), False, call)
+    return call()

@@ -1,62 +1,115 @@
-"""The interface through which a placeholder reads, writes and borrows its values."""
+"""The values behind a placeholder: a streamed weight, or a copy that was taken of one."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
-from weakref import WeakValueDictionary
+from collections.abc import Callable
+from typing import Any, NamedTuple
+from weakref import WeakSet, WeakValueDictionary
 
 import torch
 
-from torchferry import _private_torch as private
+from torchferry import _C
 from torchferry._move import to
 
-Lent = Callable[[], torch.Tensor]  # a getter, because a tensor that outlives its loan has to be copied
+
+class Source(NamedTuple):
+    """How a placeholder's values are made from a weight."""
+
+    weight: "StreamedWeight | WeightCopy"
+    dtype: torch.dtype  # which the weight had then; it may have been cast since
+    views: tuple[Callable[[torch.Tensor], torch.Tensor], ...] = ()
+
+    def select(self, whole: torch.Tensor) -> torch.Tensor:
+        if whole.dtype != self.dtype:
+            whole = torch.Tensor.to(whole, self.dtype)
+        for view in self.views:
+            whole = view(whole)
+        return whole
+
+    @property
+    def is_whole(self) -> bool:
+        return not self.views and self.dtype == self.weight.like.dtype
 
 
-class Weight(Protocol):
-    name: str
-    like: torch.Tensor  # on meta
-    views: WeakValueDictionary[int, Any]  # its placeholders other than parameters, by id
+class _Weight:
+    def __init__(self, name: str, like: torch.Tensor) -> None:
+        self.name = name
+        self.like = like  # on meta
+        self.views: WeakValueDictionary[int, Any] = WeakValueDictionary()  # placeholders other than parameters, by id
+        self.casts: WeakSet[WeightCopy] = WeakSet()
+
+    def before_write(self) -> None:
+        while self.casts:
+            self.casts.pop().take_values()
+
+
+class StreamedWeight(_Weight):
+    def __init__(
+        self, name: str, like: torch.Tensor, streamer: _C.WeightStreamer, unit: int, index: int, lent_class: type[torch.Tensor]
+    ) -> None:
+        super().__init__(name, like)
+        self.streamer = streamer
+        self.unit = unit
+        self.index = index
+        self.parameters: list[torch.Tensor] = []
+        self._lent_class = lent_class
+
+    @property
+    def origin(self) -> "StreamedWeight":
+        """The weight that must be lent before `on_device`."""
+        return self
+
+    def lent(self, direct_only: bool) -> torch.Tensor | None:
+        return self.streamer.lent(self.index, self._lent_class, direct_only)
+
+    def on_device(self, writing: bool) -> torch.Tensor:
+        tensor = self.lent(direct_only=False)
+        assert tensor is not None
+        if writing:  # torch does not count writes that are made inside __torch_dispatch__
+            torch.autograd.graph.increment_version(tensor)
+        return tensor
 
     def read(self) -> torch.Tensor:
-        """Returns the values on the host. The caller must not change them."""
+        """Returns the values on the host. The caller must not change them, and must copy them to keep them."""
+        return self.streamer.read(self.index)
 
-    def write(self, values: torch.Tensor) -> None: ...
-
-    def replace(self, values: torch.Tensor) -> None:
-        """Like `write`, but an earlier state dict keeps the old values."""
-
-    def require_writable(self) -> None: ...
-
-    def on_device(self, others: Sequence["Weight"]) -> contextlib.AbstractContextManager[Lent]:
-        """Lends this weight. `others` belong to the same operation, and are borrowed in the same loan."""
+    def share(self) -> torch.Tensor:
+        """Returns the weight on the host, for a state dict."""
+        return self.streamer.share(self.index)
 
 
-class LooseWeight:
-    """Values on the host that belong to no model, such as those that a parameter had before its `data` was set."""
+class WeightCopy(_Weight):
+    """Values that belong to no model: those that a parameter had before its `data` was set, or a cast of a weight.
 
-    def __init__(self, name: str, values: torch.Tensor, device: torch.device) -> None:
-        self.name = name
-        self.like = torch.empty_like(values, device="meta")
-        self.views: WeakValueDictionary[int, Any] = WeakValueDictionary()
+    A cast is computed anew at each use, so that autograd can save it without keeping it on the device.
+    """
+
+    def __init__(self, name: str, like: torch.Tensor, values: torch.Tensor | Source, device: torch.device) -> None:
+        super().__init__(name, like)
         self._values = values
         self._device = device
+        if isinstance(values, Source):
+            values.weight.casts.add(self)
+
+    @property
+    def origin(self) -> StreamedWeight | None:
+        return self._values.weight.origin if isinstance(self._values, Source) else None
+
+    def on_device(self, writing: bool) -> torch.Tensor:
+        values = self._values
+        if isinstance(values, Source):
+            values = torch.Tensor.to(values.select(values.weight.on_device(writing=False)), self.like.dtype)
+        values = to(values, self._device)
+        if writing:
+            with torch.inference_mode(False):
+                self._values = values = values.clone() if values.is_inference() else values
+        return values
 
     def read(self) -> torch.Tensor:
-        return self._values
+        if isinstance(self._values, Source):
+            return self._values.select(self._values.weight.read()).to(self.like.dtype)
+        return to(self._values, "cpu")
 
-    def write(self, values: torch.Tensor) -> None:
-        self._values = torch.empty_like(self._values).copy_(values)
+    share = read
 
-    replace = write
-
-    def require_writable(self) -> None:
-        pass
-
-    @contextlib.contextmanager
-    def on_device(self, others: Sequence[Weight]) -> Iterator[Lent]:
-        with torch.inference_mode(False):
-            tensor = to(self._values.clone(), self._device)
-        yield lambda: tensor
-        if private.version_of(tensor):
-            self.write(tensor)
+    def take_values(self) -> None:
+        """Stops following the weight of which this is a cast."""
+        self._values = self.read()

@@ -11,16 +11,16 @@ constexpr size_t kRememberedCalls = 8192;
 
 }  // namespace
 
-CallOrder::CallOrder(size_t units) : units_(units), history_(units), forward_start_(units) {
+CallOrder::CallOrder(size_t calls) : calls_(calls), history_(calls), forward_start_(calls) {
   std::iota(history_.begin(), history_.end(), 0);
 }
 
-void CallOrder::observe(size_t unit) {
-  const bool expected = history_[cursor_] == unit;
-  mispredicted_ |= !expected || cursor_ < units_;
-  history_.push_back(unit);
+void CallOrder::observe(size_t call) {
+  const bool expected = history_[cursor_] == call;
+  mispredicted_ |= !expected || cursor_ < calls_;
+  history_.push_back(call);
   cursor_ = (expected ? cursor_ : best_match()) + 1;
-  if (history_.size() >= units_ + 2 * kRememberedCalls) forget_oldest();
+  if (history_.size() >= calls_ + 2 * kRememberedCalls) forget_oldest();
 }
 
 void CallOrder::end_forward(bool whole) {
@@ -46,9 +46,9 @@ size_t CallOrder::best_match() const {
 }
 
 void CallOrder::forget_oldest() {
-  const auto oldest = history_.begin() + static_cast<std::ptrdiff_t>(units_);
+  const auto oldest = history_.begin() + static_cast<std::ptrdiff_t>(calls_);
   history_.erase(oldest, oldest + kRememberedCalls);
-  const size_t first_kept = units_ + kRememberedCalls;
+  const size_t first_kept = calls_ + kRememberedCalls;
   forward_start_ = std::max(forward_start_, first_kept) - kRememberedCalls;
   cursor_ = cursor_ >= first_kept ? cursor_ - kRememberedCalls : best_match() + 1;
 }

@@ -48,7 +48,7 @@ void UnitLoader::queue(UnitLoad& load) const {
     const c10::StreamGuard guard(lane_.weight_stream);
     for (const Event& read : std::exchange(load.last_reads, {})) read.block(lane_.weight_stream);
     if (load.unwanted) return;
-    store_->send(load.unit, {*memory, lane_.keys, load.offset});
+    store_->send(load.unit, {*memory, lane_.keys, load.offset}, load.snapshot, load.unwanted);
     load.arrived.record(lane_, lane_.weight_stream);
   } catch (...) {
     load.error = std::current_exception();

@@ -14,6 +14,7 @@ struct UnitLoad {
   Arena memory;
   size_t offset = 0;
   std::vector<Event> last_reads;  // of the slots that this load overwrites
+  bool snapshot = false;  // see Note [Shared weights]
   std::atomic<bool> unwanted{false};
 
   std::shared_future<void> queued;  // ready once the copies are queued or have failed; then the next two are final
@@ -31,6 +32,8 @@ class UnitLoader final : public Task, public std::enable_shared_from_this<UnitLo
   // Starts the worker if the store needs one. That may take the language's lock, so the caller holds no mutex.
   void start();
   void submit(const std::shared_ptr<UnitLoad>& load);
+  // Ready once the worker has queued the latest load. It is invalid if the worker never had one.
+  std::shared_future<void> latest() const { return latest_; }
   // The host waits until nothing reads the store, on the host or on the device.
   void wait_for_loads();
   // Ends the worker after the submitted loads. The owner calls it before it drops the loader.
@@ -44,7 +47,6 @@ class UnitLoader final : public Task, public std::enable_shared_from_this<UnitLo
   const std::shared_ptr<const WeightStore> store_;
   const std::shared_ptr<Worker> worker_;
   bool uses_worker_ = false;
-  // The latest load of the worker. Worker::wait_for would run signal handlers under the scheduler's mutex.
   std::shared_future<void> latest_;
 };
 

@@ -7,17 +7,40 @@
 
 namespace ferry::core {
 
-std::vector<at::Tensor> WeightLoan::make_tensors(const Lane& lane, const WeightStore& store) {
-  const c10::InferenceMode versioned(false);  // so that the borrower can tell whether a weight was written to
-  std::vector<at::Tensor> tensors;
+LentWeight::LentWeight(const WeightStore::Weight& weight, at::Tensor stored)
+    : index(weight.index), unit(weight.unit), stored_(std::move(stored)), casts_(weight.casts) {}
+
+const at::Tensor& LentWeight::tensor() {
+  if (tensor_.defined()) return tensor_;
+  const c10::InferenceMode versioned(false);
+  unchanged_ = apply_casts(stored_, casts_);
+  tensor_ = at::Tensor(unchanged_.unsafeGetTensorImpl()->shallow_copy_and_detach(
+      c10::VariableVersion(0), /*allow_tensor_metadata_change=*/true));
+  return tensor_;
+}
+
+void LentWeight::recast(Casts casts) {
+  casts_ = std::move(casts);
+  if (!tensor_.defined()) return;
+  const c10::InferenceMode versioned(false);
+  unchanged_ = apply_casts(stored_, casts_);
+  tensor_.set_data(unchanged_);
+}
+
+bool LentWeight::has_other_data() const {
+  return tensor_.const_data_ptr() != unchanged_.const_data_ptr() || tensor_.strides() != unchanged_.strides() ||
+         tensor_.scalar_type() != unchanged_.scalar_type();
+}
+
+void WeightLoan::make_weights(const Lane& lane, const WeightStore& store) {
+  const c10::InferenceMode versioned(false);
   for (const SlotTable::Slot& slot : slots) {
     for (const WeightStore::Weight& weight : store.weights_of(slot->unit)) {
       c10::Storage storage = window_on(slot->memory, slot->offset + weight.offset, weight.like.nbytes());
       storages.push_back(storage.getWeakStorageImpl());
-      tensors.push_back(shaped_like(weight.like, weight.like.scalar_type(), std::move(storage), lane.keys));
+      weights.emplace_back(weight, shaped_like(weight.like, weight.like.scalar_type(), std::move(storage), lane.keys));
     }
   }
-  return tensors;
 }
 
 bool WeightLoan::holds(const at::Tensor& tensor) const {

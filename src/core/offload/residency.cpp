@@ -103,4 +103,10 @@ Residency plan_residency(std::span<const size_t> unit_bytes, std::span<const std
   return {planner.resident(), std::min(budget - planner.kept_bytes(), planner.streamed_bytes())};
 }
 
+std::vector<bool> choose_evenly(std::span<const size_t> unit_bytes, size_t limit) {
+  ResidencyPlanner planner(unit_bytes, {});
+  planner.fill(limit, /*slot=*/0);
+  return planner.resident();
+}
+
 }  // namespace ferry::core

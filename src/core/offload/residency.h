@@ -20,4 +20,7 @@ struct Residency {
 Residency plan_residency(std::span<const size_t> unit_bytes, std::span<const std::vector<size_t>> blocks,
                          size_t budget);
 
+// Chooses units of at most `limit` bytes in all, spread evenly among the others.
+std::vector<bool> choose_evenly(std::span<const size_t> unit_bytes, size_t limit);
+
 }  // namespace ferry::core

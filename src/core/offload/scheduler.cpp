@@ -1,11 +1,13 @@
 #include "core/offload/scheduler.h"
 
-#include "core/device/record_stream.h"
-
+#include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/core/StreamGuard.h>
+#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
+
+#include "core/device/record_stream.h"
 
 namespace ferry::core {
 namespace {
@@ -13,15 +15,26 @@ namespace {
 // The thread that holds the slots may itself be waiting for this one, so the wait for them has a limit.
 constexpr std::chrono::seconds kPatienceWithBorrowers{5};
 
+bool is_ready(const std::shared_future<void>& load) {
+  return !load.valid() || load.wait_for(Clock::duration::zero()) == std::future_status::ready;
+}
+
+// Waits without the lock, and holds it again afterwards, also after Ctrl-C.
+void wait_until_queued(std::unique_lock<std::mutex>& lock, const std::shared_future<void>& load) {
+  if (is_ready(load)) return;
+  lock.unlock();
+  const auto relock = c10::make_scope_exit([&] { lock.lock(); });
+  wait_interruptibly([&](Clock::time_point until) { return load.wait_until(until) == std::future_status::ready; });
+}
+
 }  // namespace
 
-WeightScheduler::WeightScheduler(c10::Device device, std::span<const UnitSpec> units, WeightReader reader,
-                                 size_t slab_bytes)
-    : device_(device),
-      lane_(Lane::find(device)),
-      store_(std::make_shared<WeightStore>(lane_, units, std::move(reader), slab_bytes)),
+WeightScheduler::WeightScheduler(c10::Device device, StoreSpec spec)
+    : device(device),
+      lane_(spec.units.empty() ? nullptr : Lane::find(device)),
+      store_(std::make_shared<WeightStore>(lane_, std::move(spec))),
       loader_(lane_ == nullptr ? nullptr : std::make_shared<UnitLoader>(*lane_, store_)),
-      order_(units.size()) {}
+      order_(2 * store_->unit_count()) {}
 
 WeightScheduler::~WeightScheduler() {
   if (table_) table_->clear();
@@ -46,34 +59,46 @@ void WeightScheduler::open(size_t slot_bytes) {
 }
 
 void WeightScheduler::close() {
-  const Lock held = lock();
+  Lock held = lock();
+  if (table_) table_->clear();
+  wait_for_loads(held);
   TORCH_CHECK(borrowers_.empty(), "An offloaded model cannot be restored while it is running.");
+  shared_units_.clear();
   if (!table_) return;
-  table_->clear();
-  loader_->wait_for_loads();
   loader_->stop();
   overdue_.clear();
   table_.reset();
 }
 
-std::vector<at::Tensor> WeightScheduler::copy_plainly(std::span<const size_t> units) const {
-  const c10::InferenceMode versioned(false);
-  std::vector<at::Tensor> tensors;
-  for (const size_t unit : units) {
-    for (size_t weight = 0; weight < store_->weights_of(unit).size(); ++weight) {
-      const at::Tensor values = store_->read(unit, weight);
-      tensors.push_back(values.to(device_, values.scalar_type(), /*non_blocking=*/false, /*copy=*/true));
-    }
-  }
-  return tensors;
+void WeightScheduler::discard_before(size_t unit) {
+  const Lock held = lock();
+  TORCH_CHECK(!table_, "The scheduler is still open.");
+  store_->discard_before(unit);
 }
 
-std::vector<at::Tensor> WeightScheduler::lend(std::span<const size_t> units, bool in_forward, WeightLoan& loan) {
+// Afterwards nothing reads the store until the lock is released.
+void WeightScheduler::wait_for_loads(Lock& lock) {
+  while (table_ && !is_ready(loader_->latest())) wait_until_queued(lock, loader_->latest());
+  if (table_) loader_->wait_for_loads();
+}
+
+void WeightScheduler::copy_plainly(std::span<const size_t> units, WeightLoan& loan) const {
+  const c10::InferenceMode versioned(false);
+  for (const size_t unit : units) {
+    for (const WeightStore::Weight& weight : store_->weights_of(unit)) {
+      const at::Tensor values = store_->read(weight.index);
+      loan.weights.emplace_back(weight, values.to(device, values.scalar_type(), false, /*copy=*/!weight.is_on_disk()));
+    }
+  }
+}
+
+void WeightScheduler::lend(std::span<const size_t> units, Pass pass, WeightLoan& loan) {
   for (const size_t unit : units) TORCH_CHECK_INDEX(unit < store_->unit_count(), "There is no unit ", unit, ".");
   Lock held = lock();
-  if (lane_ == nullptr) return copy_plainly(units);
+  if (lane_ == nullptr) return copy_plainly(units, loan);
   TORCH_CHECK(!lane_->is_capturing(), "An offloaded model cannot be captured in a graph.");
   std::erase_if(overdue_, [this](WeightLoan& overdue) { return try_finish(overdue); });
+  if (pass == Pass::None) reload_shared(held);
   loan.stream = lane_->current_stream();
   try {
     do {
@@ -83,15 +108,29 @@ std::vector<at::Tensor> WeightScheduler::lend(std::span<const size_t> units, boo
       slot->load->arrived.block(*loan.stream);
       record_stream(*lane_, *slot->memory, *loan.stream);
     }
-    if (in_forward) {
-      for (const size_t unit : units) order_.observe(unit);
+    if (pass != Pass::None) {
+      observe(units, pass);
       load_ahead();
     }
-    return loan.make_tensors(*lane_, *store_);
+    loan.make_weights(*lane_, *store_);
   } catch (...) {
     release(loan);
     throw;
   }
+}
+
+// A backward borrows a unit once for each operation. Those loans count as one call, which lasts until the next unit's.
+void WeightScheduler::observe(std::span<const size_t> units, Pass pass) {
+  if (pass == Pass::Forward) {
+    in_backward_.clear();
+    for (const size_t unit : units) order_.observe(unit);
+    return;
+  }
+  has_seen_backward_ = true;
+  const auto is_current = [&](size_t unit) { return std::ranges::find(in_backward_, unit) != in_backward_.end(); };
+  if (std::ranges::all_of(units, is_current)) return;
+  in_backward_.assign(units.begin(), units.end());
+  for (const size_t unit : units) order_.observe(mirrored(unit));
 }
 
 void WeightScheduler::borrow(Lock& lock, std::span<const size_t> units, WeightLoan& loan) {
@@ -106,7 +145,7 @@ void WeightScheduler::borrow(Lock& lock, std::span<const size_t> units, WeightLo
 }
 
 bool WeightScheduler::try_borrow(std::span<const size_t> units, bool may_overflow, WeightLoan& loan) {
-  TORCH_CHECK(table_, "These weights are no longer offloaded.");
+  TORCH_CHECK(table_, "This needs a weight whose model has been restored. Take it from the model again.");
   const auto wanted = [&](size_t unit) { return std::ranges::find(units, unit) != units.end(); };
   std::vector<SlotTable::Slot> slots;
   for (const size_t unit : units) {
@@ -128,15 +167,13 @@ bool WeightScheduler::try_borrow(std::span<const size_t> units, bool may_overflo
 
 // Waits until the loan's copies are queued. Releases the loan and returns false if a load has to be tried again.
 bool WeightScheduler::await_loads(Lock& lock, WeightLoan& loan) {
-  const uint64_t forward = forward_;
-  lock.unlock();
-  for (const SlotTable::Slot& slot : loan.slots) slot->load->queued.wait();
-  lock.lock();
+  const uint64_t pass = pass_;
+  for (const SlotTable::Slot& slot : loan.slots) wait_until_queued(lock, slot->load->queued);
   for (const SlotTable::Slot& slot : loan.slots) {
-    if (!slot->load->error) continue;
+    if (slot->valid && !slot->load->error) continue;
     SlotTable::invalidate(*slot);
     // The last borrower takes the error out, or its traceback would hide a cycle from Python's garbage collector.
-    if (slot->forward >= forward) {
+    if (slot->load->error && slot->pass >= pass) {
       std::rethrow_exception(slot->borrowers == 1 ? std::exchange(slot->load->error, nullptr) : slot->load->error);
     }
     release(loan);
@@ -168,6 +205,7 @@ bool WeightScheduler::try_finish(WeightLoan& loan) {
 }
 
 void WeightScheduler::give_back(WeightLoan loan, bool run_ahead) {
+  loan.weights.clear();
   if (loan.slots.empty()) return;
   const Lock held = lock();
   borrowers_.erase(std::ranges::find(borrowers_, loan.borrower));
@@ -176,15 +214,37 @@ void WeightScheduler::give_back(WeightLoan loan, bool run_ahead) {
   if (run_ahead) load_ahead();
 }
 
+void WeightScheduler::begin_forward() {
+  Lock held = lock();
+  ++pass_;
+  reload_shared(held);
+}
+
 void WeightScheduler::end_forward(bool whole) {
   const Lock held = lock();
-  order_.end_forward(whole);
+  const bool expects_backward = has_seen_backward_ && c10::GradMode::is_enabled();
+  order_.end_forward(whole && !expects_backward);
   if (whole && table_ && !lane_->is_capturing()) load_ahead();
-  ++forward_;
+  ++pass_;
+}
+
+// Note [Shared weights]
+void WeightScheduler::reload_shared(Lock& lock) {
+  for (const size_t unit : shared_units_) drop_slot_of(unit);
+  const auto is_shared = [&](size_t unit) { return store_->is_shared(unit); };
+  if (std::ranges::all_of(shared_units_, is_shared)) return;
+  wait_for_loads(lock);
+  std::erase_if(shared_units_, [&](size_t unit) {
+    if (is_shared(unit)) return false;
+    drop_slot_of(unit);
+    store_->fold(unit);
+    return true;
+  });
 }
 
 void WeightScheduler::start_load(WeightSlot& slot) {
-  slot.forward = forward_;
+  slot.pass = pass_;
+  slot.load->snapshot = shared_units_.contains(slot.unit);
   try {
     loader_->submit(slot.load);
   } catch (...) {
@@ -197,8 +257,10 @@ void WeightScheduler::start_load(WeightSlot& slot) {
 // Loads the expected units in order, until the next would displace one that is needed sooner.
 void WeightScheduler::load_ahead() {
   std::vector<bool> sooner(store_->unit_count(), false);
+  for (const size_t unit : in_backward_) sooner[unit] = true;
   const std::span<const size_t> upcoming = order_.upcoming();
-  for (const size_t unit : upcoming.first(std::min(upcoming.size(), 4 * sooner.size()))) {
+  for (const size_t call : upcoming.first(std::min(upcoming.size(), 4 * sooner.size()))) {
+    const size_t unit = std::min(call, mirrored(call));
     if (sooner[unit]) continue;
     sooner[unit] = true;
     if (table_->find(unit)) continue;
@@ -208,35 +270,63 @@ void WeightScheduler::load_ahead() {
   }
 }
 
-at::Tensor WeightScheduler::read(size_t unit, size_t weight) {
+at::Tensor WeightScheduler::read(size_t weight) {
   const c10::InferenceMode versioned(false);
   const Lock held = lock();
-  return store_->read(unit, weight);
+  return apply_casts(store_->read(weight), store_->weight(weight).casts);
 }
 
-void WeightScheduler::write(size_t unit, size_t weight, const at::Tensor& values) {
-  const Lock held = lock();
-  if (table_) {
-    if (const SlotTable::Slot slot = table_->find(unit)) SlotTable::invalidate(*slot);
-    loader_->wait_for_loads();
+at::Tensor WeightScheduler::share(size_t weight) {
+  const c10::InferenceMode versioned(false);
+  Lock held = lock();
+  if (!store_->weight(weight).is_on_disk()) {
+    prepare_to_change(held, weight);
+    shared_units_.insert(store_->weight(weight).unit);
   }
-  store_->write(unit, weight, values);
+  return store_->share(weight);
 }
 
-void WeightScheduler::wait_for_loads() {
+void WeightScheduler::write(size_t weight, const at::Tensor& values) {
+  Lock held = lock();
+  prepare_to_change(held, weight);
+  store_->write(weight, values, store_->weight(weight).dtype());
+}
+
+void WeightScheduler::replace(size_t weight, const at::Tensor& values) {
+  Lock held = lock();
+  prepare_to_change(held, weight);
+  store_->unshare(weight);
+  store_->write(weight, values, values.scalar_type());
+}
+
+void WeightScheduler::prepare_to_change(Lock& lock, size_t weight) {
+  wait_for_loads(lock);
+  drop_slot_of(store_->weight(weight).unit);
+}
+
+Casts WeightScheduler::cast(size_t weight, at::ScalarType dtype) {
   const Lock held = lock();
-  if (table_) loader_->wait_for_loads();
+  store_->cast(weight, dtype);
+  return store_->weight(weight).casts;
+}
+
+void WeightScheduler::require_room(std::span<const size_t> weights) {
+  const Lock held = lock();
+  store_->require_room(weights);
+}
+
+WeightStore::Home WeightScheduler::home_of(size_t weight) {
+  const Lock held = lock();
+  return store_->home_of(weight);
 }
 
 void WeightScheduler::invalidate(size_t unit) {
   const Lock held = lock();
-  if (const SlotTable::Slot slot = table_ ? table_->find(unit) : nullptr) SlotTable::invalidate(*slot);
+  drop_slot_of(unit);
 }
 
-void WeightScheduler::discard_before(size_t unit) {
-  const Lock held = lock();
-  TORCH_CHECK(!table_, "The scheduler is still open.");
-  store_->discard_before(unit);
+void WeightScheduler::drop_slot_of(size_t unit) {
+  if (const SlotTable::Slot slot = table_ ? table_->find(unit) : nullptr) SlotTable::invalidate(*slot);
 }
 
 }  // namespace ferry::core

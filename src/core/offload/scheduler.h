@@ -1,18 +1,28 @@
 #pragma once
 
+#include <set>
+
 #include "core/offload/call_order.h"
 #include "core/offload/loan.h"
 
 namespace ferry::core {
 
+// Where a loan is made. One outside any pass is not recorded in the call order, and starts no loads ahead.
+enum class Pass : uint8_t { None, Forward, Backward };
+
 // Copies units of weights into slots on one device, ahead of the calls that need them. A call borrows its units with
 // `lend` and returns them with `give_back`. Any thread may do so, on any stream. On a device without a lane, each loan
-// is a plain copy.
+// is a plain copy. Ctrl-C interrupts every wait for the disk.
+//
+// Note [Shared weights]
+// A state dict's tensors are the store's own memory, and their holder may write to them at any time, unseen:
+//   weight stream: [copy block 3 from its slab, queued behind block 1's kernels]
+//   host:          the forward has returned; write to block 3's tensor
+// So while a unit is shared, its loads copy it through staging before the call returns, and each forward loads it anew.
 class WeightScheduler {
  public:
   // The caller must `write` every weight that is not on disk before `open`.
-  WeightScheduler(c10::Device device, std::span<const UnitSpec> units, WeightReader reader,
-                  size_t slab_bytes = kLargestSlab);
+  WeightScheduler(c10::Device device, StoreSpec spec);
   WeightScheduler(const WeightScheduler&) = delete;
   WeightScheduler& operator=(const WeightScheduler&) = delete;
   // In a forked child, the owner must leak the scheduler instead: see Note [Fork].
@@ -22,45 +32,59 @@ class WeightScheduler {
   void open(size_t slot_bytes);
   // Frees the slots, and waits until nothing reads the store. Weights can still be read.
   void close();
-
-  // Returns the weights of `units`, ordered on the caller's stream and valid for as long as they are referenced. The
-  // host waits only for staging and for other threads' loans. If this thread's own loans fill the slots, the weights
-  // get extra memory. Only a loan `in_forward` is recorded in the call order and starts loading the next units.
-  std::vector<at::Tensor> lend(std::span<const size_t> units, bool in_forward, WeightLoan& loan);
-  // Lets the slots be refilled after the work that the loan's stream has queued. Drop the tensors first: see Note
-  // [Escaped weights].
-  void give_back(WeightLoan loan, bool run_ahead);
-  // Ends an outermost call. After a `whole` forward, the first units of the next are loaded. A load that failed is
-  // reported if its unit is needed in the forward that started it, and is tried again in a later one.
-  void end_forward(bool whole);
-
-  at::Tensor read(size_t unit, size_t weight);
-  // Replaces a weight with a CPU tensor. The host waits for the loads in flight.
-  void write(size_t unit, size_t weight, const at::Tensor& values);
-  // The host waits for the loads in flight.
-  void wait_for_loads();
-  // Makes the next loan of the unit load it again.
-  void invalidate(size_t unit);
   // After `close`, frees the host memory of the units before `unit`.
   void discard_before(size_t unit);
 
+  // Puts the weights of `units` into `loan`, ordered on the caller's stream and valid for as long as they are
+  // referenced. The host waits only for staging and for other threads' loans. If this thread's own loans fill the
+  // slots, the weights get extra memory.
+  void lend(std::span<const size_t> units, Pass pass, WeightLoan& loan);
+  // Lets the slots be refilled after the work that the loan's stream has queued: see Note [Escaped weights].
+  void give_back(WeightLoan loan, bool run_ahead);
+
+  // These two surround an outermost call. After a `whole` forward, the first units of the next pass are loaded. A load
+  // that failed is reported if its unit is needed in the pass that started it, and is tried again in a later one.
+  void begin_forward();
+  void end_forward(bool whole);
+
+  // The weight on the host. The caller must not change it, and must copy it to keep it.
+  at::Tensor read(size_t weight);
+  // As WeightStore's. The host waits for the loads in flight.
+  at::Tensor share(size_t weight);
+  // Copies a CPU tensor into a weight. The host waits for the loads in flight.
+  void write(size_t weight, const at::Tensor& values);
+  // Like `write`, but the weight takes the dtype of `values`, and a shared tensor keeps the old values.
+  void replace(size_t weight, const at::Tensor& values);
+  // Returns all of the weight's casts.
+  Casts cast(size_t weight, at::ScalarType dtype);
+  void require_room(std::span<const size_t> weights);
+  WeightStore::Home home_of(size_t weight);
+  // Makes the next loan of the unit load it again.
+  void invalidate(size_t unit);
+
+  const c10::Device device;
   const ForkGuard fork_guard;
 
  private:
   using Lock = std::unique_lock<std::mutex>;
 
   Lock lock();
-  std::vector<at::Tensor> copy_plainly(std::span<const size_t> units) const;
+  void wait_for_loads(Lock& lock);
+  void prepare_to_change(Lock& lock, size_t weight);
+  void drop_slot_of(size_t unit);
+  void reload_shared(Lock& lock);
+  void copy_plainly(std::span<const size_t> units, WeightLoan& loan) const;
   void borrow(Lock& lock, std::span<const size_t> units, WeightLoan& loan);
   bool try_borrow(std::span<const size_t> units, bool may_overflow, WeightLoan& loan);
   bool await_loads(Lock& lock, WeightLoan& loan);
   void release(WeightLoan& loan);
   bool try_finish(WeightLoan& loan);
   void start_load(WeightSlot& slot);
+  void observe(std::span<const size_t> units, Pass pass);
+  size_t mirrored(size_t call) const { return 2 * store_->unit_count() - 1 - call; }
   void load_ahead();
   Arena allocate_slots(size_t bytes) const;
 
-  const c10::Device device_;
   Lane* const lane_;
   const std::shared_ptr<WeightStore> store_;
   const std::shared_ptr<UnitLoader> loader_;
@@ -68,8 +92,13 @@ class WeightScheduler {
   std::mutex mutex_;
   std::condition_variable released_;
   std::optional<SlotTable> table_;
+  // A unit's number stands for its call in a forward, and the mirrored number for its use in a backward. So the first
+  // guess is all units in order, and then in reverse.
   CallOrder order_;
-  uint64_t forward_ = 0;
+  std::vector<size_t> in_backward_;  // the units that the backward is working on
+  bool has_seen_backward_ = false;
+  uint64_t pass_ = 0;
+  std::set<size_t> shared_units_;
   std::vector<std::thread::id> borrowers_;  // one for each open loan
   std::vector<WeightLoan> overdue_;         // given back, but their escaped weights found no memory yet
 };

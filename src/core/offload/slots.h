@@ -18,7 +18,7 @@ struct WeightSlot {
   size_t offset = 0;
   size_t bytes = 0;
   std::shared_ptr<UnitLoad> load;
-  uint64_t forward = 0;  // the number of the forward that started the load
+  uint64_t pass = 0;  // the number of the pass that started the load
   uint64_t last_use = 0;
   size_t borrowers = 0;
   bool valid = true;

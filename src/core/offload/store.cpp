@@ -1,11 +1,13 @@
 #include "core/offload/store.h"
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/core/CachingHostAllocator.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/InferenceMode.h>
 
 #include <algorithm>
 #include <bit>
+#include <cstring>
 
 #include "core/memory/host_copy.h"
 #include "core/memory/staged_upload.h"
@@ -30,22 +32,63 @@ at::Tensor in_layout_of(const at::Tensor& like, const at::Tensor& values) {
   return host_tensor_like(like, allocate_host(like.nbytes(), /*aligned=*/false)).copy_(values);
 }
 
+// Whether `wide` can hold every value of `narrow`.
+bool holds_exactly(at::ScalarType wide, at::ScalarType narrow) {
+  if (!at::isFloatingType(wide) || !at::isFloatingType(narrow)) return wide == narrow;
+  const bool overflows = wide == at::kHalf && narrow == at::kFloat8_e8m0fnu;
+  return wide == narrow || (c10::elementSize(wide) > c10::elementSize(narrow) && !overflows);
+}
+
 }  // namespace
 
-WeightStore::WeightStore(Lane* lane, std::span<const UnitSpec> units, WeightReader reader, size_t slab_bytes)
-    : lane_(lane), reader_(std::move(reader)), slab_bytes_(slab_bytes), pinning_(lane != nullptr) {
-  TORCH_CHECK_VALUE(std::has_single_bit(slab_bytes) && slab_bytes >= kAlignment, "Bad slab size: ", slab_bytes);
-  for (const UnitSpec& spec : units) {
-    Unit& unit = units_.emplace_back();
-    for (const at::Tensor& like : spec.weights) {
-      unit.weights.push_back({like, unit.bytes});
-      unit.bytes += align_up(like.nbytes());
+at::Tensor apply_casts(at::Tensor values, const Casts& casts) {
+  for (const at::ScalarType dtype : casts) values = values.to(dtype);
+  return values;
+}
+
+WeightStore::WeightStore(Lane* lane, StoreSpec spec)
+    : lane_(lane),
+      read_from_disk_(std::move(spec.read)),
+      slab_bytes_(spec.slab_bytes),
+      spare_host_bytes_(spec.spare_host_bytes),
+      pinning_(lane != nullptr) {
+  TORCH_CHECK_VALUE(std::has_single_bit(slab_bytes_) && slab_bytes_ >= kAlignment, "Bad slab size: ", slab_bytes_);
+  for (UnitSpec& unit : spec.units) {
+    const size_t first = weights_.size();
+    for (WeightSpec& weight : unit.weights) {
+      const size_t room = unit.on_disk ? 0 : align_up(weight.like.nbytes());
+      weights_.push_back({std::move(weight), weights_.size(), units_.size(), /*offset=*/0, host_bytes_, room});
+      host_bytes_ += room;
     }
-    unit.on_disk = spec.on_disk;
-    unit.start = host_bytes_;
-    has_disk_ |= spec.on_disk;
-    if (!spec.on_disk) host_bytes_ += unit.bytes;
+    units_.push_back({first, unit.weights.size()});
+    lay_out(units_.back());
+    has_disk_ |= unit.on_disk;
   }
+}
+
+void WeightStore::lay_out(Unit& unit) {
+  unit.bytes = 0;
+  for (Weight& weight : std::span(weights_).subspan(unit.first, unit.count)) {
+    weight.offset = unit.bytes;
+    unit.bytes += align_up(weight.like.nbytes());
+  }
+}
+
+std::span<const WeightStore::Weight> WeightStore::weights_of(size_t unit) const {
+  TORCH_CHECK(unit >= discarded_units_,
+              "This views a weight whose model has been restored. Take it from the model again.");
+  return std::span(weights_).subspan(units_.at(unit).first, units_.at(unit).count);
+}
+
+const WeightStore::Weight& WeightStore::weight(size_t index) const {
+  const size_t unit = weights_.at(index).unit;
+  return weights_of(unit)[index - units_[unit].first];
+}
+
+WeightStore::Home WeightStore::home_of(size_t index) const {
+  const Weight& found = weight(index);
+  if (found.is_on_disk()) return Home::Disk;
+  return found.like.nbytes() <= found.room && slabs_.at(found.start / slab_bytes_).pinned ? Home::Pinned : Home::Pageable;
 }
 
 template <class Visit>
@@ -54,8 +97,7 @@ void WeightStore::for_each_piece(size_t start, size_t bytes, Visit visit) const 
     const size_t index = (start + done) / slab_bytes_;
     const size_t offset = (start + done) % slab_bytes_;
     const size_t piece = std::min(bytes - done, slab_bytes_ - offset);
-    TORCH_CHECK(index < slabs_.size() && slabs_[index].memory, "This weight is no longer offloaded.");
-    visit(slabs_[index], offset, done, piece);
+    visit(slabs_.at(index), offset, done, piece);
     done += piece;
   }
 }
@@ -89,25 +131,11 @@ void WeightStore::release_pinned_cache() const {
   at::getHostAllocator(lane_->device.type())->empty_cache();
 }
 
-void WeightStore::write(size_t unit, size_t weight, const at::Tensor& values) {
-  const Unit& home = units_.at(unit);
-  TORCH_CHECK(!home.on_disk, "A weight that streams from a checkpoint cannot be changed.");
-  const at::Tensor& like = home.weights.at(weight).like;
-  const at::Tensor source = in_layout_of(like, values);
-  const size_t start = home.start + home.weights[weight].offset;
-  while (slabs_.size() * slab_bytes_ < start + like.nbytes()) add_slab();
-  for_each_piece(start, like.nbytes(), [&](const Slab& slab, size_t offset, size_t done, size_t bytes) {
-    std::byte* to = bytes_in(*slab.memory) + offset;
-    if (to == source.const_data_ptr()) return;  // the caller changed the result of `read` in place
-    pack_on_host(to, like.scalar_type(), source, static_cast<int64_t>(done / like.itemsize()),
-                 static_cast<int64_t>(bytes / like.itemsize()));
-  });
-}
-
-at::Tensor WeightStore::read(size_t unit, size_t weight) const {
-  const Unit& home = units_.at(unit);
-  const at::Tensor& like = home.weights.at(weight).like;
-  if (home.on_disk) return in_layout_of(like, reader_(unit, weight)).to(like.scalar_type());
+at::Tensor WeightStore::read(size_t index) const {
+  const Weight& found = weight(index);
+  const at::Tensor& like = found.like;
+  if (found.is_on_disk()) return in_layout_of(like, read_from_disk_(index)).to(like.scalar_type());
+  if (found.own) return host_tensor_like(like, window_on(found.own, 0, like.nbytes()));
 
   c10::Storage storage;
   const auto gather_piece = [&](const Slab& slab, size_t offset, size_t done, size_t bytes) {
@@ -119,12 +147,121 @@ at::Tensor WeightStore::read(size_t unit, size_t weight) const {
     const HostCopy copy{bytes_in(storage) + done, bytes_in(*slab.memory) + offset, bytes};
     copy_on_host({&copy, 1});
   };
-  for_each_piece(home.start + home.weights[weight].offset, like.nbytes(), gather_piece);
+  for_each_piece(found.start, like.nbytes(), gather_piece);
   return host_tensor_like(like, std::move(storage));
 }
 
+void WeightStore::require_room(std::span<const size_t> indices) const {
+  size_t needed = 0;
+  for (const size_t index : indices) {
+    needed += weight(index).is_on_disk() ? weight(index).like.nbytes() : 0;
+    TORCH_CHECK(needed <= spare_host_bytes_, "'", weight(index).name,
+                "' streams from a checkpoint and cannot be changed, because host_budget has no room left for it. "
+                "Load the model with a larger host_budget.");
+  }
+}
+
+void WeightStore::write(size_t index, const at::Tensor& values, at::ScalarType dtype) {
+  Weight& target = weights_[weight(index).index];
+  const at::Tensor like(at::detail::empty_strided_meta(target.like.sizes(), target.like.strides(), dtype));
+  const at::Tensor source = in_layout_of(like, values);
+  const bool was_on_disk = target.is_on_disk();
+  // DDP's broadcast and a resumed run write the values that the file has already.
+  if (was_on_disk && dtype == target.dtype()) {
+    const at::Tensor old = apply_casts(read(index), target.casts);
+    if (std::memcmp(old.const_data_ptr(), source.to(dtype).const_data_ptr(), like.nbytes()) == 0) return;
+  }
+  require_room({&index, 1});
+
+  // Everything that can fail comes before the weight is changed.
+  Arena own = target.own;
+  if (was_on_disk || dtype != target.like.scalar_type()) {
+    unshare(index);
+    own = nullptr;
+  }
+  if (!own && like.nbytes() > target.room) own = make_arena(nullptr, allocate_host(like.nbytes(), /*aligned=*/true));
+  while (!own && slabs_.size() * slab_bytes_ < target.start + target.room) add_slab();
+
+  const auto pack = [&](std::byte* to, size_t done, size_t bytes) {
+    if (to == source.const_data_ptr()) return;  // the values are the weight's own memory
+    pack_on_host(to, dtype, source, static_cast<int64_t>(done / like.itemsize()),
+                 static_cast<int64_t>(bytes / like.itemsize()));
+  };
+  if (own) {
+    pack(bytes_in(*own), 0, like.nbytes());
+  } else {
+    for_each_piece(target.start, like.nbytes(), [&](const Slab& slab, size_t offset, size_t done, size_t bytes) {
+      pack(bytes_in(*slab.memory) + offset, done, bytes);
+    });
+  }
+  if (was_on_disk) spare_host_bytes_ -= target.like.nbytes();
+  target.own = std::move(own);
+  target.like = like;
+  target.casts.clear();
+  lay_out(units_[target.unit]);
+}
+
+// A cast that lost nothing is dropped at the next, so that casting up and down again costs nothing afterwards.
+void WeightStore::cast(size_t index, at::ScalarType dtype) {
+  unshare(index);
+  Weight& target = weights_[index];
+  if (!target.casts.empty()) {
+    const at::ScalarType last = target.casts.back();
+    target.casts.pop_back();
+    if (!holds_exactly(last, target.dtype())) target.casts.push_back(last);
+  }
+  if (dtype != target.dtype()) target.casts.push_back(dtype);
+}
+
+at::Tensor WeightStore::share(size_t index) {
+  Weight& target = weights_[weight(index).index];
+  if (const c10::Storage storage(target.shared ? target.shared->lock() : nullptr); storage) {
+    return shaped_like(target.like, target.dtype(), storage, kHostKeys);
+  }
+  if (!target.is_on_disk()) {
+    if (!target.casts.empty()) write(index, apply_casts(read(index), target.casts), target.dtype());
+    const bool spans_slabs = target.start % slab_bytes_ + target.like.nbytes() > slab_bytes_;
+    if (!target.own && spans_slabs) target.own = make_arena(nullptr, read(index).storage());
+  }
+  at::Tensor tensor = apply_casts(read(index), target.casts);
+  target.shared = tensor.storage().getWeakStorageImpl();
+  return tensor;
+}
+
+void WeightStore::unshare(size_t index) {
+  Weight& target = weights_[weight(index).index];
+  if (const c10::Storage storage(target.shared ? target.shared->lock() : nullptr); storage && !target.is_on_disk()) {
+    const c10::Storage own = allocate_host(storage.nbytes(), /*aligned=*/false);
+    const HostCopy copy{own.mutable_data(), storage.data(), storage.nbytes()};
+    copy_on_host({&copy, 1});
+    storage.set_data_ptr_noswap(own.set_data_ptr(c10::DataPtr()));
+  }
+  target.shared.reset();
+}
+
+bool WeightStore::is_shared(size_t unit) const {
+  return std::ranges::any_of(weights_of(unit), [](const Weight& one) { return one.shared && !one.shared->expired(); });
+}
+
+void WeightStore::fold(size_t unit) {
+  for (const Weight& one : weights_of(unit)) {
+    if (!one.own || one.like.nbytes() > one.room) continue;
+    for_each_piece(one.start, one.like.nbytes(), [&](const Slab& slab, size_t offset, size_t done, size_t bytes) {
+      const HostCopy copy{bytes_in(*slab.memory) + offset, bytes_in(*one.own) + done, bytes};
+      copy_on_host({&copy, 1});
+    });
+    weights_[one.index].own = nullptr;
+  }
+}
+
 void WeightStore::discard_before(size_t unit) {
-  const size_t count = unit < units_.size() ? units_[unit].start / slab_bytes_ : slabs_.size();
+  for (; discarded_units_ < std::min(unit, units_.size()); ++discarded_units_) {
+    for (const Weight& one : weights_of(discarded_units_)) {
+      weights_[one.index].own = nullptr;
+      weights_[one.index].ranges.clear();
+    }
+  }
+  const size_t count = unit < units_.size() ? weights_[units_[unit].first].start / slab_bytes_ : slabs_.size();
   bool unpinned = false;
   for (size_t index = 0; index < std::min(count, slabs_.size()); ++index) {
     unpinned |= std::exchange(slabs_[index], {nullptr, false}).pinned;
@@ -132,22 +269,41 @@ void WeightStore::discard_before(size_t unit) {
   if (unpinned) release_pinned_cache();  // or torch would cache the slab, and the host hold the weights twice
 }
 
-void WeightStore::send(size_t unit, const Place& to) const {
-  const Unit& home = units_.at(unit);
-  if (home.on_disk) {
-    for (size_t index = 0; index < home.weights.size(); ++index) {
-      const Weight& weight = home.weights[index];
-      send_staged(*lane_, lane_->weight_stream, in_layout_of(weight.like, reader_(unit, index)),
-                  weight.like.scalar_type(), to + weight.offset);
+void WeightStore::send_bytes(const Place& from, size_t bytes, const Place& to, bool direct) const {
+  if (direct) return queue_copy(to, from, bytes);
+  const c10::InferenceMode raw;
+  send_staged(*lane_, lane_->weight_stream, flat_alias(from, bytes), at::kByte, to);
+}
+
+void WeightStore::send(size_t unit, const Place& to, bool snapshot, const std::atomic<bool>& cancelled) const {
+  const auto send_from_slabs = [&](size_t start, size_t total, const Place& target) {
+    for_each_piece(start, total, [&](const Slab& slab, size_t offset, size_t done, size_t bytes) {
+      send_bytes({*slab.memory, kHostKeys, offset}, bytes, target + done, slab.pinned && !snapshot);
+    });
+  };
+  const std::span<const Weight> weights = weights_of(unit);
+  const size_t start = weights.front().start;
+  const auto lies_as_in_slot = [&](const Weight& one) {
+    return one.room > 0 && !one.own && one.start == start + one.offset;
+  };
+  if (std::ranges::all_of(weights, lies_as_in_slot)) return send_from_slabs(start, bytes_of(unit), to);
+
+  std::vector<PlacedRanges> in_files;
+  for (const Weight& one : weights) {
+    if (cancelled) return;
+    const Place target = to + one.offset;
+    if (one.own) {
+      send_bytes({*one.own, kHostKeys}, one.like.nbytes(), target, /*direct=*/false);
+    } else if (one.room > 0) {
+      send_from_slabs(one.start, one.like.nbytes(), target);
+    } else if (!one.ranges.empty()) {
+      in_files.push_back({one.ranges, one.offset});
+    } else {
+      const at::Tensor values = in_layout_of(one.like, read_from_disk_(one.index));
+      send_staged(*lane_, lane_->weight_stream, values, one.like.scalar_type(), target);
     }
-    return;
   }
-  for_each_piece(home.start, home.bytes, [&](const Slab& slab, size_t offset, size_t done, size_t bytes) {
-    const Place from{*slab.memory, kHostKeys, offset};
-    if (slab.pinned) return queue_copy(to + done, from, bytes);
-    const c10::InferenceMode raw;
-    send_staged(*lane_, lane_->weight_stream, flat_alias(from, bytes), at::kByte, to + done);
-  });
+  send_from_files(*lane_, lane_->weight_stream, in_files, to, cancelled);
 }
 
 }  // namespace ferry::core

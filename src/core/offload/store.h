@@ -1,78 +1,128 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
+#include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "core/offload/arena.h"
+#include "core/offload/checkpoint_file.h"
 
 namespace ferry::core {
 
 inline constexpr size_t kLargestSlab = size_t{256} << 20U;
 
+// The dtypes that a weight passes through, in order, between the store and its user.
+using Casts = std::vector<at::ScalarType>;
+at::Tensor apply_casts(at::Tensor values, const Casts& casts);
+
+struct WeightSpec {
+  std::string name;
+  at::Tensor like;                  // dense and not empty; only its shape, strides and dtype are used
+  std::vector<FileRange> ranges{};  // its exact bytes, if it is on disk and needs no conversion
+};
+
 struct UnitSpec {
-  std::vector<at::Tensor> weights;  // dense and not empty; only their shapes, strides and dtypes are used
+  std::vector<WeightSpec> weights;
   bool on_disk = false;
 };
 
-// Reads one weight of a unit that is on disk, as a CPU tensor of the right shape. Any thread may call it.
-using WeightReader = std::function<at::Tensor(size_t unit, size_t weight)>;
+// Weights are numbered from 0, unit by unit.
+struct StoreSpec {
+  std::vector<UnitSpec> units;
+  std::function<at::Tensor(size_t weight)> read;  // gives a weight on disk as a new CPU tensor; any thread may call it
+  size_t spare_host_bytes = 0;                    // for weights on disk that are changed, and so move to host memory
+  size_t slab_bytes = kLargestSlab;               // a power of two
+};
 
 // Holds streamed weights while they are off the device. They lie end to end in slabs, which are large blocks of pinned
-// host memory, or they stay on disk behind a reader. A unit has the same layout here as in a slot.
-// Calls of `send` and `read` may run concurrently. Any other call must run alone.
+// host memory, or they stay on disk. A weight that has no room in the slabs, or outgrows it, gets memory of its own.
+// `send` may run on another thread. Meanwhile `write`, `share`, `fold` and `discard_before` must not be called.
 class WeightStore {
  public:
-  struct Weight {
-    at::Tensor like;  // has the weight's shape, strides and dtype
-    size_t offset;    // in its unit
+  enum class Home : uint8_t { Pinned, Pageable, Disk };
+
+  struct Weight : WeightSpec {
+    size_t index = 0;
+    size_t unit = 0;
+    size_t offset = 0;  // in a slot of its unit
+    size_t start = 0;   // in the slabs laid end to end
+    size_t room = 0;    // the bytes that it may take there
+    Arena own{};        // if set, the values are here
+    Casts casts{};
+    std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> shared{};  // what `share` gave out
+
+    at::ScalarType dtype() const { return casts.empty() ? like.scalar_type() : casts.back(); }
+    bool is_on_disk() const { return room == 0 && !own; }
   };
 
-  // Without a lane nothing is pinned. `slab_bytes` is a power of two.
-  WeightStore(Lane* lane, std::span<const UnitSpec> units, WeightReader reader, size_t slab_bytes);
+  // Without a lane nothing is pinned.
+  WeightStore(Lane* lane, StoreSpec spec);
 
   size_t unit_count() const { return units_.size(); }
   size_t bytes_of(size_t unit) const { return units_.at(unit).bytes; }
-  std::span<const Weight> weights_of(size_t unit) const { return units_.at(unit).weights; }
-  // Whether `send` copies through staging, which takes host time and may wait.
+  std::span<const Weight> weights_of(size_t unit) const;
+  const Weight& weight(size_t index) const;
+  Home home_of(size_t index) const;
+  // Whether `send` usually copies through staging, which takes host time and may wait.
   bool needs_staging() const { return has_disk_ || (lane_ != nullptr && !pinning_); }
 
-  // Copies a CPU tensor in. Slabs are allocated as they are reached, so the caller can free its weights one by one.
-  // No copy from the store may be in flight.
-  void write(size_t unit, size_t weight, const at::Tensor& values);
-  // A CPU tensor with the weight's layout. It aliases the store if the weight lies within one slab.
-  at::Tensor read(size_t unit, size_t weight) const;
-  // Frees the slabs that hold only units before `unit`.
+  // A CPU tensor with the weight's layout, before its casts. It may alias the store.
+  at::Tensor read(size_t index) const;
+  // Copies a CPU tensor in, and makes `dtype` the weight's. Slabs are allocated as they are reached, so the caller can
+  // free its weights one by one.
+  void write(size_t index, const at::Tensor& values, at::ScalarType dtype);
+  // Throws unless all of these weights can be written.
+  void require_room(std::span<const size_t> indices) const;
+  // Changes the dtype that users see, and leaves the stored bytes as they are.
+  void cast(size_t index, at::ScalarType dtype);
+
+  // A CPU tensor that is the weight's memory, so that a write to either reaches both. For a weight on disk it is a copy. While it lives, further calls give the same memory.
+  at::Tensor share(size_t index);
+  // Gives the tensor from `share`, if it is alive, a copy of the values to keep.
+  void unshare(size_t index);
+  bool is_shared(size_t unit) const;
+  // Moves weights back into the slabs, if only sharing had taken them out.
+  void fold(size_t unit);
+
+  // Frees the memory of the units before `unit`. Their weights can no longer be used.
   void discard_before(size_t unit);
 
-  // Queues the copies of a unit on the weight stream. The caller has made that stream current.
-  void send(size_t unit, const Place& to) const;
+  // Queues the copies of a unit on the weight stream, which is current. With `snapshot`, the store may be changed on
+  // return. It stops early once `cancelled` is set.
+  void send(size_t unit, const Place& to, bool snapshot, const std::atomic<bool>& cancelled) const;
 
  private:
   struct Unit {
-    std::vector<Weight> weights;
+    size_t first = 0;
+    size_t count = 0;
     size_t bytes = 0;
-    size_t start = 0;  // in the slabs laid end to end
-    bool on_disk = false;
   };
   struct Slab {
     Arena memory;
     bool pinned;
   };
 
+  void lay_out(Unit& unit);
   void add_slab();
   void stop_pinning();
   void release_pinned_cache() const;
+  void send_bytes(const Place& from, size_t bytes, const Place& to, bool direct) const;
   // Calls `visit(slab, offset in the slab, bytes before this piece, bytes)` for each slab that the range touches.
   template <class Visit>
   void for_each_piece(size_t start, size_t bytes, Visit visit) const;
 
   Lane* const lane_;
-  const WeightReader reader_;
+  const std::function<at::Tensor(size_t)> read_from_disk_;
   const size_t slab_bytes_;
+  size_t spare_host_bytes_;
+  std::vector<Weight> weights_;
   std::vector<Unit> units_;
   std::vector<Slab> slabs_;
   size_t host_bytes_ = 0;
+  size_t discarded_units_ = 0;
   bool has_disk_ = false;
   bool pinning_;
 };

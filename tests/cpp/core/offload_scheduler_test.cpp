@@ -25,24 +25,23 @@ class OffloadScheduler : public testing::TestWithParam<WeightsFrom> {
 
   void SetUp() override {
     sim::enable(2);
-    std::vector<UnitSpec> units;
-    units.reserve(kUnits);
+    StoreSpec spec{.units = {}, .read = [](size_t index) { return values_of(index / 2, index % 2); }, .slab_bytes = 4096};
     for (size_t unit = 0; unit < kUnits; ++unit) {
-      units.push_back({{values_of(unit, 0), values_of(unit, 1)}, GetParam() == WeightsFrom::Reader});
+      spec.units.push_back({{{"a", values_of(unit, 0)}, {"b", values_of(unit, 1)}}, GetParam() == WeightsFrom::Reader});
     }
-    scheduler.emplace(device, units, values_of, /*slab_bytes=*/4096);
+    scheduler.emplace(device, std::move(spec));
     if (GetParam() == WeightsFrom::PageableSlabs) sim::set_pinned_limit(0);
     for (size_t index = 0; index < 2 * kUnits && GetParam() != WeightsFrom::Reader; ++index) {
-      scheduler->write(index / 2, index % 2, values_of(index / 2, index % 2));
+      scheduler->write(index, values_of(index / 2, index % 2));
     }
     sim::set_pinned_limit(std::nullopt);
     scheduler->open(kSlotBytes);
   }
 
-  bool reads_right(size_t unit) {
+  bool reads_right(size_t unit, Pass pass = Pass::Forward) {
     WeightLoan loan;
-    std::vector<at::Tensor> weights = scheduler->lend({&unit, 1}, /*in_forward=*/true, loan);
-    for (at::Tensor& weight : weights) weight = weight.clone();
+    scheduler->lend({&unit, 1}, pass, loan);
+    const std::vector<at::Tensor> weights{loan.weights.at(0).tensor().clone(), loan.weights.at(1).tensor().clone()};
     scheduler->give_back(std::move(loan), /*run_ahead=*/true);
     return weights.at(0).cpu().equal(values_of(unit, 0)) && weights.at(1).cpu().equal(values_of(unit, 1));
   }
@@ -57,7 +56,7 @@ TEST_P(OffloadScheduler, ThreadsOnTheirOwnStreamsReadTheRightWeightsInAnyOrder) 
     std::mt19937 random(seed);
     int wrong = 0;
     for (int call = 1; call <= 120; ++call) {
-      wrong += reads_right(seed == 0 ? call % kUnits : random() % kUnits) ? 0 : 1;
+      wrong += reads_right(seed == 0 ? call % kUnits : random() % kUnits, seed == 2 ? Pass::Backward : Pass::Forward) ? 0 : 1;
       if (call % kUnits == 0) scheduler->end_forward(/*whole=*/true);
     }
     return wrong;
@@ -70,7 +69,8 @@ TEST_P(OffloadScheduler, ThreadsOnTheirOwnStreamsReadTheRightWeightsInAnyOrder) 
 TEST_P(OffloadScheduler, AViewOutlivesItsLoanAndTheScheduler) {
   const size_t unit = 2;
   WeightLoan loan;
-  const at::Tensor view = scheduler->lend({&unit, 1}, /*in_forward=*/true, loan).at(1).narrow(0, 5, 10);
+  scheduler->lend({&unit, 1}, Pass::Forward, loan);
+  const at::Tensor view = loan.weights.at(1).tensor().narrow(0, 5, 10);
   scheduler->give_back(std::move(loan), /*run_ahead=*/true);
   for (size_t other = 0; other < kUnits; ++other) EXPECT_TRUE(reads_right(other));
   scheduler.reset();
@@ -79,15 +79,14 @@ TEST_P(OffloadScheduler, AViewOutlivesItsLoanAndTheScheduler) {
 
 TEST_P(OffloadScheduler, NestedLoansMayOutgrowTheSlots) {
   std::vector<WeightLoan> loans(kUnits);
-  std::vector<at::Tensor> weights;
-  weights.reserve(kUnits);
-  for (size_t unit = 0; unit < kUnits; ++unit) weights.push_back(scheduler->lend({&unit, 1}, true, loans[unit]).at(0));
-  for (size_t unit = 0; unit < kUnits; ++unit) EXPECT_TRUE(weights[unit].cpu().equal(values_of(unit, 0)));
+  for (size_t unit = 0; unit < kUnits; ++unit) scheduler->lend({&unit, 1}, Pass::Forward, loans[unit]);
+  for (size_t unit = 0; unit < kUnits; ++unit) {
+    EXPECT_TRUE(loans[unit].weights.at(0).tensor().cpu().equal(values_of(unit, 0)));
+  }
   EXPECT_THROW(scheduler->close(), c10::Error);
-  weights.clear();
   for (WeightLoan& loan : loans) scheduler->give_back(std::move(loan), /*run_ahead=*/false);
   scheduler->close();
-  EXPECT_TRUE(scheduler->read(5, 1).equal(values_of(5, 1)));
+  EXPECT_TRUE(scheduler->read(11).equal(values_of(5, 1)));
 }
 
 INSTANTIATE_TEST_SUITE_P(Sources, OffloadScheduler,
