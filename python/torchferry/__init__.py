@@ -10,6 +10,7 @@ from torchferry._inputs import place_inputs
 from torchferry._move import to
 from torchferry._offload import dispatch, offload, restore
 from torchferry._prefetch import Prefetcher, PrefetchStats, prefetch
+from torchferry._pretrained import from_pretrained
 from torchferry._register import register
 from torchferry._sink import Sink
 from torchferry._stats import Stats, set_staging_limit, stats
@@ -28,6 +29,7 @@ __all__ = [
     "Transfer",
     "collate",
     "dispatch",
+    "from_pretrained",
     "offload",
     "place_inputs",
     "prefetch",

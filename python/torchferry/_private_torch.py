@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
@@ -18,6 +19,7 @@ from torch.utils.data._utils.fetch import _BaseDatasetFetcher
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 DisableTorchFunctionSubclass = torch._C.DisableTorchFunctionSubclass
+disabled_torch_function: Any = torch._C._disabled_torch_function_impl
 make_subclass = torch.Tensor._make_subclass
 make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
 swap_tensor_impl = torch._C._swap_tensor_impl
@@ -75,6 +77,42 @@ def is_persistent(module: nn.Module, buffer: str) -> bool:
 def rnn_weight_cache(module: Any, fetch: Callable[[Any], Any]) -> dict[str, Any]:
     """The attributes in which a recurrent layer caches its weights, filled with `fetch` of each that it has now."""
     weights = [fetch(getattr(module, name, None)) for name in module._flat_weights_names]
+def copy_to_meta(module: nn.Module) -> Any:
+    """A copy of the tree of modules with untied tensors on meta. It shares every other attribute with the original."""
+
+    def on_meta(table: dict[str, Any]) -> dict[str, Any]:
+        return {
+            name: None if one is None else torch.empty(one.shape, dtype=one.dtype, device="meta")
+            for name, one in table.items()
+        }
+
+    copy = object.__new__(type(module))
+    vars(copy).update({name: one.copy() if type(one) in (list, set) else one for name, one in vars(module).items()})
+    children = {name: None if child is None else copy_to_meta(child) for name, child in module._modules.items()}
+    vars(copy).update(_parameters=on_meta(module._parameters), _buffers=on_meta(module._buffers), _modules=children)
+    return copy
+
+
+def load_without_values(path: os.PathLike[str]) -> Any:
+    """What `torch.save` wrote, with tensors that have no memory. `offset_in_archive` says where their values are."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    with FakeTensorMode():
+        return torch.load(path, map_location="cpu", weights_only=True)
+
+
+def offset_in_archive(tensor: torch.Tensor) -> int | None:
+    """Where the storage of a tensor from `load_without_values` begins. None if its values are not just those bytes."""
+    from torch._subclasses.fake_tensor import FakeTensor
+
+    if type(tensor) is not FakeTensor or tensor.layout != torch.strided or tensor.is_conj() or tensor.is_neg():
+        return None
+    return getattr(tensor.untyped_storage(), "_checkpoint_offset", None)
+
+
+def rnn_weight_cache(module: nn.RNNBase) -> dict[str, Any]:
+    """The attributes in which a recurrent layer caches its weights, filled with the weights that it has now."""
+    weights = [getattr(module, name, None) for name in module._flat_weights_names]
     return {"_flat_weights": weights, "_flat_weight_refs": [None] * len(weights)}
 
 

@@ -42,5 +42,6 @@ PYBIND11_MODULE(_C, module) {
   bind_prefetch(module);
   bind_sink(module);
   bind_handoff(module);
+  bind_checkpoint(module);
   bind_offload(module);
 }

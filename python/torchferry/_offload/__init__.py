@@ -53,7 +53,7 @@ def offload(
     """
     module = _as_module(model)
     layout = offload_layout(device, has_host_budget=host_budget is not None)
-    attach(module, make_options(module, layout, budget, host_budget, checkpoint, blocks, train))
+    attach(module, _options(module, layout, budget, host_budget, checkpoint, blocks, train))
     return model
 
 
@@ -90,7 +90,7 @@ def dispatch(
     """
     module = _as_module(model)
     layout = mapped_layout(module, device_map, checkpoint is not None, host_budget is not None)
-    attachment = attach(module, make_options(module, layout, budget, host_budget, checkpoint, None, train))
+    attachment = attach(module, _options(module, layout, budget, host_budget, checkpoint, None, train))
     attachment.override(module, "hf_device_map", dict(device_map))
     return model
 
@@ -99,7 +99,7 @@ def restore(model: M) -> M:
     """Undo any `offload` or `dispatch` on `model` or its submodules, and return `model`.
 
     Each parameter is the same object as before, on its earlier device, and those added since join them. One that a
-    checkpoint replaced has its earlier values. Raises ValueError for a part of an offloaded model, and RuntimeError
+    `checkpoint` replaced has its earlier values. Raises ValueError for a part of an offloaded model, and RuntimeError
     from inside the model's forward.
 
     >>> import torch, torchferry as ferry
@@ -116,7 +116,7 @@ def restore(model: M) -> M:
     return model
 
 
-def make_options(
+def _options(
     model: nn.Module,
     layout: Layout,
     budget: Budget,
@@ -130,7 +130,9 @@ def make_options(
         raise TypeError(f"train must be True or False, but is {train!r}.")
     budgets = parse_budget(budget), parse_budget(host_budget, "host_budget")
     matches = block_matcher(model, blocks)
-    return Options(layout, *budgets, {} if checkpoint is None else match_checkpoint(model, checkpoint), matches, train)
+    stored = match_checkpoint(model, checkpoint)
+    # Only from_pretrained passes what is matched already. Its model has no earlier values to return to.
+    return Options(layout, *budgets, stored, matches, train, keeps_stored_values=stored is checkpoint)
 
 
 def _as_module(model: object) -> nn.Module:

@@ -34,7 +34,7 @@ class Options:
     stored: Mapping[str, Stored]
     matches: Matcher
     train: bool
-    keeps_stored_values: bool = False  # `restore` leaves the checkpoint's values in the model
+    keeps_stored_values: bool  # `restore` leaves the checkpoint's values in the model
 
 
 class Attachment:

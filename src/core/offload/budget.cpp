@@ -97,7 +97,7 @@ struct FixedWeights {
   const BudgetItem* largest = nullptr;
 };
 
-std::string shortage(const Budgets& budgets, const FixedWeights& fixed, const Grouping& grouping) {
+std::string describe_shortage(const Budgets& budgets, const FixedWeights& fixed, const Grouping& grouping) {
   std::string text = budgets.on_device ? "The budget"
                                        : c10::str("The default budget, from the free memory of ", budgets.device, ",");
   text += " is " + with_commas(device_budget(budgets)) + " bytes";
@@ -148,7 +148,7 @@ OffloadPlan plan_offload(const std::vector<BudgetItem>& weights, const Budgets& 
   const FixedWeights fixed(weights, budgets);
   const size_t limit = less_or_zero(budget, fixed.charged);
   Grouping grouping(weights, /*with_auxiliary=*/false, limit, find_blocks);
-  TORCH_CHECK_VALUE(fixed.charged <= budget && grouping.largest_bytes <= limit, shortage(budgets, fixed, grouping));
+  TORCH_CHECK_VALUE(fixed.charged <= budget && grouping.largest_bytes <= limit, describe_shortage(budgets, fixed, grouping));
   if (grouping.auxiliary_bytes > less_or_zero(limit, std::min(2 * grouping.slot, grouping.total()))) {
     Grouping wider(weights, /*with_auxiliary=*/true, limit, find_blocks);
     if (wider.largest_bytes <= limit) grouping = std::move(wider);

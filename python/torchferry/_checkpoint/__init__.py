@@ -1,0 +1,6 @@
+"""Finds where a checkpoint holds each tensor of a model, and reads one when it is asked for."""
+
+from torchferry._checkpoint.match import Checkpoint, match_checkpoint
+from torchferry._checkpoint.stored import Stored
+
+__all__ = ["Checkpoint", "Stored", "match_checkpoint"]

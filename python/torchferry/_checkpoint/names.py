@@ -1,0 +1,62 @@
+"""Matches the names of a model's tensors to the keys of a checkpoint."""
+
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from torch import nn
+
+from torchferry._checkpoint import conversions
+from torchferry._checkpoint.contents import Contents
+from torchferry._checkpoint.recipe import Recipe
+
+
+class Names:
+    """`needed` has the names of each tensor that must be found. One of them is enough."""
+
+    def __init__(self, model: nn.Module, names: list[str], needed: list[list[str]], contents: Contents) -> None:
+        self._keys = _keys_by_name(model, names, contents)
+        self._contents = contents
+        self._converted: dict[str, Recipe] = {}
+        self._failures: dict[str, str] = {}
+        # Building a model on meta can undo its ties, but transformers still lists them.
+        self._ties = list((getattr(model, "all_tied_weights_keys", None) or {}).items())
+
+        def count(found: Collection[str]) -> int:
+            return sum(any(name in found for name in self.with_declared_ties(aliases)) for aliases in needed)
+
+        # A folder from save_pretrained may use the model's name for a tensor that the loader still has to transpose.
+        if conversions.is_converted_on_load(model) and (contents.folder_has_config or count(self._keys) < len(needed)):
+            converted, failures = conversions.convert(model, contents)
+            if count(converted.keys() | failures.keys()) >= count(self._keys):
+                self._keys, self._converted, self._failures = {}, converted, failures
+
+    def with_declared_ties(self, names: Iterable[str]) -> list[str]:
+        names = list(names)
+        sources = {source for target, source in self._ties if target in names or source in names}
+        return [*names, *sorted(sources), *(target for target, source in self._ties if source in sources)]
+
+    def recipe(self, name: str) -> Recipe | None:
+        if name in self._failures:
+            raise ValueError(f"Cannot read {name!r} from the checkpoint: {self._failures[name]}")
+        return self._contents.recipe(self._keys[name]) if name in self._keys else self._converted.get(name)
+
+    def unused_keys(self) -> list[str]:
+        used = {self._contents.ties.get(key, key) for key in self._keys.values()} | set(self._keys.values())
+        return [key for key in self._contents.keys_outside(self._converted.values()) if key not in used]
+
+
+def _keys_by_name(model: Any, names: list[str], contents: Contents) -> dict[str, str]:
+    keys = {key: key for key in [*contents.makers, *contents.ties]}
+    if hasattr(model, "_fix_state_dict_keys_on_load"):  # diffusers' older names for attention layers
+        model._fix_state_dict_keys_on_load(keys)
+    # The keys are the names as they are, or with the base model's prefix added, or with it removed. One rule must
+    # serve all names, or a head's `norm` could get the values of the base model's `norm`.
+    readings = [{name: name for name in names}]
+    if base := getattr(model, "base_model_prefix", None):
+        prefix = f"{base}."
+        readings.append({name: prefix + name for name in names})
+        shadowed = {name.removeprefix(prefix) for name in names if name.startswith(prefix)}
+        readings.append(
+            {name: name.removeprefix(prefix) for name in names if name.startswith(prefix) or name not in shadowed}
+        )
+    return max(({name: keys[key] for name, key in reading.items() if key in keys} for reading in readings), key=len)

@@ -1,0 +1,80 @@
+"""Recipes, which say how to make a tensor from a checkpoint and hold none of its values."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from torchferry import _C
+
+Ranges = Sequence[_C.FileRange]
+
+
+@dataclass(frozen=True, eq=False)
+class Memory:
+    """How to fill the storage of a tensor."""
+
+    fill: Callable[[], torch.Tensor]  # returns a CPU tensor over a new storage with these bytes
+    sources: frozenset[tuple[str, torch.dtype]]  # the keys and dtypes of the checkpoint's tensors that go into it
+    ranges: Ranges = ()  # its bytes, if they lie in files just as they are
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    like: torch.Tensor  # on meta, with the tensor's dtype, and its shape, strides and offset in `memory`
+    memory: Memory
+
+    def ranges(self) -> Ranges:
+        """The bytes of the tensor, if it is contiguous and lies in files just as it is."""
+        return self._spanned_ranges() if self.like.is_contiguous() else ()
+
+    def evaluate(self) -> torch.Tensor:
+        """Returns a CPU tensor that shares its memory with no other."""
+        if ranges := self._spanned_ranges():
+            return _read(ranges).view(self.like.dtype).as_strided(self.like.shape, self.like.stride())
+        return view_like(self.like, self.memory.fill())
+
+    def _spanned_ranges(self) -> Ranges:
+        like = self.like
+        if not self.memory.ranges or like.numel() == 0:
+            return ()
+        span = 1 + sum((size - 1) * stride for size, stride in zip(like.shape, like.stride(), strict=True))
+        return cut(self.memory.ranges, [int(like.storage_offset()) * like.itemsize, span * like.itemsize])[1]
+
+
+def view_like(like: torch.Tensor, owner: torch.Tensor) -> torch.Tensor:
+    """The view of `owner`'s storage that has the dtype and geometry of `like`."""
+    view = torch.empty(0, dtype=like.dtype, device="cpu")
+    return view.set_(owner.untyped_storage(), like.storage_offset(), like.shape, like.stride())
+
+
+def cut(ranges: Ranges, sizes: Iterable[int]) -> list[list[_C.FileRange]]:
+    """Cuts ranges, laid end to end, into consecutive parts of `sizes` bytes."""
+    parts: list[list[_C.FileRange]] = []
+    index = start = 0
+    for size in sizes:
+        parts.append([])
+        while size > 0:
+            taken = min(size, ranges[index].bytes - start)
+            parts[-1].append(ranges[index].part(start, taken))
+            size -= taken
+            index, start = (index + 1, 0) if start + taken == ranges[index].bytes else (index, start + taken)
+    return parts
+
+
+def _read(ranges: Ranges) -> torch.Tensor:
+    values = torch.empty(sum(one.bytes for one in ranges), dtype=torch.uint8, device="cpu")
+    _C.read_ranges(list(ranges), values)
+    return values
+
+
+def in_file(key: str, like: torch.Tensor, storage: _C.FileRange) -> Recipe:
+    return Recipe(like, Memory(partial(_read, [storage]), frozenset({(key, like.dtype)}), [storage]))
+
+
+def copy_of(get: Callable[[], torch.Tensor], like: torch.Tensor, key: str | None = None) -> Recipe:
+    """A recipe that copies the tensor which `get` returns, and which has the shape and dtype of `like`."""
+    like = torch.empty(like.shape, dtype=like.dtype, device="meta")
+    sources = frozenset(() if key is None else {(key, like.dtype)})
+    return Recipe(like, Memory(lambda: torch.empty_like(like, device="cpu").copy_(get()), sources))

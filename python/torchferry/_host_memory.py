@@ -1,0 +1,42 @@
+"""How much host memory this process can still take."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+# For cgroup v2 and v1: the controller, its folder, the files of the limit and the usage, and the page cache's fields.
+_CGROUPS = (
+    ("", "sys/fs/cgroup", "memory.max", "memory.current", ("active_file", "inactive_file")),
+    (
+        "memory",
+        "sys/fs/cgroup/memory",
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        ("total_active_file", "total_inactive_file"),
+    ),
+)
+
+
+def default_host_budget(root: Path = Path("/")) -> int:
+    """Half of the available memory, divided among the ranks that `torchrun` has started on this machine."""
+    available = min(_fields(root / "proc/meminfo")["MemAvailable:"] << 10, *_left_in_cgroups(root), 1 << 62)
+    return max(available, 0) // 2 // max(int(os.environ.get("LOCAL_WORLD_SIZE") or 1), 1)
+
+
+def _fields(path: Path) -> dict[str, int]:
+    return {name: int(value) for name, value, *_ in map(str.split, path.read_text().splitlines())}
+
+
+def _left_in_cgroups(root: Path) -> Iterator[int]:
+    """What each limit on this process's group and its ancestors leaves. The page cache can be reclaimed."""
+    listing = root / "proc/self/cgroup"
+    for line in listing.read_text().splitlines() if listing.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        for controller, mount, limit, usage, cache in _CGROUPS:
+            for name in (Path(group), *Path(group).parents) if controller in controllers.split(",") else ():
+                folder = root / mount / name.relative_to("/")
+                with contextlib.suppress(OSError, ValueError):  # not visible in this container, or the limit is "max"
+                    left = int((folder / limit).read_text()) - int((folder / usage).read_text())
+                    statistics = _fields(folder / "memory.stat") if (folder / "memory.stat").exists() else {}
+                    yield left + sum(statistics.get(field, 0) for field in cache)

@@ -1,0 +1,158 @@
+#include "core/offload/checkpoint_file.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <chrono>
+#include <mutex>
+#include <system_error>
+#include <utility>
+#include <vector>
+
+#include "core/memory/staging.h"
+#include "core/runtime/language.h"
+#include "core/runtime/parallel_for.h"
+
+namespace ferry::core {
+namespace {
+
+constexpr size_t kBytesPerRead = size_t{256} << 10;
+constexpr size_t kBytesPerHostChunk = size_t{4} << 20;
+constexpr std::chrono::milliseconds kBetweenInterruptChecks{50};  // a check may have to wait for the GIL
+
+struct FileRead {
+  const CheckpointFile* file;
+  size_t offset, bytes;
+  size_t place;  // in the destination
+};
+
+// Splits the weights into reads that threads can share, none of more than `most` bytes.
+std::vector<FileRead> split_into_reads(std::span<const PlacedRanges> weights, size_t most) {
+  std::vector<FileRead> reads;
+  for (const PlacedRanges& weight : weights) {
+    size_t place = weight.offset;
+    for (const FileRange& range : weight.ranges) {
+      for (size_t done = 0; done < range.bytes; done += most) {
+        reads.push_back({range.file.get(), range.offset + done, std::min(most, range.bytes - done), place + done});
+      }
+      place += range.bytes;
+    }
+  }
+  return reads;
+}
+
+size_t extent_of(std::span<const FileRead> chunk) {
+  return chunk.back().place + chunk.back().bytes - chunk.front().place;
+}
+
+// Removes and returns a chunk: the first reads that fill at most `most` adjacent bytes, and at least one read.
+std::span<const FileRead> take_chunk(std::span<const FileRead>& reads, size_t most) {
+  size_t count = 1;
+  for (; count < reads.size(); ++count) {
+    const size_t end = reads[count - 1].place + reads[count - 1].bytes;
+    const bool is_adjacent = reads[count].place >= end && reads[count].place - end < kAlignment;
+    if (!is_adjacent || extent_of(reads.first(count + 1)) > most) break;
+  }
+  return std::exchange(reads, reads.subspan(count)).first(count);
+}
+
+// Reads a chunk into `to` on the copy threads. Returns false if it was cancelled, which may leave gaps.
+bool read_chunk(std::span<const FileRead> chunk, std::byte* to, const std::atomic<bool>& cancelled) {
+  std::atomic<bool> skipped = false;
+  std::mutex error_mutex;
+  std::exception_ptr error;
+  const auto read_one = [&](size_t index) {
+    const FileRead& read = chunk[index];
+    try {
+      if (cancelled) skipped = true;
+      if (!skipped) read.file->read(read.offset, {to + (read.place - chunk.front().place), read.bytes});
+    } catch (...) {
+      const std::scoped_lock lock(error_mutex);
+      error = std::current_exception();
+      skipped = true;
+    }
+  };
+  if (extent_of(chunk) > kBytesPerRead) {
+    parallel_for(chunk.size(), read_one);
+  } else {
+    for (size_t index = 0; index < chunk.size(); ++index) read_one(index);
+  }
+  if (error) std::rethrow_exception(error);
+  for (size_t index = 0; index < chunk.size(); ++index) {
+    if (index == 0 || chunk[index].file != chunk[index - 1].file) chunk[index].file->require_unchanged();
+  }
+  return !skipped;
+}
+
+}  // namespace
+
+// Without O_NONBLOCK, opening a named pipe would wait for a writer.
+CheckpointFile::CheckpointFile(std::string path)
+    : path_(std::move(path)), descriptor_(open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
+  if (descriptor_ < 0) throw std::system_error(errno, std::generic_category(), "Cannot open " + path_);
+  if (fstat(descriptor_, &opened_) != 0 || !S_ISREG(opened_.st_mode)) {
+    close(descriptor_);
+    TORCH_CHECK_VALUE(false, path_, " is not a regular file.");
+  }
+}
+
+CheckpointFile::~CheckpointFile() { close(descriptor_); }
+
+void CheckpointFile::read(size_t offset, std::span<std::byte> to) const {
+  while (!to.empty()) {
+    const ssize_t count = pread(descriptor_, to.data(), to.size(), static_cast<off_t>(offset));
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0) throw std::system_error(errno, std::generic_category(), "Cannot read " + path_);
+    if (count == 0) require_unchanged();
+    TORCH_CHECK_VALUE(count > 0, path_, " ends before byte ", offset + to.size(), ".");
+    offset += static_cast<size_t>(count);
+    to = to.subspan(static_cast<size_t>(count));
+  }
+}
+
+// A file that has been moved or deleted is still good, since it is open.
+void CheckpointFile::require_unchanged() const {
+  struct stat now = {};
+  if (stat(path_.c_str(), &now) != 0 && fstat(descriptor_, &now) != 0) {
+    throw std::system_error(errno, std::generic_category(), "Cannot read " + path_);
+  }
+  TORCH_CHECK_VALUE(now.st_ino == opened_.st_ino && now.st_size == opened_.st_size &&
+                        now.st_mtim.tv_sec == opened_.st_mtim.tv_sec && now.st_mtim.tv_nsec == opened_.st_mtim.tv_nsec,
+                    path_, " has changed since the model was offloaded. Restore it and offload it again.");
+}
+
+void read_from_files(std::span<const FileRange> ranges, std::span<std::byte> to) {
+  const PlacedRanges whole{ranges, 0};
+  const std::vector<FileRead> reads = split_into_reads({&whole, 1}, kBytesPerRead);
+  TORCH_CHECK_VALUE((reads.empty() ? 0 : extent_of(reads)) == to.size(), "The ranges do not add up to ", to.size(),
+                    " bytes.");
+  const std::atomic<bool> never_cancelled = false;
+  Clock::time_point checked = Clock::now();
+  for (std::span<const FileRead> left = reads; !left.empty();) {
+    const std::span<const FileRead> chunk = take_chunk(left, kBytesPerHostChunk);
+    read_chunk(chunk, to.data() + chunk.front().place, never_cancelled);
+    if (Clock::now() - checked < kBetweenInterruptChecks) continue;
+    language().check_interrupts();
+    checked = Clock::now();
+  }
+}
+
+void send_from_files(Lane& lane, c10::Stream stream, std::span<const FileRange> ranges, const Place& to,
+                     const std::atomic<bool>& cancelled) {
+  const PlacedRanges whole{ranges, 0};
+  send_from_files(lane, stream, std::span<const PlacedRanges>(&whole, 1), to, cancelled);
+}
+
+void send_from_files(Lane& lane, c10::Stream stream, std::span<const PlacedRanges> weights, const Place& to,
+                     const std::atomic<bool>& cancelled) {
+  const std::vector<FileRead> reads = split_into_reads(weights, std::min(kBytesPerRead, staging_block_bytes()));
+  for (std::span<const FileRead> left = reads; !left.empty() && !cancelled;) {
+    const std::span<const FileRead> chunk = take_chunk(left, staging_block_bytes());
+    Lease lease = Lease::take(Direction::Up, lane, stream, extent_of(chunk));
+    if (read_chunk(chunk, lease.data(), cancelled)) lease.send(to + chunk.front().place, extent_of(chunk));
+  }
+}
+
+}  // namespace ferry::core

@@ -1,0 +1,63 @@
+// Reads byte ranges of checkpoint files. Nothing is mapped, so a file may be larger than memory, and one that is
+// overwritten gives an error where a mapping would give SIGBUS.
+#pragma once
+
+#include <sys/stat.h>
+
+#include <atomic>
+#include <memory>
+#include <span>
+#include <string>
+
+#include "core/memory/tensors.h"
+
+namespace ferry::core {
+
+// An open file. Any number of threads may read it at once.
+class CheckpointFile {
+ public:
+  // Throws std::system_error if the file cannot be opened.
+  explicit CheckpointFile(std::string path);
+  CheckpointFile(const CheckpointFile&) = delete;
+  CheckpointFile& operator=(const CheckpointFile&) = delete;
+  ~CheckpointFile();
+
+  const std::string& path() const { return path_; }
+  size_t size() const { return static_cast<size_t>(opened_.st_size); }
+
+  // Fills `to` from `offset` on. The bytes may be trusted once `require_unchanged` has passed afterwards.
+  void read(size_t offset, std::span<std::byte> to) const;
+  // Throws if the file has been written to since it was opened, or another has taken its name.
+  void require_unchanged() const;
+
+ private:
+  const std::string path_;
+  const int descriptor_;
+  struct stat opened_ = {};
+};
+
+struct FileRange {
+  std::shared_ptr<const CheckpointFile> file;
+  size_t offset, bytes;
+};
+
+// The bytes of one weight, and where they go.
+struct PlacedRanges {
+  std::span<const FileRange> ranges;
+  size_t offset;
+};
+
+// Reads the ranges, laid end to end, into `to`, which has their size. Ctrl-C interrupts it.
+void read_from_files(std::span<const FileRange> ranges, std::span<std::byte> to);
+
+// Reads the ranges, laid end to end, straight into staging and queues their copies to `to` on `stream`, which is
+// current. The host waits for the disk and for staging space. Returns early once `cancelled` is true.
+void send_from_files(Lane& lane, c10::Stream stream, std::span<const FileRange> ranges, const Place& to,
+                     const std::atomic<bool>& cancelled);
+
+// The same for several weights, each at its offset from `to`. Neighbours share a copy if fewer than kAlignment bytes
+// lie between them, and those bytes are overwritten.
+void send_from_files(Lane& lane, c10::Stream stream, std::span<const PlacedRanges> weights, const Place& to,
+                     const std::atomic<bool>& cancelled);
+
+}  // namespace ferry::core
