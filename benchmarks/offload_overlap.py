@@ -13,7 +13,7 @@ from torch import nn
 
 import torchferry as ferry
 
-ferry.sim.enable(devices=2)
+ferry.sim.enable()
 
 DEVICE = torch.device("sim:0")
 BLOCKS, WIDTH, LAYERS = 24, 512, 4
@@ -49,17 +49,6 @@ def modelled_ms(work: Callable[[], object]) -> float:
     return ferry.sim.now() - start
 
 
-def dispatch_host_waits() -> int:
-    targets = (0, 1, "cpu")
-    model = ferry.dispatch(build(0), {str(index): targets[3 * index // BLOCKS] for index in range(BLOCKS)})
-    x = torch.randn(1, WIDTH)
-    for _ in range(2):
-        model(x).sum()
-    before = ferry.sim.counters()["host_waits"]
-    model(x)
-    return ferry.sim.counters()["host_waits"] - before
-
-
 @torch.no_grad()
 def main() -> int:
     x = torch.randn(1, WIDTH, device=DEVICE)
@@ -79,9 +68,7 @@ def main() -> int:
         over, saving = ours / max(copy, compute), 1 - ours / theirs
         print(f"| {copy:.2f} | {compute:.2f} | {ours:.2f} | {over:.2f} | {theirs:.2f} | {saving:.0%} |")
         missed |= ratio == 1 and (over > MOST_OVER_BOUND or saving < LEAST_SAVING)
-    waits = dispatch_host_waits()
-    print(f"\nHost waits in a warm dispatch forward from CPU inputs: {waits}")
-    return int(missed or waits > 0)
+    return int(missed)
 
 
 if __name__ == "__main__":

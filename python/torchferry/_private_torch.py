@@ -20,6 +20,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 DisableTorchFunctionSubclass = torch._C.DisableTorchFunctionSubclass
 disabled_torch_function: Any = torch._C._disabled_torch_function_impl
+DisableAutocast = torch._C._DisableAutocast  # leaving `torch.autocast` would clear the cache of other threads too
 make_subclass = torch.Tensor._make_subclass
 make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
 swap_tensor_impl = torch._C._swap_tensor_impl
@@ -74,9 +75,6 @@ def is_persistent(module: nn.Module, buffer: str) -> bool:
     return buffer not in module._non_persistent_buffers_set
 
 
-def rnn_weight_cache(module: Any, fetch: Callable[[Any], Any]) -> dict[str, Any]:
-    """The attributes in which a recurrent layer caches its weights, filled with `fetch` of each that it has now."""
-    weights = [fetch(getattr(module, name, None)) for name in module._flat_weights_names]
 def copy_to_meta(module: nn.Module) -> Any:
     """A copy of the tree of modules with untied tensors on meta. It shares every other attribute with the original."""
 
@@ -110,9 +108,9 @@ def offset_in_archive(tensor: torch.Tensor) -> int | None:
     return getattr(tensor.untyped_storage(), "_checkpoint_offset", None)
 
 
-def rnn_weight_cache(module: nn.RNNBase) -> dict[str, Any]:
-    """The attributes in which a recurrent layer caches its weights, filled with the weights that it has now."""
-    weights = [getattr(module, name, None) for name in module._flat_weights_names]
+def rnn_weight_cache(module: Any, fetch: Callable[[Any], Any]) -> dict[str, Any]:
+    """The attributes in which a recurrent layer caches its weights, filled with `fetch` of each that it has now."""
+    weights = [fetch(getattr(module, name, None)) for name in module._flat_weights_names]
     return {"_flat_weights": weights, "_flat_weight_refs": [None] * len(weights)}
 
 

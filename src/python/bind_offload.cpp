@@ -73,14 +73,18 @@ py::object lent(const WeightStreamer& streamer, size_t weight, const py::type& t
 // Binds a method of the streamer's scheduler.
 template <class Result, class... Arguments>
 auto of_scheduler(Result (core::WeightScheduler::*method)(Arguments...)) {
-  return [method](WeightStreamer& streamer, Arguments... arguments) { return (streamer.scheduler.*method)(arguments...); };
+  return
+      [method](WeightStreamer& streamer, Arguments... arguments) { return (streamer.scheduler.*method)(arguments...); };
 }
 
 void bind_streamer(py::module_& module) {
   using core::WeightScheduler;
   using Home = core::WeightStore::Home;
   const py::call_guard<WithoutGil> without_gil;
-  py::enum_<Home>(module, "Home").value("PINNED", Home::Pinned).value("PAGEABLE", Home::Pageable).value("DISK", Home::Disk);
+  py::enum_<Home>(module, "Home")
+      .value("PINNED", Home::Pinned)
+      .value("PAGEABLE", Home::Pageable)
+      .value("DISK", Home::Disk);
   py::class_<WeightStreamer, std::shared_ptr<WeightStreamer>>(module, "WeightStreamer")
       .def(py::init(&make_streamer))
       .def("run_forward", run_forward)
@@ -97,7 +101,10 @@ void bind_streamer(py::module_& module) {
       .def("share", of_scheduler(&WeightScheduler::share), without_gil)
       .def("home_of", of_scheduler(&WeightScheduler::home_of), without_gil)
       .def("discard_before", of_scheduler(&WeightScheduler::discard_before), without_gil)
-      .def("require_room", [](WeightStreamer& streamer, const Indices& weights) { streamer.scheduler.require_room(weights); }, without_gil);
+      .def(
+          "require_room",
+          [](WeightStreamer& streamer, const Indices& weights) { streamer.scheduler.require_room(weights); },
+          without_gil);
   module.attr("LARGEST_SLAB") = core::kLargestSlab;
 }
 
@@ -122,7 +129,8 @@ void bind_budget(py::module_& module) {
       .def_readonly("units_of", &OffloadPlan::units_of)
       .def_readonly("slot_bytes", &OffloadPlan::slot_bytes)
       .def_readonly("spare_host_bytes", &OffloadPlan::spare_host_bytes);
-  module.def("plan_offload", [](const std::vector<core::BudgetItem>& weights, const core::Budgets& budgets, const py::object& find_blocks) {
+  module.def("plan_offload", [](const std::vector<core::BudgetItem>& weights, const core::Budgets& budgets,
+                                const py::object& find_blocks) {
     return core::plan_offload(weights, budgets, [&](const Indices& streamed, size_t limit) {
       return find_blocks(streamed, limit).cast<std::vector<core::Block>>();
     });

@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from types import MethodType
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from torchferry._exit import register_exit_handler
 from torchferry._offload import members, parts, placement
 from torchferry._offload.blocks import Components, Matcher, is_callable
 from torchferry._offload.budget import free_memory
-from torchferry._offload.calls import CallPlan, Forward, ModelState
+from torchferry._offload.calls import CallPlan, ModelState, wrap_forward
 from torchferry._offload.inventory import Entry, list_entries
 from torchferry._offload.layout import Layout
 from torchferry._offload.placeholder import CPU, LentWeight, OffloadedWeight, mixed_class
@@ -40,7 +39,9 @@ class Options:
 class Attachment:
     """What `offload` or `dispatch` has changed on one model, with a stack of steps that undo it."""
 
-    def __init__(self, model: nn.Module, streamer: _C.WeightStreamer, device: torch.device, entries: list[Entry]) -> None:
+    def __init__(
+        self, model: nn.Module, streamer: _C.WeightStreamer, device: torch.device, entries: list[Entry]
+    ) -> None:
         self.model = model
         self.streamer = streamer
         self.device = device  # of the streamed weights
@@ -49,7 +50,9 @@ class Attachment:
         self.placed: set[int] = set()
         self.with_parts: set[int] = set()
         self.streamed_parts: dict[int, list[StreamedWeight]] = {}
-        self._overrides: dict[int, dict[str, tuple[Any, Any]]] = {}  # by a module's id and a name: ours, and the earlier
+        self._overrides: dict[
+            int, dict[str, tuple[Any, Any]]
+        ] = {}  # by a module's id and a name: ours, and the earlier
         self._steps: list[Callable[[], object]] = []
 
     def on_undo(self, step: Callable[[], object]) -> None:
@@ -136,7 +139,9 @@ def _make_streamer(plan: Plan, device: torch.device, host_budget: int | None) ->
         return entry.name, like, entry.stored.ranges if entry.stored is not None and like.is_contiguous() else []
 
     register_exit_handler("offload")
-    units = [([describe(entry) for entry in unit], on_disk) for unit, on_disk in zip(plan.units, plan.on_disk, strict=True)]
+    units = [
+        ([describe(entry) for entry in unit], on_disk) for unit, on_disk in zip(plan.units, plan.on_disk, strict=True)
+    ]
     # The reader holds nothing that leads back to the model, because the garbage collector cannot see into C++.
     stored: list[Any] = [entry.stored for unit in plan.units for entry in unit]
     slab_bytes = _C.LARGEST_SLAB
@@ -167,7 +172,7 @@ def _take_over_modules(attachment: Attachment, entries: list[Entry], plan: Plan,
         if any(vars(module)[name] for name in members.TABLES):
             override(private.SAVE_TO_STATE_DICT, partial(members.save_real_weights, attachment, module))
         if is_callable(module):
-            override("forward", MethodType(Forward(module, state, call_plan), module))
+            override("forward", wrap_forward(module, state, call_plan))
         if module in roots:
             override("extra_repr", partial(members.describe, attachment, module))
             attachment.on_undo(module.register_load_state_dict_pre_hook(partial(members.check_load, attachment)).remove)

@@ -55,7 +55,9 @@ class BlockFinder:
         self._matches = matches
         self._budget = budget
 
-    def find(self, module: nn.Module, name: str = "", parent: nn.Module | None = None) -> Iterator[tuple[str, nn.Module]]:
+    def find(
+        self, module: nn.Module, name: str = "", parent: nn.Module | None = None
+    ) -> Iterator[tuple[str, nn.Module]]:
         if self._bytes(module) == 0:
             return
         if self._is_block(module, is_root=isinstance(parent, Components | None), listed=isinstance(parent, _LISTS)):

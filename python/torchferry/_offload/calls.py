@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -55,22 +56,25 @@ def _clone_views(output: Any, streamer: _C.WeightStreamer) -> Any:
     return output.clone() if isinstance(output, torch.Tensor) and streamer.is_view(output) else output
 
 
-class Forward:
-    """Stands in for a module's `forward`, bound as a method. Unlike hooks, it sees direct calls too."""
+def wrap_forward(module: nn.Module, state: ModelState, call_plan: CallPlan) -> MethodType:
+    """Returns the method that stands in for the module's `forward`. Unlike hooks, it sees direct calls too."""
+    call = _Forward(module, state, call_plan).call
 
+    @functools.wraps(type(module).forward, updated=())
+    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return (torch.compiler.disable(call) if is_dynamo_compiling() else call)(self, args, kwargs)
+
+    return MethodType(forward, module)
+
+
+class _Forward:
     def __init__(self, module: nn.Module, state: ModelState, call_plan: CallPlan) -> None:
-        functools.update_wrapper(self, type(module).forward, updated=())
         self._instance_forward = vars(module).get("forward")
         self._rnn_lock = threading.RLock() if isinstance(module, nn.RNNBase) else None
         self._state = state
         self._call_plan = call_plan
 
-    def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():
-            return torch.compiler.disable(self._call)(module, args, kwargs)
-        return self._call(module, args, kwargs)
-
-    def _call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         state, call_plan = self._state, self._call_plan
         if not state.attached:
             return self._forward(module, args, kwargs)

@@ -109,7 +109,9 @@ def list_entries(model: nn.Module, layout: Layout, stored: Mapping[str, Stored],
                 f"The buffer {site.names[0]!r} is on meta, but buffers must be real. Build the model under "
                 "accelerate.init_empty_weights(), which puts only parameters there."
             )
-        homes[site] = layout.find_first(site.names) or Home(beside.get(id(site.module), layout.main_device), Tier.DEVICE)
+        homes[site] = layout.find_first(site.names) or Home(
+            beside.get(id(site.module), layout.main_device), Tier.DEVICE
+        )
 
     devices: dict[int, set[torch.device]] = {}
     for site, home in homes.items():

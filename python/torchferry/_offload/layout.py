@@ -53,7 +53,9 @@ def _parse_target(name: str, target: Any) -> torch.device | Tier:
     return Tier.HOST if device.type == "cpu" else device
 
 
-def mapped_layout(model: nn.Module, device_map: Mapping[str, Any], has_checkpoint: bool, has_host_budget: bool) -> Layout:
+def mapped_layout(
+    model: nn.Module, device_map: Mapping[str, Any], has_checkpoint: bool, has_host_budget: bool
+) -> Layout:
     if not isinstance(device_map, Mapping):
         raise TypeError(
             f"device_map must map names to devices, but is {device_map!r}. "

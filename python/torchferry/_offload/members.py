@@ -100,7 +100,9 @@ def copy_submodule(attachment: "Attachment", module: nn.Module, memo: dict[int, 
     return result
 
 
-def save_real_weights(attachment: "Attachment", module: nn.Module, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+def save_real_weights(
+    attachment: "Attachment", module: nn.Module, destination: dict[str, Any], prefix: str, keep_vars: bool
+) -> None:
     """Replaces `_save_to_state_dict`, so that the module's own code and the user's hooks see real weights."""
 
     def on_host(tensor: Any) -> Any:
@@ -115,14 +117,18 @@ def save_real_weights(attachment: "Attachment", module: nn.Module, destination: 
     getattr(twin, private.SAVE_TO_STATE_DICT)(destination, prefix, keep_vars)
 
 
-def check_load(attachment: "Attachment", module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any) -> None:
+def check_load(
+    attachment: "Attachment", module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any
+) -> None:
     """Stops `load_state_dict` before it has changed anything, if it could not change everything."""
     changed = set()
     for name, tensor in module.state_dict(keep_vars=True).items():
         if (values := state.get(prefix + name)) is None or id(tensor) not in attachment.placed:
             continue
         if metadata.get("assign_to_params_buffers"):
-            raise RuntimeError(f"{name!r} is offloaded, and cannot load with assign=True. Call torchferry.restore(model) first.")
+            raise RuntimeError(
+                f"{name!r} is offloaded, and cannot load with assign=True. Call torchferry.restore(model) first."
+            )
         for weight in attachment.streamed_parts.get(id(tensor), ()):
             is_on_disk = weight.streamer.home_of(weight.index) == _C.Home.DISK
             if is_on_disk and not torch.equal(weight.read(), values.to(CPU, weight.like.dtype)):
@@ -136,8 +142,14 @@ def describe(attachment: "Attachment", module: nn.Module) -> str:
     for *_, tensor in _tensors_in(module):
         weights = attachment.streamed_parts.get(id(tensor), [])
         streamed.update(weights)
-        inner = [vars(owner)[name] for owner, name in parts.inner_parts(tensor)] if id(tensor) in attachment.with_parts else []
-        resident.update(part for part in (tensor, *inner) if not isinstance(part, OffloadedWeight) and not parts.is_wrapper(part))
+        inner = (
+            [vars(owner)[name] for owner, name in parts.inner_parts(tensor)]
+            if id(tensor) in attachment.with_parts
+            else []
+        )
+        resident.update(
+            part for part in (tensor, *inner) if not isinstance(part, OffloadedWeight) and not parts.is_wrapper(part)
+        )
     homes: Counter[_C.Home] = Counter()
     for weight in streamed:
         homes[weight.streamer.home_of(weight.index)] += weight.like.nbytes

@@ -52,7 +52,9 @@ def splits(value: Any, device: torch.device, depth: int = 0) -> bool:
     """Whether all the tensors in `value` are plain data on `device`, and lie where `inner_parts` finds them."""
     if isinstance(value, dict | list | tuple):
         return not any(isinstance(leaf, torch.Tensor) for leaf in private.tree_leaves(value))
-    if isinstance(value, torch.Tensor) and not (value.device == device and (is_wrapper(value) or _C.is_plain_data(value))):
+    if isinstance(value, torch.Tensor) and not (
+        value.device == device and (is_wrapper(value) or _C.is_plain_data(value))
+    ):
         return False
     attributes = getattr(value, "__dict__", {})
     return all(
@@ -100,7 +102,9 @@ def map_parts(value: Any, replace: Callable[[torch.Tensor], torch.Tensor], devic
     return result
 
 
-def convert_in_tables(places: list[tuple[dict[str, Any], str]], convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
+def convert_in_tables(
+    places: list[tuple[dict[str, Any], str]], convert: Callable[[torch.Tensor], torch.Tensor]
+) -> None:
     """Converts the tensors at these keys whole, as `Module.to` would, so that their classes and gradients take part."""
     holder = nn.Module()
     keys = [(table, name, str(id(dict.get(table, name)))) for table, name in places]

@@ -209,7 +209,9 @@ def real_form(tensor: torch.Tensor, values_of: Callable[[OffloadedWeight], torch
 
 def _without_memory(like: torch.Tensor, cls: type[torch.Tensor], device: torch.device) -> torch.Tensor:
     placeholder = parts.empty_wrapper(like, cls, device)
-    _C.forbid_memory(placeholder, "An offloaded weight has no memory outside its module's call, nor in training. Clone it first.")
+    _C.forbid_memory(
+        placeholder, "An offloaded weight has no memory outside its module's call, nor in training. Clone it first."
+    )
     return placeholder
 
 

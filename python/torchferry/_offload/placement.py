@@ -53,6 +53,7 @@ class Placement:
     def __init__(self, entry: Entry, keeps_stored_values: bool) -> None:
         self.entry = entry
         self._exchanges: list[_Exchange] = []
+        self._needs_values = False  # the originals have been emptied
         # Where the values return to. None if the tensors get their earlier contents back.
         self._home: torch.device | None = CPU if entry.tensor.is_meta else entry.tensor.device
         is_kept = keeps_stored_values or entry.role == _C.Role.TRAINABLE
@@ -76,12 +77,14 @@ class Placement:
         for tensor in {id(site.tensor): site.tensor for site in self.entry.sites}.values():
             self._exchanges.append(_Exchange(tensor, stand_in_for(tensor)))
             self._exchanges[-1].swap()
-            if self._home is not None:
-                self._exchanges[-1].fill_original(torch.empty(0, dtype=tensor.dtype, device=self._home))
+        if self._home is not None:
+            self._needs_values = True
+            for exchange in self._exchanges:
+                exchange.fill_original(torch.empty(0, dtype=self.entry.tensor.dtype, device=self._home))
 
     def undo(self) -> None:
         made = [exchange for exchange in self._exchanges if exchange.is_made]
-        if made and self._home is not None:
+        if self._needs_values and self._home is not None:
             current = made[0].tensor
             if isinstance(current, OffloadedWeight):
                 values = current.on_host().to(self._home, copy=True)
@@ -89,7 +92,7 @@ class Placement:
                 values = to(parts.plain(current), self._home)
             for exchange in made:
                 exchange.fill_original(values)
-            self._home = None
+            self._needs_values = False
         for exchange in made:
             exchange.swap()
         for site in self.entry.sites:
@@ -121,7 +124,11 @@ def give_own_objects(entries: list[Entry], on_undo: OnUndo) -> None:
             elif owners.setdefault(id(tensor), entry) is not entry:
                 on_undo(partial(site.put, tensor))
                 twin = tensor.detach()
-                site.put(twins.setdefault(id(tensor), nn.Parameter(twin, False) if isinstance(tensor, nn.Parameter) else twin))
+                site.put(
+                    twins.setdefault(
+                        id(tensor), nn.Parameter(twin, False) if isinstance(tensor, nn.Parameter) else twin
+                    )
+                )
 
 
 def _move_whole(sites: list[Site], device: torch.device) -> None:
@@ -149,7 +156,9 @@ def _later_sites(model: nn.Module, entries: list[Entry]) -> list[Site]:
     return [site for site in sites if id(site.tensor) not in known]
 
 
-def return_later_tensors(model: nn.Module, entries: list[Entry], devices: set[torch.device], home: torch.device) -> None:
+def return_later_tensors(
+    model: nn.Module, entries: list[Entry], devices: set[torch.device], home: torch.device
+) -> None:
     """Some may be views of streamed weights, as `weight_norm` makes them. So this needs the store."""
     sites = [site for site in _later_sites(model, entries) if site.tensor.device in devices]
     for tensor in (site.tensor for site in sites):

@@ -27,7 +27,9 @@ def make_plan(model: nn.Module, entries: list[Entry], budgets: _C.Budgets, match
     return Plan(units, plan.on_disk, plan.units_of, plan.slot_bytes, plan.spare_host_bytes)
 
 
-def _find_blocks(model: nn.Module, entries: list[Entry], matches: Matcher, streamed: list[int], limit: int) -> list[_C.Block]:
+def _find_blocks(
+    model: nn.Module, entries: list[Entry], matches: Matcher, streamed: list[int], limit: int
+) -> list[_C.Block]:
     own: dict[int, list[int]] = {}
     for index in streamed:
         for site in entries[index].sites:
@@ -45,5 +47,7 @@ def _find_blocks(model: nn.Module, entries: list[Entry], matches: Matcher, strea
         blocks.setdefault(id(module), _C.Block(id(module), label, sorted(beneath(module))))
         loose -= beneath(module)
     # A container's own weight is a block by itself, and is fetched when it is read.
-    singles = [_C.Block(id(entries[index]), f"the parameter {entries[index].name!r}", [index]) for index in sorted(loose)]
+    singles = [
+        _C.Block(id(entries[index]), f"the parameter {entries[index].name!r}", [index]) for index in sorted(loose)
+    ]
     return [*blocks.values(), *singles]

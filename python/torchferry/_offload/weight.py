@@ -43,7 +43,13 @@ class _Weight:
 
 class StreamedWeight(_Weight):
     def __init__(
-        self, name: str, like: torch.Tensor, streamer: _C.WeightStreamer, unit: int, index: int, lent_class: type[torch.Tensor]
+        self,
+        name: str,
+        like: torch.Tensor,
+        streamer: _C.WeightStreamer,
+        unit: int,
+        index: int,
+        lent_class: type[torch.Tensor],
     ) -> None:
         super().__init__(name, like)
         self.streamer = streamer

@@ -15,7 +15,7 @@ size_t less_or_zero(size_t total, size_t part) { return total - std::min(total, 
 
 std::string with_commas(size_t number) {
   std::string digits = std::to_string(number);
-  for (size_t end = digits.size(); end > 3; end -= 3) digits.insert(end - 3, ",");
+  for (size_t end = digits.size(); end > 3; end -= 3) digits.insert(end - 3, 1, ',');
   return digits;
 }
 
@@ -98,18 +98,19 @@ struct FixedWeights {
 };
 
 std::string describe_shortage(const Budgets& budgets, const FixedWeights& fixed, const Grouping& grouping) {
-  std::string text = budgets.on_device ? "The budget"
-                                       : c10::str("The default budget, from the free memory of ", budgets.device, ",");
-  text += " is " + with_commas(device_budget(budgets)) + " bytes";
+  std::string text = c10::str(
+      budgets.on_device ? "The budget" : c10::str("The default budget, from the free memory of ", budgets.device, ","),
+      " is ", with_commas(device_budget(budgets)), " bytes");
   if (fixed.largest == nullptr) {
     return c10::str(text, ", but ", grouping.largest, " alone needs ", with_commas(grouping.largest_bytes), ".",
                     budgets.is_mapped ? "" : " Raise it, or name smaller modules in `blocks`.");
   }
   const bool trainable = fixed.largest->role == Role::Trainable;
-  text += c10::str(", but at least ", with_commas(fixed.charged + grouping.largest_bytes), " are needed: ",
-                   with_commas(fixed.charged), " for parameters that ",
+  text += c10::str(", but at least ", with_commas(fixed.charged + grouping.largest_bytes),
+                   " are needed: ", with_commas(fixed.charged), " for parameters that ",
                    trainable ? "are trainable" : "cannot be streamed", ", such as '", fixed.largest->name, "'");
-  if (!grouping.blocks.empty()) text += ", and " + with_commas(grouping.largest_bytes) + " for " + grouping.largest;
+  if (!grouping.blocks.empty())
+    text += c10::str(", and ", with_commas(grouping.largest_bytes), " for ", grouping.largest);
   return text + (trainable ? ". Raise it, or freeze more with requires_grad_(False)." : ".");
 }
 
@@ -148,7 +149,8 @@ OffloadPlan plan_offload(const std::vector<BudgetItem>& weights, const Budgets& 
   const FixedWeights fixed(weights, budgets);
   const size_t limit = less_or_zero(budget, fixed.charged);
   Grouping grouping(weights, /*with_auxiliary=*/false, limit, find_blocks);
-  TORCH_CHECK_VALUE(fixed.charged <= budget && grouping.largest_bytes <= limit, describe_shortage(budgets, fixed, grouping));
+  TORCH_CHECK_VALUE(fixed.charged <= budget && grouping.largest_bytes <= limit,
+                    describe_shortage(budgets, fixed, grouping));
   if (grouping.auxiliary_bytes > less_or_zero(limit, std::min(2 * grouping.slot, grouping.total()))) {
     Grouping wider(weights, /*with_auxiliary=*/true, limit, find_blocks);
     if (wider.largest_bytes <= limit) grouping = std::move(wider);

@@ -14,7 +14,7 @@ struct UnitLoad {
   Arena memory;
   size_t offset = 0;
   std::vector<Event> last_reads;  // of the slots that this load overwrites
-  bool snapshot = false;  // see Note [Shared weights]
+  bool snapshot = false;          // see Note [Shared weights]
   std::atomic<bool> unwanted{false};
 
   std::shared_future<void> queued;  // ready once the copies are queued or have failed; then the next two are final

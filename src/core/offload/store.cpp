@@ -88,7 +88,8 @@ const WeightStore::Weight& WeightStore::weight(size_t index) const {
 WeightStore::Home WeightStore::home_of(size_t index) const {
   const Weight& found = weight(index);
   if (found.is_on_disk()) return Home::Disk;
-  return found.like.nbytes() <= found.room && slabs_.at(found.start / slab_bytes_).pinned ? Home::Pinned : Home::Pageable;
+  return found.like.nbytes() <= found.room && slabs_.at(found.start / slab_bytes_).pinned ? Home::Pinned
+                                                                                          : Home::Pageable;
 }
 
 template <class Visit>

@@ -79,7 +79,8 @@ class WeightStore {
   // Changes the dtype that users see, and leaves the stored bytes as they are.
   void cast(size_t index, at::ScalarType dtype);
 
-  // A CPU tensor that is the weight's memory, so that a write to either reaches both. For a weight on disk it is a copy. While it lives, further calls give the same memory.
+  // A CPU tensor that is the weight's memory, so that a write to either reaches both. For a weight on disk it is a
+  // copy. While it lives, further calls give the same memory.
   at::Tensor share(size_t index);
   // Gives the tensor from `share`, if it is alive, a copy of the values to keep.
   void unshare(size_t index);

@@ -11,7 +11,8 @@ namespace {
 // A forward or a loan that the calling thread is inside of.
 class OpenCall {
  public:
-  OpenCall(const WeightStreamer* streamer, WeightLoan* loan, bool direct) : streamer(streamer), loan(loan), direct(direct) {
+  OpenCall(const WeightStreamer* streamer, WeightLoan* loan, bool direct)
+      : streamer(streamer), loan(loan), direct(direct) {
     all().push_back(this);
   }
   OpenCall(const OpenCall&) = delete;
@@ -52,7 +53,8 @@ void WeightStreamer::run_forward(bool whole, c10::function_ref<void()> body) {
 }
 
 bool WeightStreamer::is_running() const {
-  return std::ranges::any_of(OpenCall::all(), [&](const OpenCall* call) { return call->streamer == this && !call->loan; });
+  return std::ranges::any_of(OpenCall::all(),
+                             [&](const OpenCall* call) { return call->streamer == this && !call->loan; });
 }
 
 void WeightStreamer::with_weights(std::span<const size_t> units, bool direct,
@@ -89,7 +91,8 @@ void WeightStreamer::write_back(WeightLoan& loan) {
 bool WeightStreamer::has_lent(std::span<const size_t> units) const {
   return std::ranges::all_of(units, [&](size_t unit) {
     return std::ranges::any_of(OpenCall::all(), [&](const OpenCall* call) {
-      return call->streamer == this && call->loan && std::ranges::count(call->loan->weights, unit, &LentWeight::unit) > 0;
+      return call->streamer == this && call->loan &&
+             std::ranges::count(call->loan->weights, unit, &LentWeight::unit) > 0;
     });
   });
 }

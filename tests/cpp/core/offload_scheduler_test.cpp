@@ -25,7 +25,8 @@ class OffloadScheduler : public testing::TestWithParam<WeightsFrom> {
 
   void SetUp() override {
     sim::enable(2);
-    StoreSpec spec{.units = {}, .read = [](size_t index) { return values_of(index / 2, index % 2); }, .slab_bytes = 4096};
+    StoreSpec spec{
+        .units = {}, .read = [](size_t index) { return values_of(index / 2, index % 2); }, .slab_bytes = 4096};
     for (size_t unit = 0; unit < kUnits; ++unit) {
       spec.units.push_back({{{"a", values_of(unit, 0)}, {"b", values_of(unit, 1)}}, GetParam() == WeightsFrom::Reader});
     }
@@ -56,7 +57,9 @@ TEST_P(OffloadScheduler, ThreadsOnTheirOwnStreamsReadTheRightWeightsInAnyOrder) 
     std::mt19937 random(seed);
     int wrong = 0;
     for (int call = 1; call <= 120; ++call) {
-      wrong += reads_right(seed == 0 ? call % kUnits : random() % kUnits, seed == 2 ? Pass::Backward : Pass::Forward) ? 0 : 1;
+      wrong += reads_right(seed == 0 ? call % kUnits : random() % kUnits, seed == 2 ? Pass::Backward : Pass::Forward)
+                   ? 0
+                   : 1;
       if (call % kUnits == 0) scheduler->end_forward(/*whole=*/true);
     }
     return wrong;

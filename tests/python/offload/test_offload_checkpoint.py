@@ -205,4 +205,4 @@ def test_what_is_on_meta_needs_values():
     with pytest.raises(ValueError, match=r"'layers.0.linear.weight' is on meta"):
         from_checkpoint(None)
     with pytest.raises(ValueError, match="buffer 'running_mean' is on meta"):
-        ferry.offload(nn.BatchNorm1d(4, device="meta"), DEVICE, checkpoint=nn.BatchNorm1d(4).state_dict())
+        ferry.offload(nn.BatchNorm1d(4, device="meta"), DEVICE, checkpoint=dict(nn.BatchNorm1d(4).named_parameters()))

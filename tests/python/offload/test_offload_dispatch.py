@@ -1,5 +1,4 @@
 import copy
-import pickle
 
 import pytest
 import torch
@@ -41,38 +40,30 @@ def test_outputs_return_to_the_device_of_the_input(device_map, origin):
 
 
 @pytest.mark.parametrize("device_map", MAPS)
-def test_a_warm_forward_from_cpu_inputs_makes_no_host_wait(device_map):
+def test_a_warm_forward_waits_only_for_an_output_on_the_cpu(device_map):
     model, reference = dispatched(Stack(), device_map)
     x, outputs = sample(), []
+    on_device = x.to(f"{TYPE}:1")
     assert_agree(model, reference, x)
     with busy(f"{TYPE}:1"), busy(f"{TYPE}:2"):
-        assert counted(lambda: outputs.append(model(x)))["host_waits"] == 0
-        assert outputs[0].is_cpu and outputs[0].shape == (2, WIDTH)
-    torch.testing.assert_close(outputs[0], reference(x))
-    assert type(outputs[0]) is torch.Tensor
+        assert counted(lambda: outputs.append(model(on_device)))["host_waits"] == 0
+    assert counted(lambda: outputs.append(model(x)))["host_waits"] == 1
+    assert type(outputs[1]) is torch.Tensor
+    torch.testing.assert_close(outputs, [reference(x)] * 2, check_device=False)
 
 
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize(
-    "use",
-    [
-        lambda output: torch.from_numpy(output.numpy()),
-        lambda output: torch.tensor(output.tolist()),
-        lambda output: torch.cat([output, output])[:2],
-        lambda output: torch.empty(2, WIDTH).copy_(output),
-        lambda output: pickle.loads(pickle.dumps(output)),
-        lambda output: ferry.to([output], f"{TYPE}:3")[0].cpu(),
-        lambda output: output.mul_(2) / 2,
-        lambda output: torch.as_tensor(output, dtype=torch.float64).float(),
-        torch.from_dlpack,
-        copy.deepcopy,
-    ],
-)
-def test_any_use_of_an_output_sees_its_final_values(use, mode):
-    model, reference = dispatched(Stack(2), spread(1, 2))
-    x = sample()
-    with mode():
-        torch.testing.assert_close(use(model(x)), reference(x))
+def test_the_map_is_shown_until_restore():
+    model = ferry.dispatch(Stack(), MAPS[2])
+    assert model.hf_device_map == MAPS[2]
+    assert not hasattr(ferry.restore(model), "hf_device_map")
+
+
+def test_a_host_budget_sends_the_rest_of_cpu_to_disk():
+    reference = Stack()
+    options = {"host_budget": 3 * BLOCK, "checkpoint": reference.state_dict()}
+    model = ferry.dispatch(on_meta(Stack), spread(1, *["cpu"] * 7), **options)
+    assert f"{3 * BLOCK / 2**20:.2f} MiB pinned, {4 * BLOCK / 2**20:.2f} MiB on disk" in repr(model)
+    assert_agree(model, reference)
 
 
 def test_weights_on_cpu_and_disk_take_two_slots_unless_the_budget_says_more():
@@ -94,20 +85,20 @@ def test_a_tie_across_devices_holds_again_after_restore():
     assert_agree(model, reference)
 
 
-def test_the_models_skip_keys_are_honoured():
+@pytest.mark.parametrize("attribute", ["_skip_keys_device_placement", "_skip_keys"])
+def test_the_models_skip_keys_are_honoured(attribute):
     class Notes(Layer):
         def forward(self, x, cache, mask):
             assert cache.is_cpu and mask.device == x.device
             return super().forward(x)
 
     class Model(Stack):
-        _skip_keys_device_placement = "cache"
-
         def forward(self, x, cache):
             for layer in self.layers:
                 x = layer(x, cache=cache, mask=cache)
             return {"output": x, "cache": x + 1}
 
+    setattr(Model, attribute, "cache")
     outputs = ferry.dispatch(Model(2, Notes), spread(1, 2))(sample(), cache=torch.ones(1))
     assert outputs["output"].is_cpu and outputs["cache"].device == torch.device(f"{TYPE}:2")
 

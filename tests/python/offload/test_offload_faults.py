@@ -2,10 +2,15 @@
 
 import copy
 import itertools
+import signal
+import sys
+import threading
+import time
+from functools import partial
 
 import pytest
 import torch
-from offload_models import BLOCK, DEVICE, Layer, Stack, allocated, assert_agree, offloaded, on_meta, sample
+from offload_models import BLOCK, DEVICE, WIDTH, Layer, Stack, allocated, assert_agree, offloaded, on_meta, sample
 from support import TYPE
 
 import torchferry as ferry
@@ -104,3 +109,69 @@ def test_a_forward_that_raises_leaves_the_next_one_right(error):
         model(sample())
     assert_agree(model, reference)
     assert allocated() == before
+
+
+def interrupted_at(nth, work):
+    """Raises KeyboardInterrupt before the `nth` line that `work` runs in the offload package, if there is one."""
+    lines = itertools.count(1)
+
+    def trace(frame, event, _):
+        if "_offload/" not in frame.f_code.co_filename:
+            return None
+        if event == "line" and next(lines) == nth:
+            raise KeyboardInterrupt
+        return trace
+
+    inference, earlier = torch.inference_mode(False), sys.gettrace()
+    with inference, torch.no_grad():  # they put back the modes that an interrupted `with` leaves
+        sys.settrace(trace)
+        try:
+            work()
+        except KeyboardInterrupt:
+            return True
+        finally:
+            sys.settrace(earlier)
+    return False
+
+
+@pytest.mark.parametrize(("act", "step"), [("forward", 7), ("restore", 1), ("offload", 13)])
+def test_ctrl_c_between_any_two_lines_loses_no_weight(act, step):
+    for nth in itertools.count(1, step):
+        model = torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(4)))
+        model[3].weight = torch.nn.Parameter(model[2].weight.data)
+        model.register_buffer("steps", torch.ones(3))
+        expected = copy.deepcopy(model).state_dict()
+        place = partial(ferry.offload, model, DEVICE, budget=2 * BLOCK)
+        if act != "offload":
+            place()
+        work = {"forward": partial(model, sample()), "restore": partial(ferry.restore, model), "offload": place}[act]
+        was_interrupted = interrupted_at(nth, work)
+        if act == "forward":
+            expected = {name: -values for name, values in expected.items()}
+            model.load_state_dict(expected)
+        torch.testing.assert_close(ferry.restore(model).state_dict(), expected, rtol=0, atol=0)
+        assert model[3].weight.data_ptr() == model[2].weight.data_ptr()
+        assert all(type(weight) is torch.nn.Parameter and not vars(weight) for weight in model.parameters())
+        if not was_interrupted:
+            break
+    assert nth > 50
+
+
+def test_ctrl_c_interrupts_the_wait_for_a_stuck_disk():
+    class Stuck(dict):
+        def __getitem__(self, name):
+            if is_armed.is_set():
+                is_armed.clear()
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+                is_freed.wait(30)
+            return super().__getitem__(name)
+
+    reference, is_armed, is_freed = Stack(), threading.Event(), threading.Event()
+    model = ferry.offload(on_meta(Stack), DEVICE, budget=2 * BLOCK, checkpoint=Stuck(reference.state_dict()))
+    is_armed.set()
+    start = time.monotonic()
+    with pytest.raises(KeyboardInterrupt):
+        model(sample())
+    assert time.monotonic() - start < 30
+    is_freed.set()
+    assert_agree(model, reference)

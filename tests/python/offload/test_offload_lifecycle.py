@@ -4,10 +4,11 @@ import copy
 import inspect
 import io
 import pickle
+import types
 
 import pytest
 import torch
-from offload_models import BLOCK, DEVICE, WIDTH, Layer, Stack, allocated, assert_agree, offloaded, sample
+from offload_models import BLOCK, DEVICE, WIDTH, Layer, Stack, allocated, assert_agree, offloaded, on_meta, sample
 from support import TYPE
 from torch import nn
 
@@ -36,7 +37,8 @@ def test_restore_undoes_it_all(origin):
     model.layers[1].requires_grad_(False)
     parameters, attributes = list(model.parameters()), [set(vars(module)) for module in model.modules()]
     before = allocated()
-    model, reference = offloaded(model, 3)
+    with pytest.warns(UserWarning, match="train=True"):
+        model, reference = offloaded(model, 3)
     assert_agree(model, reference.cpu(), runs=1)
 
     assert ferry.restore(ferry.restore(model)) is model
@@ -48,7 +50,7 @@ def test_restore_undoes_it_all(origin):
     torch.testing.assert_close(model.state_dict(), reference.state_dict(), check_device=False)
     with torch.enable_grad():
         model(sample().to(origin)).sum().backward()
-    assert_agree(ferry.offload(model, DEVICE, budget=2 * BLOCK), reference)
+    assert_agree(ferry.offload(model.requires_grad_(False), DEVICE, budget=2 * BLOCK), reference)
 
 
 def test_a_model_made_in_inference_mode_is_offloaded_and_restored():
@@ -75,6 +77,56 @@ def test_a_buffer_that_a_forward_makes_comes_back_too():
     assert torch.equal(ferry.restore(model).last, output.cpu())
 
 
+def test_what_is_added_later_comes_home_too():
+    model, reference = offloaded(Stack())
+    for one in (model, reference):
+        torch.manual_seed(1)
+        one.layers[2] = nn.Sequential(one.layers[2], nn.Linear(WIDTH, WIDTH))
+    assert_agree(model.to(DEVICE), reference)
+    assert_agree(ferry.restore(model), reference)
+
+
+def test_a_wrapper_may_be_dropped_before_restore():
+    wrapper, reference = offloaded(nn.Sequential(Stack()))
+    assert_agree(ferry.restore(wrapper[0]), reference)
+
+
+def test_a_copy_of_a_submodule_is_an_ordinary_module():
+    model, reference = offloaded(Stack(), 3)
+    layers = pickle.loads(pickle.dumps(copy.deepcopy(model.layers).cpu()))
+    assert [set(vars(one)) for one in layers.modules()] == [set(vars(one)) for one in reference.layers.modules()]
+    assert_agree(nn.Sequential(*layers), reference)
+    layers[0].linear.weight.zero_()
+    assert_agree(model, reference)
+
+
+def test_a_patch_of_the_class_counts(monkeypatch):
+    model, reference = offloaded(Stack())
+    monkeypatch.setattr(Layer, "forward", lambda self, x: self.linear(x))
+    assert_agree(model, reference)
+
+
+def test_a_pipeline_shares_one_budget():
+    pipeline = types.SimpleNamespace(components={"text": Stack(), "image": Stack(), "tokenizer": None})
+    references, before = copy.deepcopy(pipeline.components), allocated()
+    assert ferry.offload(pipeline, DEVICE, budget=4 * BLOCK) is pipeline
+    for name in ("text", "image", "image", "text"):
+        assert_agree(pipeline.components[name], references[name])
+    assert allocated() - before < 4.1 * BLOCK
+    with pytest.raises(ValueError, match="only a part"):
+        ferry.restore(pipeline.components["text"])
+    assert_agree(ferry.restore(pipeline).components["image"], references["image"])
+    assert allocated() == before
+
+
+def test_printing_says_where_the_weights_are():
+    def build():
+        return nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(8)))
+
+    model = ferry.offload(on_meta(build), DEVICE, budget="3MiB", host_budget="2MiB", checkpoint=build().state_dict())
+    assert f"offloaded to {DEVICE}: 1.00 MiB resident, 2.00 MiB pinned, 5.00 MiB on disk" in repr(model)
+
+
 def test_a_compiled_model_runs():
     model, reference = offloaded(Stack(3))
     assert_agree(torch.compile(model, backend="eager"), reference)
@@ -84,7 +136,6 @@ def test_a_compiled_model_runs():
     "act",
     [
         lambda model: model.cpu(),
-        lambda model: model.half(),
         lambda model: model.layers[3].to(f"{TYPE}:0"),
         lambda model: model.layers[0].linear.weight.t_(),
         lambda model: model.load_state_dict(Stack().state_dict(), assign=True),
@@ -111,6 +162,13 @@ def test_what_cannot_work_says_so_and_changes_nothing(act):
         ({"budget": -1}, ValueError, "budget"),
         ({"budget": float("nan")}, ValueError, "budget"),
         ({"budget": True}, TypeError, "budget"),
+        ({"host_budget": "much"}, ValueError, "host_budget"),
+        (
+            {"budget": 2 * BLOCK, "host_budget": BLOCK},
+            ValueError,
+            "133,120 bytes of streamed weights are in no checkpoint",
+        ),
+        ({"train": "yes"}, TypeError, "train"),
         ({"blocks": [nn.Conv2d]}, ValueError, "Conv2d"),
         ({"blocks": [Layer()]}, TypeError, "classes"),
         ({"checkpoint": 3}, TypeError, "checkpoint"),

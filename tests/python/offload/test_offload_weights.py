@@ -1,8 +1,22 @@
 """Models that do unusual things with their weights still compute with the right ones."""
 
+import copy
+
 import pytest
 import torch
-from offload_models import BLOCK, DEVICE, WIDTH, Layer, Stack, allocated, assert_agree, offloaded, sample
+from offload_models import (
+    BLOCK,
+    DEVICE,
+    WIDTH,
+    Layer,
+    Stack,
+    allocated,
+    assert_agree,
+    counted,
+    offloaded,
+    on_meta,
+    sample,
+)
 from support import TYPE
 from torch import nn
 from torch.utils._pytree import tree_leaves
@@ -224,10 +238,6 @@ def test_memory_that_does_not_exist_is_an_error_and_no_crash():
     model, _ = offloaded(Stack())
     with pytest.raises(RuntimeError, match="no memory outside"):
         model.layers[0].linear.weight.data_ptr()
-    tensor = torch.zeros(2, WIDTH)
-    tensor.data = ferry.dispatch(Stack(), {"": DEVICE})(sample())
-    with pytest.raises(RuntimeError, match="no memory before"):
-        tensor.sum()
 
 
 def test_autocast_serves_no_stale_cast():
@@ -250,29 +260,72 @@ def test_hooks_and_keyword_arguments_see_the_real_weights():
     assert_agree(model.layers[4], reference.layers[4], scale=torch.full((WIDTH,), 2.0))
 
 
-def test_a_parameter_subclass_stays_resident_and_keeps_its_class():
-    class Tagged(nn.Parameter):
-        pass
+def test_a_held_state_dict_stays_the_models_weights(small_slabs):
+    def run(model):
+        state = model.state_dict()
+        model.load_state_dict(fresh)
+        outputs = [model(x)]
+        for write in (torch.Tensor.neg_, lambda tensor: tensor.numpy().fill(0.01), lambda tensor: tensor.data.mul_(2)):
+            for tensor in state.values():
+                write(tensor)
+            outputs.append(model(x))
+        for tensor in state.values():
+            tensor.mul_(3)
+        del state, tensor
+        return [output.cpu() for output in (*outputs, model(x), model(x))]
 
-    model = Stack()
-    tagged = model.layers[0].linear.weight = Tagged(torch.randn(WIDTH, WIDTH))
-    with pytest.raises(ValueError, match=r"cannot be streamed, such as 'layers.0.linear.weight'"):
-        ferry.offload(model, DEVICE, budget=BLOCK)
-    model, reference = offloaded(model, 3)
+    (model, reference), fresh, x = offloaded(Stack()), Stack().state_dict(), sample()
+    with ferry.sim.check():
+        torch.testing.assert_close(run(model), run(reference))
+    assert counted(lambda: model(x))["h2d"] == 1 + 8 + 8 * BLOCK // small_slabs  # straight from the slabs again
+
+
+@pytest.mark.parametrize("source", ["host", "disk"])
+@pytest.mark.parametrize(
+    "dtypes",
+    [[torch.float64], [torch.float64, torch.float32], [torch.bfloat16, torch.float32], [torch.half, torch.bfloat16]],
+)
+def test_a_cast_gives_what_it_gives_a_plain_model(source, dtypes):
+    reference = Stack()
+    if source == "host":
+        model = offloaded(copy.deepcopy(reference), 3)[0]
+    else:
+        model = ferry.offload(
+            on_meta(Stack), DEVICE, budget=3 * BLOCK, checkpoint=copy.deepcopy(reference.state_dict())
+        )
+    for dtype in dtypes:
+        assert_agree(model.to(dtype), reference.to(dtype), sample().to(dtype))
+        assert {weight.dtype for weight in model.parameters()} == {dtype}
+    torch.testing.assert_close(model.state_dict(), reference.state_dict(), check_device=False, rtol=0, atol=0)
+    if source == "host":
+        for one in (model, reference):
+            one.layers[0].linear.weight.mul_(1.001)
+        assert_agree(model, reference, sample().to(dtype))
+        torch.testing.assert_close(ferry.restore(model).state_dict(), reference.state_dict(), rtol=0, atol=0)
+
+
+def test_a_block_that_casts_itself_up_and_down_writes_nothing_back():
+    class Upcasts(Layer):
+        def forward(self, x):
+            x = super(Upcasts, self.float()).forward(x)
+            self.to(torch.float8_e4m3fn)
+            return x
+
+    model, reference = offloaded(Stack(layer=Upcasts).to(torch.float8_e4m3fn), budget=BLOCK // 2 + 512)
     assert_agree(model, reference)
-    assert ferry.restore(model).layers[0].linear.weight is tagged
-    assert type(tagged) is Tagged and tagged.is_cpu and tagged.requires_grad
+    x = sample().to(DEVICE)
+    moved = counted(lambda: model(x))
+    assert (moved["h2d"], moved["d2h"], moved["host_waits"]) == (8, 0, 0)
 
 
-@pytest.mark.parametrize("slots", [2, 8])
-@pytest.mark.parametrize("thawed", [False, True])
-def test_a_backward_pass_is_an_error(slots, thawed):
-    model, reference = offloaded(Stack(), slots)
-    before = allocated()
-    model.requires_grad_(thawed)
-    with torch.enable_grad():
-        loss = model(sample().requires_grad_(not thawed)).sum()
-    assert allocated() - before < BLOCK
-    with pytest.raises(RuntimeError, match="backward pass cannot run through offloaded weights"):
-        loss.backward()
-    assert_agree(model, reference)
+def test_a_block_may_give_its_weights_another_dtype_for_good():
+    class Adapts(Layer):
+        def forward(self, x):
+            for weight in self.parameters():
+                weight.data = weight.data.to(x.dtype)
+            return super().forward(x)
+
+    model, reference = offloaded(Stack(layer=Adapts))
+    for dtype in (torch.float64, torch.bfloat16, torch.float32):
+        assert_agree(model, reference, sample().to(dtype))
+        assert {weight.dtype for weight in model.parameters()} == {dtype}
