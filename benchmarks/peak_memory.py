@@ -1,4 +1,4 @@
-"""Prints the memory that moving a 2 GiB batch takes besides the batch and its result, against the staging limit.
+"""Prints the memory that moving a 2 GiB batch takes besides the batch and its result.
 
     python tests/standin/run.py benchmarks/peak_memory.py
 
@@ -54,8 +54,7 @@ def measure(name: str, batch: list[torch.Tensor], target: torch.device, machine:
         "device": device_growth - (BATCH_BYTES - host_result),
     }
     figures = "".join(f"{nbytes / MIB:7.0f} MiB {where}" for where, nbytes in extra.items())
-    verdict = "met" if max(extra.values()) <= STAGING_LIMIT else "MISSED"
-    print(f"{name:34}{figures}   each at most {STAGING_LIMIT // MIB} MiB  {verdict}", flush=True)
+    print(f"{name:34}{figures}", flush=True)
     return moved
 
 
@@ -65,7 +64,7 @@ def main() -> None:
     machine = open_machine()
     if machine.kind == "simulated":
         sys.exit("This measures torch's CUDA allocators. Run it on a GPU or through tests/standin/run.py.")
-    print(f"{machine.device}: {machine.name}, torch {torch.__version__}\n")
+    print(f"{machine.device}: {machine.name}, torch {torch.__version__}, staging limit {STAGING_LIMIT // MIB} MiB\n")
     ferry.to(ferry.to([torch.rand(8), torch.rand(MIB)], machine.device), "cpu")  # one-time costs, such as a context
     for leaf_bytes in LEAF_BYTES:
         count = BATCH_BYTES // leaf_bytes

@@ -11,13 +11,13 @@ DType = torch.dtype | Mapping[Any, torch.dtype | None] | None
 SkipKeys = Iterable[Hashable] | None
 
 
-def positive(name: str, value: int) -> int:
+def at_least(minimum: int, name: str, value: int) -> int:
     try:
         number = operator.index(value)
     except TypeError:
         raise TypeError(f"{name} must be an integer, but is {value!r}.") from None
-    if number < 1:
-        raise ValueError(f"{name} must be at least 1, but is {number}.")
+    if number < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, but is {number}.")
     return number
 
 

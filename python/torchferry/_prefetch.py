@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 from torchferry import _C
-from torchferry._arguments import Device, DType, SkipKeys, positive
+from torchferry._arguments import Device, DType, SkipKeys, at_least
 from torchferry._collate import HandOff, unwrapped
 from torchferry._exit import register_exit_handler
 from torchferry._prepared import refuse_prepared, refuse_preparing
@@ -216,4 +216,4 @@ def prefetch(
         raise TypeError(f"prefetch needs an iterable, but got a {type(iterable).__name__}.")
     request = _C.SnapshotRequest(device, dtype, skip_keys, bool(packed), bool(thread))
     register_exit_handler("prefetch")
-    return _class_for(iterable)(iterable, request, positive("depth", depth), bool(thread))
+    return _class_for(iterable)(iterable, request, at_least(1, "depth", depth), bool(thread))

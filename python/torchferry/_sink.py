@@ -4,7 +4,7 @@ from types import TracebackType
 from typing import Any
 
 from torchferry import _C
-from torchferry._arguments import DType, SkipKeys, positive
+from torchferry._arguments import DType, SkipKeys, at_least
 from torchferry._exit import register_exit_handler
 
 
@@ -49,7 +49,7 @@ class Sink:
             raise TypeError(f"Calling {write!r} would not run its body. Pass a function that runs it to its end.")
         self._write = write
         self._request = _C.sink_request(dtype, skip_keys, bool(pin_memory))
-        self._writer = _C.Writer(positive("depth", depth))
+        self._writer = _C.Writer(at_least(1, "depth", depth))
         register_exit_handler("Sink")
 
     def put(self, obj: Any, *args: Any) -> None:

@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 
 from torchferry import _C
-from torchferry._arguments import positive
+from torchferry._arguments import at_least
 
 
 @dataclass(frozen=True)
@@ -39,4 +39,4 @@ def set_staging_limit(nbytes: int) -> None:
     >>> import torchferry as ferry
     >>> ferry.set_staging_limit(64 << 20)
     """
-    _C.set_staging_limit(min(positive("nbytes", nbytes), 1 << 62))
+    _C.set_staging_limit(min(at_least(1, "nbytes", nbytes), 1 << 62))

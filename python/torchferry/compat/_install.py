@@ -1,7 +1,6 @@
 """Puts the drop-ins in the libraries' modules, and takes them out again."""
 
 import inspect
-import operator
 import sys
 import threading
 import warnings
@@ -10,6 +9,7 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
+from torchferry._arguments import at_least
 from torchferry.compat import _accelerate, _ddp, _lightning, _loaders
 from torchferry.compat._import_hook import ImportHook
 from torchferry.compat._originals import replaced
@@ -108,16 +108,6 @@ def _switch_on_import(module: str) -> None:
 _hook = ImportHook(_MODULES, _switch_on_import)
 
 
-def _depth(prefetch: int) -> int:
-    try:
-        depth = operator.index(prefetch)
-    except TypeError:
-        raise TypeError(f"prefetch must be a number of batches, but is {prefetch!r}.") from None
-    if depth < 0:
-        raise ValueError(f"prefetch must be 0 or more, but is {depth}.")
-    return depth
-
-
 def install(*, prefetch: int = 0) -> None:
     """Switch accelerate, Lightning and torch.distributed over to the drop-ins, now or when they are imported.
 
@@ -140,7 +130,7 @@ def install(*, prefetch: int = 0) -> None:
     """
     global _prefetch
     with _lock:
-        depth = _depth(prefetch) or _prefetch or 0
+        depth = at_least(0, "prefetch", prefetch) or _prefetch or 0
         chosen = {
             (module, target.name): target.drop_in
             for module, namespace in (_namespaces() if _prefetch is None else ())

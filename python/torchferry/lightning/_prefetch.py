@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from torchferry._arguments import DType, SkipKeys, key_tuple, positive
+from torchferry._arguments import DType, SkipKeys, at_least, key_tuple
 from torchferry._move import to
 from torchferry._prefetch import Prefetcher, prefetch
 from torchferry._source import is_stateful
@@ -124,7 +124,7 @@ class Prefetch(Callback):  # type: ignore[misc]
         skip_keys: SkipKeys = (),
         packed: bool = False,
     ) -> None:
-        self._depth = positive("depth", depth)
+        self._depth = at_least(1, "depth", depth)
         self._thread = thread
         self._dtype = dtype
         self._skip_keys = key_tuple(skip_keys)
