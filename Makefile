@@ -4,14 +4,22 @@ TORCH ?= torch>=2.10
 WORK ?= build
 VENV := $(abspath $(WORK))/venv
 BUILD := $(abspath $(WORK))/cmake
-ENV := PATH="$(VENV)/bin:$$PATH"
+# Most installed modules are never imported, so Python compiles and caches the others on first use.
+ENV := PATH="$(VENV)/bin:$$PATH" PYTHONDONTWRITEBYTECODE=
 PY := $(ENV) python
-PIP := $(PY) -m pip install --quiet
+PIP := $(PY) -m pip install --quiet --no-compile
 INSTALL := $(PIP) --no-build-isolation --config-settings=build-dir="$(BUILD)"
+INSTALL_WITH_TESTS := $(INSTALL) --config-settings=cmake.define.FERRY_TESTS=ON
 CHECK_CUDA := $(PY) -m torchferry check --cuda --devices 4
 
-.PHONY: demo test test-build test-cpp test-python test-device test-races test-cuda test-frameworks test-install lint sanitize gpu-check gpu-rehearsal clean
+.PHONY: venv demo test test-build test-cpp test-python test-processes test-device test-races test-cuda frameworks-build \
+  test-frameworks test-install linters lint sanitize sanitize-thread sanitize-address gpu-check gpu-rehearsal clean
+# Targets install into one environment, so only the suites that `test` starts run side by side.
+ifeq ($(MAKELEVEL),0)
 .NOTPARALLEL:
+endif
+
+venv: $(WORK)/venv/ready
 
 $(WORK)/venv/ready:
 	$(PYTHON) tools/make_venv.py "$(VENV)"
@@ -19,22 +27,27 @@ $(WORK)/venv/ready:
 	$(PIP) "$(TORCH)"
 	touch "$@"
 
-demo: $(WORK)/venv/ready
+demo: venv
 	@echo "Building torchferry. The first time takes a few minutes."
 	$(INSTALL) ".[demo]"
 	$(PY) examples/digits.py
 
-test: test-cpp test-python test-device
+test: test-build
+	$(MAKE) --no-print-directory --jobs "$$(nproc)" --output-sync --assume-old test-build \
+	  test-cpp test-processes test-python test-device
 
-test-build: $(WORK)/venv/ready
+test-build: venv
 	@echo "Building torchferry and its tests. The first time takes a few minutes."
-	$(INSTALL) --config-settings=cmake.define.FERRY_TESTS=ON ".[test]"
+	$(INSTALL_WITH_TESTS) ".[test]"
 
 test-cpp: test-build
 	$(ENV) ctest --test-dir "$(BUILD)" --output-on-failure
 
 test-python: test-build
-	$(PY) -m pytest -q tests/python --ignore tests/python/integrations
+	$(PY) -m pytest -q tests/python --ignore tests/python/integrations -m "not subprocess"
+
+test-processes: test-build
+	$(PY) -m pytest -q tests/python --ignore tests/python/integrations -m subprocess
 
 # The contract on sim. If torch is a CUDA build, also on cuda under the checker, with the tests of --cuda itself.
 test-device: test-build
@@ -53,23 +66,32 @@ test-cuda: test-build
 	$(CHECK_CUDA) examples/digits.py --epochs 1
 	$(CHECK_CUDA) examples/big_model.py --tokens 3
 
+frameworks-build: venv
+	$(INSTALL_WITH_TESTS) ".[test,frameworks]"
+
 # The suites of heavy libraries: accelerate and Lightning under the race checker, then Trainer, PyG and others.
-test-frameworks: test-build
-	$(INSTALL) --config-settings=cmake.define.FERRY_TESTS=ON ".[test,frameworks]"
+test-frameworks: frameworks-build
 	$(PY) -m pytest -q --ferry-check tests/python/integrations
 	$(PY) -m pytest -q tests/frameworks
 
 # A wheel, an sdist, a git URL and the CMake package, each installed afresh and used outside the checkout.
-test-install: test-build
-	$(PIP) build
-	$(PY) -m pytest -q tests/install
+test-install: venv
+	$(PIP) build pytest pytest-timeout
+	$(PY) -m pytest -q tests/install --wheel-dir "$(abspath $(WORK))/dist"
 
-lint: test-build
+linters: venv
 	$(PIP) "clang-format==23.*" "clang-tidy==23.*" "mypy==2.5.*" "ruff==0.17.*" matplotlib
+
+lint: test-build linters
 	$(ENV) tools/lint.sh "$(BUILD)"
 
-sanitize: $(WORK)/venv/ready
-	$(ENV) tools/sanitize.sh "$(WORK)"
+sanitize: sanitize-thread sanitize-address
+
+sanitize-thread: venv
+	$(ENV) tools/sanitize.sh "$(WORK)/$@" thread
+
+sanitize-address: venv
+	$(ENV) tools/sanitize.sh "$(WORK)/$@" address,undefined
 
 # Offline, and so without $(VENV).
 gpu-check:

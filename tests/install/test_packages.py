@@ -16,10 +16,12 @@ pytestmark = pytest.mark.timeout(1500)
 
 
 def run(*command, cwd, succeeds=True):
-    # With ccache as CMAKE_CXX_COMPILER_LAUNCHER, these let one build serve every copy of the sources.
+    # With ccache as CMAKE_CXX_COMPILER_LAUNCHER, one build serves every test. For that, each must name the same
+    # compiler, and reach its sources and torch's headers by the same relative paths.
     scratch = next(path for path in [cwd, *cwd.parents] if path.name.startswith("scratch"))
     extra = {"TMPDIR": str(scratch), "CCACHE_BASEDIR": str(scratch), "SKBUILD_BUILD_DIR": "build", "PYTHONPATH": ""}
-    finished = subprocess.run(command, cwd=cwd, env=os.environ | extra, capture_output=True, text=True, check=False)
+    variables = {"CXX": "c++"} | os.environ | extra
+    finished = subprocess.run(command, cwd=cwd, env=variables, capture_output=True, text=True, check=False)
     output = finished.stdout + finished.stderr
     assert (finished.returncode == 0) == succeeds, output
     return output
@@ -46,9 +48,10 @@ def repository(scratch):
     return folder
 
 
-def environment(folder, with_torch=True):
-    """A new environment. Torch and what it needs are linked in, since a CUDA build is gigabytes."""
-    venv.create(folder, with_pip=True, symlinks=True)
+def environment(scratch, with_torch=True):
+    """A new environment in place of the last. Torch and what it needs are linked in: a CUDA build is gigabytes."""
+    folder = scratch / "venv"
+    venv.create(folder, clear=True, with_pip=True, symlinks=True)
     packages = Path(sysconfig.get_path("purelib", vars={"base": str(folder)}))
     wanted = re.compile(
         r"(torch|torchgen|functorch|nvidia|cuda|triton|filelock|fsspec|jinja2|markupsafe|mpmath|networkx|pybind11"
@@ -63,19 +66,22 @@ def environment(folder, with_torch=True):
 
 
 @pytest.mark.parametrize("way", ["wheel", "sdist", "git"])
-def test_it_installs_and_runs(scratch, repository, way):
-    target = f"git+{repository.as_uri()}"
-    if way != "git":
-        run(sys.executable, "-m", "build", "--no-isolation", f"--{way}", "--outdir", scratch / way, cwd=repository)
+def test_it_installs_and_runs(scratch, repository, way, pytestconfig):
+    python, target = environment(scratch), f"git+{repository.as_uri()}"
+    if way == "wheel":
+        folder = pytestconfig.getoption("wheel_dir") or scratch / way
+        run(python, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, repository, cwd=scratch)
+        target = max(folder.glob("torchferry-*.whl"), key=os.path.getmtime)
+    if way == "sdist":
+        run(sys.executable, "-m", "build", "--no-isolation", "--sdist", "--outdir", scratch / way, cwd=repository)
         (target,) = (scratch / way).iterdir()
-    python = environment(scratch / f"venv-{way}")
     output = run(python, "-m", "pip", "install", "--no-cache-dir", target, cwd=scratch)
     assert not re.search(r"Successfully installed.* torch-", output), "a second torch was installed"
     assert "torchferry" in run(python, "-m", "torchferry", "bench", "--quick", "one", cwd=scratch)
 
 
 def test_a_build_without_torch_gives_the_command(scratch, repository):
-    python = environment(scratch / "venv-bare", with_torch=False)
+    python = environment(scratch, with_torch=False)
     shutil.rmtree(repository / "build", ignore_errors=True)
     output = run(python, "-m", "pip", "install", "--no-deps", repository, cwd=scratch, succeeds=False)
     assert "python -m pip install 'torch>=2.10'" in output
@@ -84,7 +90,7 @@ def test_a_build_without_torch_gives_the_command(scratch, repository):
 def test_cpp_programs_build_against_the_installed_package(scratch, repository):
     build, prefix, project = repository / "build", scratch / "prefix", scratch / "project"
     shutil.rmtree(build, ignore_errors=True)
-    run("cmake", "-S", ".", "-B", build, "-G", "Ninja", f"-DPython_EXECUTABLE={sys.executable}", cwd=repository)
+    run("cmake", "-S", ".", "-B", build, "-G", "Ninja", f"-DPython_EXECUTABLE={environment(scratch)}", cwd=repository)
     run("cmake", "--build", build, cwd=repository)
     run("cmake", "--install", build, "--prefix", prefix, cwd=repository)
 

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.subprocess
+
 SCRIPT = """\
 import sys, threading, torch
 from torchferry import sim

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.subprocess
+
 
 @pytest.mark.parametrize("program", ["lifecycle.py", "distributed.py"])
 def test_program_passes_in_a_process_of_its_own(program, tmp_path):
