@@ -23,5 +23,5 @@ jobs:
         run: sudo apt-get update && sudo apt-get install -y ccache libgtest-dev
       - run: .ci/run
         env:
-          # Set this repository variable to PyTorch's index of CPU builds. Without it, both lanes get CUDA builds.
+          # Set this repository variable to PyTorch's index of CPU builds. Without it, both environments get CUDA builds.
           CPU_TORCH_INDEX: ${{ vars.CPU_TORCH_INDEX }}
