@@ -33,8 +33,7 @@ demo: venv
 	$(PY) examples/digits.py
 
 test: test-build
-	$(MAKE) --no-print-directory --jobs "$$(nproc)" --output-sync --assume-old test-build \
-	  test-cpp test-processes test-python test-device
+	$(MAKE) --no-print-directory --jobs "$$(nproc)" --output-sync --assume-old test-build test-cpp test-python test-device
 
 test-build: venv
 	@echo "Building torchferry and its tests. The first time takes a few minutes."

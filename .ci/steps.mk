@@ -55,7 +55,7 @@ cpu-sanitize-address cpu-sanitize-thread: cpu-%: cpu-venv
 cpu-test-races: cpu-wheel
 	$(step) $@ $(cpu) $(installed) test-races
 
-# What test-races leaves out of `make test`, except the tests of the command line and of the examples in the docs.
+# What test-races leaves out, except the integrations, the command line and the examples in the docs.
 cpu-tests: cpu-wheel
 	$(step) cpu-sim-and-bench $(cpu_python) -m pytest -q tests/python/sim tests/python/test_bench.py -m "not subprocess"
 	$(step) cpu-test-processes $(cpu_python) -m pytest -q tests/python --ignore tests/python/integrations -m subprocess \
