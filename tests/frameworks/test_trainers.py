@@ -93,5 +93,5 @@ def test_two_ranks_see_the_same_batches_steps_and_metrics(tmp_path):
 def test_the_example_runs_on_a_model_from_a_folder(tmp_path):
     transformers.BertModel(tiny_config()).save_pretrained(tmp_path)
     tiny_tokenizer().save_pretrained(tmp_path)
-    printed = run_python(HERE.parents[1] / "examples" / "fine_tune.py", "--model", tmp_path, "--epochs", "1")
+    printed = run_python(HERE.parents[1] / "examples" / "trainer_prefetch.py", "--model", tmp_path, "--epochs", "1")
     assert "accuracy" in printed and "1.0 copies per batch" in printed

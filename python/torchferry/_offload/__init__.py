@@ -10,7 +10,7 @@ from torchferry._checkpoint import Checkpoint, match_checkpoint
 from torchferry._offload.attach import Options, attach, attachment_of, require_detached
 from torchferry._offload.blocks import BlockClasses, Components, block_matcher
 from torchferry._offload.budget import Budget, parse_budget
-from torchferry._offload.layout import Layout, mapped_layout, offload_layout
+from torchferry._offload.layout import Layout, ShownDeviceMap, mapped_layout, offload_layout
 
 M = TypeVar("M")
 
@@ -91,7 +91,7 @@ def dispatch(
     module = _as_module(model)
     layout = mapped_layout(module, device_map, checkpoint is not None, host_budget is not None)
     attachment = attach(module, _options(module, layout, budget, host_budget, checkpoint, None, train))
-    attachment.override(module, "hf_device_map", dict(device_map))
+    attachment.override(module, "hf_device_map", ShownDeviceMap(device_map))
     return model
 
 

@@ -31,6 +31,24 @@ class Layout(NamedTuple):
         return next(filter(None, map(self.find, names)), None)
 
 
+class ShownDeviceMap(dict[str, Any]):
+    """A model's `hf_device_map`. It equals the user's map, but `values` names the devices on which the modules run.
+
+    Libraries take "cpu" or "disk" there for a sign of accelerate's hooks, and PEFT then dispatches the model again.
+    """
+
+    def __init__(self, device_map: Mapping[str, Any]) -> None:
+        super().__init__(device_map)
+        self._main = next((target for target in device_map.values() if not _is_streamed(target)), "cpu")
+
+    def values(self) -> list[Any]:  # type: ignore[override]
+        return [self._main if _is_streamed(target) else target for target in super().values()]
+
+
+def _is_streamed(target: Any) -> bool:
+    return str(target) in ("cpu", "disk")
+
+
 def _usable_device(device: Device) -> torch.device:
     resolved = _C.resolve(device)
     if resolved.type == "meta":

@@ -66,7 +66,7 @@ def _tensors_in(module: nn.Module, recurse: bool = True) -> Iterator[tuple[dict[
 def convert(
     attachment: "Attachment", module: nn.Module, function: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True
 ) -> nn.Module:
-    """Replaces `_apply`, which `to` and `half` call. It allows casts, and moves of tensors that are on other devices."""
+    """Replaces `_apply`, which `to` and `half` call. It allows casts, and moves from other devices."""
     outcome = functools.cache(lambda device, dtype: function(torch.empty(0, device=device, dtype=dtype)))
     casts, others = [], []
     for table, name, tensor in _tensors_in(module, recurse):

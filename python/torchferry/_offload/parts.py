@@ -1,7 +1,7 @@
 """Takes a tensor subclass, such as a quantized weight, apart into the plain tensors that it is made of.
 
-A *wrapper* has no memory of its own, and names its inner tensors in `__tensor_flatten__`. Any other subclass has memory.
-If it overrides `to`, it may keep more tensors in its attributes, or in theirs, such as the scales of packed values.
+A *wrapper* has no memory of its own, and names its inner tensors in `__tensor_flatten__`. Any other subclass has
+memory. If it overrides `to`, it may keep more tensors, such as scales, in its attributes or in theirs.
 """
 
 import copy

@@ -100,7 +100,7 @@ class Placement:
 
 
 def let_subclasses_prepare(model: nn.Module, device: torch.device) -> None:
-    """Sends each parameter that has its own `to` to the device and back. Some are quantized only by their first move."""
+    """Sends each parameter that has its own `to` to the device and back. Some are quantized by their first move."""
     for site in sites_in(model, private.parameter_table):
         origin = site.tensor.device
         if parts.has_own_to(site.tensor) and not parts.is_wrapper(site.tensor) and origin == CPU:

@@ -2,6 +2,7 @@
 
 import copy
 import io
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -104,7 +105,7 @@ def test_they_stream_at_their_true_size_and_come_back(kind, slots, streamed):
     model, reference = quantized(kind, slots)
     assert_agree(model, reference)
     x = sample().to(DEVICE)
-    assert counted(lambda: model(x))["bytes"] == streamed * BLOCK
+    assert counted(partial(model, x))["bytes"] == streamed * BLOCK
     assert allocated() - before < (slots + 1) * BLOCK
     torch.testing.assert_close(copy.deepcopy(model.layers[3])(x).cpu(), reference.layers[3](x.cpu()))
     assert_agree(ferry.restore(model), reference)
