@@ -124,6 +124,18 @@ def contents_id(tensor: torch.Tensor) -> int:
     return tensor._cdata
 
 
+def version_of(tensor: torch.Tensor) -> int:
+    """How often the tensor has been changed in place."""
+    return tensor._version
+
+
+def wait_for_collective(result: Any) -> None:
+    """`result` is what an operator of the c10d namespace has returned."""
+    for leaf in tree_leaves(result):
+        if isinstance(leaf, torch.ScriptObject):
+            torch.distributed.Work.unbox(leaf).wait()
+
+
 def written_arguments(operator: Any, args: Any, kwargs: Any) -> Iterator[Any]:
     for position, formal in enumerate(operator._schema.arguments if operator._schema.is_mutable else ()):
         if formal.alias_info is not None and formal.alias_info.is_write:

@@ -59,13 +59,13 @@ py::object with_weights(WeightStreamer& streamer, const Indices& units, bool dir
     const WithGil gil;
     result = function();
     // Dropped later, each tensor would take the GIL anew.
-    std::erase_if(loan.weights, [](const core::LentWeight& weight) { return !weight.is_changed(); });
+    std::erase_if(loan.weights, [](const core::LoanedWeight& weight) { return !weight.is_changed(); });
   });
   return result;
 }
 
 py::object lent(const WeightStreamer& streamer, size_t weight, const py::type& type, bool direct_only) {
-  core::LentWeight* found = streamer.find(weight, direct_only);
+  core::LoanedWeight* found = streamer.find(weight, direct_only);
   if (found == nullptr) return py::none();
   return checked(THPVariable_Wrap(found->tensor(), reinterpret_cast<PyTypeObject*>(type.ptr())));
 }
@@ -160,6 +160,10 @@ void forbid_memory(const at::Tensor& wrapper, std::string reason) {
   core::forbid_data_access(wrapper.storage(), std::move(reason));
 }
 
+void share_version(const at::Tensor& tensor, const at::Tensor& other) {
+  tensor.unsafeGetTensorImpl()->set_version_counter(other.unsafeGetTensorImpl()->version_counter());
+}
+
 // Walks `object` as `torchferry.to` does, but replaces each leaf with `function(leaf)` and moves nothing.
 py::object map_leaves(py::handle object, py::object function, py::handle skip_keys) {
   Request request(py::str("cpu"), {}, skip_keys, core::Options());
@@ -174,6 +178,7 @@ void bind_offload(py::module_& module) {
   bind_streamer(module);
   bind_budget(module);
   module.def("swap_tensors", swap_tensors);
+  module.def("share_version", share_version);
   module.def("forbid_memory", forbid_memory);
   module.def("map_leaves", map_leaves);
 }

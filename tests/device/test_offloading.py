@@ -177,3 +177,33 @@ def test_real_layers_give_what_they_give_when_resident(machine, device):
             outputs = [model(batch) for batch in inputs]
     torch.testing.assert_close(placed(outputs, "cpu"), expected)
     ferry.restore(model)
+
+
+def test_a_write_to_a_held_state_dict_does_not_reach_a_forward_that_was_queued_before(machine, offloaded):
+    """Note [Shared weights]."""
+    model, newer = offloaded(), Model()
+    with machine.busy(may_wait=True):
+        first = model()
+        state = model.state_dict()
+        for tensor in state.values():
+            tensor.neg_()
+    for tensor in state.values():
+        tensor.neg_()
+    with machine.busy(may_wait=True):
+        second = model()
+        for tensor, values in zip(state.values(), newer.state_dict().values(), strict=True):
+            tensor.copy_(values)
+    model.assert_read(first)
+    model.assert_read(second)
+    newer.assert_read(model())
+
+
+def test_weights_stream_from_a_file(machine, device, tmp_path):
+    saved = Model()
+    torch.save(saved.state_dict(), tmp_path / "weights.pt")
+    model = ferry.offload(Model().to("meta"), device, budget=BUDGET, checkpoint=tmp_path / "weights.pt")
+    with torch.no_grad(), machine.busy(may_wait=True):
+        passes = [model(), model()]
+    for readers in passes:
+        saved.assert_read(readers)
+    ferry.restore(model)

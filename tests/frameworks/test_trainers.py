@@ -90,6 +90,11 @@ def test_two_ranks_see_the_same_batches_steps_and_metrics(tmp_path):
     assert reports[0]["plain"] != reports[1]["plain"]
 
 
+def test_ddp_trains_through_streamed_weights():
+    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    assert run_python(*launch, HERE / "programs" / "offloaded_ranks.py").count("agrees") == 2
+
+
 def test_the_example_runs_on_a_model_from_a_folder(tmp_path):
     transformers.BertModel(tiny_config()).save_pretrained(tmp_path)
     tiny_tokenizer().save_pretrained(tmp_path)

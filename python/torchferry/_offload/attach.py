@@ -20,7 +20,7 @@ from torchferry._offload.budget import free_memory
 from torchferry._offload.calls import CallPlan, ModelState, wrap_forward
 from torchferry._offload.inventory import Entry, list_entries
 from torchferry._offload.layout import Layout
-from torchferry._offload.placeholder import CPU, LentWeight, OffloadedWeight, mixed_class
+from torchferry._offload.placeholder import CPU, OffloadedWeight
 from torchferry._offload.plan import Plan, make_plan
 from torchferry._offload.weight import StreamedWeight
 
@@ -135,23 +135,17 @@ def _warn_of_freezing(model: nn.Module) -> None:
 
 def _make_streamer(plan: Plan, device: torch.device, host_budget: int | None) -> _C.WeightStreamer:
     def describe(entry: Entry) -> tuple[str, torch.Tensor, list[_C.FileRange]]:
-        like = _like(entry)
-        return entry.name, like, entry.stored.ranges if entry.stored is not None and like.is_contiguous() else []
+        ranges = entry.stored.ranges if entry.stored is not None and entry.like.is_contiguous() else []
+        return entry.name, entry.like.detach(), ranges
 
     register_exit_handler("offload")
-    units = [
-        ([describe(entry) for entry in unit], on_disk) for unit, on_disk in zip(plan.units, plan.on_disk, strict=True)
-    ]
+    units = [(list(map(describe, unit)), on_disk) for unit, on_disk in zip(plan.units, plan.on_disk, strict=True)]
     # The reader holds nothing that leads back to the model, because the garbage collector cannot see into C++.
     stored: list[Any] = [entry.stored for unit in plan.units for entry in unit]
     slab_bytes = _C.LARGEST_SLAB
     if host_budget is not None:  # the last slab is rounded up, which must not take much beyond the budget
         slab_bytes = min(slab_bytes, 1 << max(20, (host_budget // 32).bit_length()))
     return _C.WeightStreamer(device, units, lambda index: stored[index].read(), plan.spare_host_bytes, slab_bytes)
-
-
-def _like(entry: Entry) -> torch.Tensor:
-    return torch.empty_like(parts.plain(entry.tensor), device="meta")
 
 
 def _take_over_modules(attachment: Attachment, entries: list[Entry], plan: Plan, options: Options) -> None:
@@ -210,8 +204,7 @@ def _place_tensors(attachment: Attachment, entries: list[Entry], plan: Plan, opt
     weights: dict[int, StreamedWeight] = {}
     numbered = ((number, entry) for number, unit in enumerate(plan.units) for entry in unit)
     for index, (number, entry) in enumerate(numbered):
-        lent_class = mixed_class(LentWeight, type(entry.tensor))
-        weight = StreamedWeight(entry.name, _like(entry), streamer, number, index, lent_class)
+        weight = StreamedWeight(entry.name, entry.like, streamer, number, index, options.train)
         placements[entry].make_streamed(weight, plan.on_disk[number])
         weights |= {id(site.tensor): weight for site in entry.sites}
     streamer.open(plan.slot_bytes)  # only now, since the weights may have been filling the device

@@ -1,5 +1,6 @@
 """Lists a model's weights and buffers, checks them against the layout and the checkpoint, and changes nothing."""
 
+import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -60,6 +61,11 @@ class Entry:
         if parts.is_wrapper(self.tensor) and not self.moves_whole:
             return 0  # its parts are entries of their own
         return self.tensor.numel() * self.tensor.element_size()
+
+    @functools.cached_property
+    def like(self) -> torch.Tensor:
+        """A dense tensor on meta with the entry's layout."""
+        return torch.empty_like(parts.plain(self.tensor), device="meta")
 
     def values(self) -> torch.Tensor:
         """The entry's values, with its layout, wherever they are now."""
@@ -143,7 +149,10 @@ def _entries_of(site: Site, home: Home, stored: Stored | None, train: bool, span
         return
 
     tier = home.tier if stored is not None else min(home.tier, Tier.HOST, key=int)
-    stays = role == Role.TRAINABLE or (is_buffer and not has_parts and _is_small_vector(tensor))
+    if is_buffer:  # a forward may write to it
+        tier = min(tier, Tier.HOST_OR_DISK, key=int)
+    is_state = is_buffer and (_is_small_vector(tensor) or not private.is_persistent(site.module, site.attribute))
+    stays = role == Role.TRAINABLE or is_state
     if stays or (tier == Tier.HOST and home.device.type == "cpu"):
         tier = Tier.DEVICE
     for part in _with_parts(site):

@@ -13,7 +13,7 @@ from torchferry._C import Tier
 
 class Home(NamedTuple):
     device: torch.device  # where a tensor is used
-    tier: Tier  # a tensor that is in no checkpoint is kept on the host at the farthest
+    tier: Tier  # only a tensor from a checkpoint can be on disk; any other is then on the host
 
 
 class Layout(NamedTuple):

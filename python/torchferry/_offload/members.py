@@ -39,7 +39,7 @@ class TensorTable(dict[str, Any]):
         # A forward that ties weights must store the parameter, which outlasts the loan.
         weight = value._ferry_source.weight if isinstance(value, LentWeight) else None
         if isinstance(weight, StreamedWeight) and weight.lent(direct_only=True) is value:
-            value = weight.parameters[0]
+            value = weight.placeholders[0]
         super().__setitem__(name, value)
 
     def get(self, name: str, default: Any = None, /) -> Any:
@@ -68,7 +68,7 @@ def convert(
 ) -> nn.Module:
     """Replaces `_apply`, which `to` and `half` call. It allows casts, and moves from other devices."""
     outcome = functools.cache(lambda device, dtype: function(torch.empty(0, device=device, dtype=dtype)))
-    casts, others = [], []
+    casts, in_place, others = [], [], []
     for table, name, tensor in _tensors_in(module, recurse):
         target = outcome(tensor.device, tensor.dtype)
         if target.device != tensor.device and tensor.device in attachment.devices:
@@ -84,10 +84,14 @@ def convert(
             )
         if isinstance(tensor, OffloadedWeight):
             casts.append((tensor, target.dtype))
+        elif id(tensor) in attachment.placed and not isinstance(tensor, nn.Parameter):
+            in_place.append(tensor)  # the attachment would keep a replaced buffer on the device
         else:
             others.append((table, name))
     for placeholder, dtype in casts:
         placeholder.cast_in_place(dtype)
+    for buffer in in_place:
+        buffer.data = function(buffer)
     if others:
         parts.convert_in_tables(others, function)
     return module

@@ -88,17 +88,18 @@ def map_parts(value: Any, replace: Callable[[torch.Tensor], torch.Tensor], devic
     for name in _names_of_parts(value):
         inner = vars(value)[name]
         if (mapped := map_parts(inner, replace, device)) is not inner:
-            changed[name] = plain(mapped) if mapped is result else mapped  # a cycle would outlive its loan
+            changed[name] = plain(mapped) if mapped is result else mapped  # or the result would hold itself
     if result is value:
         if not changed:
             return value
         if not is_tensor:
             result = copy.copy(value)
+            vars(result).clear()
         elif is_wrapper(value):
             result = empty_wrapper(value, type(value), device)
         else:
             result = private.make_subclass(type(value), plain(value))
-    vars(result).update(own_attributes(value) | changed)
+    vars(result).update(own_attributes(value) | changed | vars(result))
     return result
 
 

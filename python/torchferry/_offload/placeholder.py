@@ -34,6 +34,8 @@ class _Watched(torch.Tensor):
 
     @property
     def data(self) -> torch.Tensor:
+        if isinstance(self, OffloadedWeight):  # its dispatch sees all writes, so as in torch autograd need not
+            return _tie(_without_memory(self, OffloadedWeight, self.device), self._ferry_source)
         return parts.plain(self)
 
     @data.setter
@@ -52,7 +54,10 @@ class _Watched(torch.Tensor):
         """`values` as the kind of tensor that this one was before it was offloaded."""
         cls = self._ferry_class or (nn.Parameter if isinstance(self, nn.Parameter) else torch.Tensor)
         with torch.inference_mode(False):
-            return private.make_subclass(cls, values, self.requires_grad)
+            result = private.make_subclass(cls, values, self.requires_grad)
+        if not values.is_inference():
+            _C.share_version(result, values)
+        return result
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         result = memo[id(self)] = self.with_own_class(self.data.clone())
@@ -67,7 +72,7 @@ class LentWeight(_Watched):
         private.set_tensor_data(self, values.clone() if isinstance(values, OffloadedWeight) else values)
         weight = self._ferry_source.weight
         if isinstance(weight, StreamedWeight) and weight.lent(direct_only=False) is self:
-            _show_dtype(weight, values.dtype)
+            _set_placeholder_dtype(weight, values.dtype)
 
 
 class OffloadedWeight(_Watched):
@@ -79,8 +84,14 @@ class OffloadedWeight(_Watched):
     def cast_in_place(self, dtype: torch.dtype) -> None:
         weight = self._ferry_source.weight
         if isinstance(weight, StreamedWeight) and id(self) not in weight.views:
+            earlier = self.dtype
+            _leave_values_to_views(weight, self.device)
+            if dtype.itemsize > earlier.itemsize:
+                weight.widened_from = weight.widened_from or earlier
+            elif dtype not in (earlier, weight.widened_from):
+                weight.before_write()
             weight.streamer.cast(weight.index, dtype)
-            _show_dtype(weight, dtype)
+            _set_placeholder_dtype(weight, dtype)
         else:
             self._rebind(self.on_host().to(dtype))
 
@@ -94,14 +105,10 @@ class OffloadedWeight(_Watched):
             _tie(self, Source(WeightCopy(weight.name, values.to("meta"), values, self.device), values.dtype))
             return
         assert isinstance(weight, StreamedWeight)
+        _leave_values_to_views(weight, self.device)
         weight.before_write()
-        if views := list(weight.views.values()):
-            former = WeightCopy(weight.name, weight.like, weight.read().clone(), self.device)
-            weight.views.clear()
-            for view in views:
-                _tie(view, view._ferry_source._replace(weight=former))
         weight.streamer.replace(weight.index, values)
-        _show_dtype(weight, values.dtype)
+        _set_placeholder_dtype(weight, values.dtype)
 
     def tolist(self) -> Any:
         return self.on_host().tolist()
@@ -135,11 +142,13 @@ class OffloadedWeight(_Watched):
                 like = torch.empty_like(first._ferry_source.select(weight.like), dtype=kwargs["dtype"])
                 source = Source(WeightCopy(weight.name, like, first._ferry_source, first.device), like.dtype)
                 return _tie(_without_memory(like, OffloadedWeight, first.device), source)
-            is_load = func is aten.copy_.default and args[1].shape == first.shape and first._ferry_source.is_whole
-            if is_load and isinstance(weight, StreamedWeight):
+            if func is aten.copy_.default and isinstance(weight, StreamedWeight) and _fills(first, args[1]):
+                values = args[1].on_host().clone() if isinstance(args[1], OffloadedWeight) else parts.plain(args[1])
                 weight.before_write()
-                weight.streamer.write(weight.index, to(parts.plain(args[1]), CPU))
+                weight.streamer.write(weight.index, to(values, CPU))
                 return first
+        if func.namespace == "c10d":
+            return _run_collective(func, args, kwargs)
         return _run_on_device(func, args, kwargs)
 
 
@@ -169,11 +178,14 @@ def mixed_class(form: type[_Watched], cls: type[torch.Tensor]) -> type[_Watched]
 def placeholder_for(weight: StreamedWeight, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Returns the placeholder that `tensor` is to be exchanged with, and gives `tensor` the attributes of one."""
     placeholder = _without_memory(weight.like, mixed_class(OffloadedWeight, type(tensor)), device)
+    _C.share_version(placeholder, weight.like)
+    if not weight.placeholders:
+        weight.lent_class = mixed_class(LentWeight, type(tensor))
     for one in (placeholder, tensor):
         vars(one)[parts.SOURCE] = Source(weight, weight.like.dtype)
     if type(tensor) is nn.Parameter:
         vars(tensor)[private.IS_PARAMETER] = True
-    weight.parameters.append(tensor)
+    weight.placeholders.append(tensor)
     return placeholder
 
 
@@ -221,24 +233,36 @@ def _tie(view: torch.Tensor, source: Source) -> torch.Tensor:
     return view
 
 
-def _show_dtype(weight: StreamedWeight, dtype: torch.dtype) -> None:
-    weight.like = weight.like.to(dtype)
-    for parameter in weight.parameters:
-        if parameter.dtype != dtype:
-            vars(parameter)[parts.SOURCE] = Source(weight, dtype)
-            private.set_tensor_data(parameter, _without_memory(weight.like, OffloadedWeight, parameter.device))
+def _leave_values_to_views(weight: StreamedWeight, device: torch.device) -> None:
+    """Makes the weight's views those of a copy. In torch they keep the old memory when a parameter gets other data."""
+    if views := list(weight.views.values()):
+        former = WeightCopy(weight.name, torch.empty_like(weight.like), Source(weight, weight.like.dtype), device)
+        weight.views.clear()
+        for view in views:
+            _tie(view, view._ferry_source._replace(weight=former))
+
+
+def _set_placeholder_dtype(weight: StreamedWeight, dtype: torch.dtype) -> None:
+    private.set_tensor_data(weight.like, weight.like.to(dtype))
+    for placeholder in weight.placeholders:
+        if placeholder.dtype != dtype:
+            vars(placeholder)[parts.SOURCE] = Source(weight, dtype)
+            private.set_tensor_data(placeholder, _without_memory(weight.like, OffloadedWeight, placeholder.device))
+
+
+def _fills(placeholder: OffloadedWeight, values: object) -> bool:
+    return isinstance(values, torch.Tensor) and values.shape == placeholder.shape and placeholder._ferry_source.is_whole
 
 
 def _may_defer_cast(placeholder: OffloadedWeight, options: dict[str, Any]) -> bool:
     """Whether a copy with these options is a mere cast, which autograd may go on to save: Note [Training]."""
     origin = placeholder._ferry_source.weight.origin
     return (
-        torch.is_grad_enabled()
-        and origin is not None
-        and origin.streamer.is_running()
-        and options.get("dtype") not in (None, placeholder.dtype)
+        options.get("dtype") not in (None, placeholder.dtype)
         and options.get("device") in (None, placeholder.device)
         and options.get("memory_format") in (None, torch.preserve_format)
+        and origin is not None
+        and origin.may_be_saved()
     )
 
 
@@ -264,6 +288,17 @@ def _map_operands(value: Any, replace: Callable[[OffloadedWeight], Any]) -> Any:
     if isinstance(value, OffloadedWeight):
         return replace(value)
     return [_map_operands(item, replace) for item in value] if type(value) in (list, tuple) else value
+
+
+def _run_collective(func: Any, args: Any, kwargs: Any) -> Any:
+    """A collective, such as DDP's first broadcast, does not declare what it writes, and would outlast a loan."""
+    clones: dict[OffloadedWeight, torch.Tensor] = {}
+    result = func(*_map_operands(args, lambda operand: clones.setdefault(operand, operand.clone())), **kwargs)
+    private.wait_for_collective(result)
+    for operand, clone in clones.items():
+        if not torch.equal(operand, clone):
+            operand.copy_(clone)
+    return result
 
 
 def _run_on_device(func: Any, args: Any, kwargs: Any) -> Any:

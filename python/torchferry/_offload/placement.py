@@ -45,6 +45,8 @@ class _Exchange:
                 self._aside = real, private.contents_id(real)
             else:
                 private.set_tensor_data(original, values.clone() if original.is_inference() else values)
+                if original.is_leaf and original.grad is not None and original.grad.dtype != values.dtype:
+                    original.grad.data = original.grad.to(values.dtype)
 
 
 class Placement:

@@ -7,6 +7,7 @@ from weakref import WeakSet, WeakValueDictionary
 import torch
 
 from torchferry import _C
+from torchferry import _private_torch as private
 from torchferry._move import to
 
 
@@ -32,31 +33,37 @@ class Source(NamedTuple):
 class _Weight:
     def __init__(self, name: str, like: torch.Tensor) -> None:
         self.name = name
-        self.like = like  # on meta
-        self.views: WeakValueDictionary[int, Any] = WeakValueDictionary()  # placeholders other than parameters, by id
-        self.casts: WeakSet[WeightCopy] = WeakSet()
+        self.like = like  # on meta; it has the weight's version counter
+        self.views: WeakValueDictionary[int, Any] = WeakValueDictionary()  # placeholders that no module holds, by id
+        self.deferred: WeakSet[WeightCopy] = WeakSet()  # copies that have not been computed
 
     def before_write(self) -> None:
-        while self.casts:
-            self.casts.pop().take_values()
+        while self.deferred:
+            self.deferred.pop().take_values()
 
 
 class StreamedWeight(_Weight):
     def __init__(
-        self,
-        name: str,
-        like: torch.Tensor,
-        streamer: _C.WeightStreamer,
-        unit: int,
-        index: int,
-        lent_class: type[torch.Tensor],
+        self, name: str, like: torch.Tensor, streamer: _C.WeightStreamer, unit: int, index: int, trains: bool
     ) -> None:
         super().__init__(name, like)
         self.streamer = streamer
         self.unit = unit
         self.index = index
-        self.parameters: list[torch.Tensor] = []
-        self._lent_class = lent_class
+        self.placeholders: list[torch.Tensor] = []  # those that modules hold
+        self.lent_class: type[torch.Tensor] = torch.Tensor
+        self._trains = trains
+        self.widened_from: torch.dtype | None = None  # a cast back to this dtype loses nothing
+
+    def before_write(self) -> None:
+        super().before_write()
+        self.widened_from = None
+
+    def may_be_saved(self) -> bool:
+        """Whether autograd may be about to save what this thread makes of the weight."""
+        if not torch.is_grad_enabled() or not self.streamer.is_running():
+            return False
+        return self._trains or (self.lent(direct_only=False) is not None and self.lent(direct_only=True) is None)
 
     @property
     def origin(self) -> "StreamedWeight":
@@ -64,7 +71,7 @@ class StreamedWeight(_Weight):
         return self
 
     def lent(self, direct_only: bool) -> torch.Tensor | None:
-        return self.streamer.lent(self.index, self._lent_class, direct_only)
+        return self.streamer.lent(self.index, self.lent_class, direct_only)
 
     def on_device(self, writing: bool) -> torch.Tensor:
         tensor = self.lent(direct_only=False)
@@ -83,9 +90,9 @@ class StreamedWeight(_Weight):
 
 
 class WeightCopy(_Weight):
-    """Values that belong to no model: those that a parameter had before its `data` was set, or a cast of a weight.
+    """Values that belong to no model: a cast of a weight, or those that it had before it was cast or its `data` set.
 
-    A cast is computed anew at each use, so that autograd can save it without keeping it on the device.
+    Until the weight changes, they are computed anew at each use. So autograd can save them without taking memory.
     """
 
     def __init__(self, name: str, like: torch.Tensor, values: torch.Tensor | Source, device: torch.device) -> None:
@@ -93,14 +100,27 @@ class WeightCopy(_Weight):
         self._values = values
         self._device = device
         if isinstance(values, Source):
-            values.weight.casts.add(self)
+            self._version = private.version_of(values.weight.like)
+            values.weight.deferred.add(self)
+
+    def _is_stale(self) -> bool:
+        """Whether the weight was written to without `before_write`, as through a state dict."""
+        return isinstance(self._values, Source) and private.version_of(self._values.weight.like) != self._version
+
+    def _current(self) -> torch.Tensor | Source:
+        if self._is_stale():
+            raise RuntimeError(
+                f"The offloaded weight {self.name!r} was modified by an inplace operation, while a cast or an earlier "
+                "view of it was still needed, as by a backward."
+            )
+        return self._values
 
     @property
     def origin(self) -> StreamedWeight | None:
         return self._values.weight.origin if isinstance(self._values, Source) else None
 
     def on_device(self, writing: bool) -> torch.Tensor:
-        values = self._values
+        values = self._current()
         if isinstance(values, Source):
             values = torch.Tensor.to(values.select(values.weight.on_device(writing=False)), self.like.dtype)
         values = to(values, self._device)
@@ -110,12 +130,12 @@ class WeightCopy(_Weight):
         return values
 
     def read(self) -> torch.Tensor:
-        if isinstance(self._values, Source):
-            return self._values.select(self._values.weight.read()).to(self.like.dtype)
-        return to(self._values, "cpu")
+        if isinstance(values := self._current(), Source):
+            return values.select(values.weight.read()).to(self.like.dtype, copy=True)
+        return to(values, "cpu")
 
     share = read
 
     def take_values(self) -> None:
-        """Stops following the weight of which this is a cast."""
-        self._values = self.read()
+        if not self._is_stale():
+            self._values = self.read()

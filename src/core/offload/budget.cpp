@@ -10,6 +10,8 @@ namespace ferry::core {
 namespace {
 
 constexpr size_t kUnlimited = SIZE_MAX;
+// Buffers that together are this many times smaller than a slot are likelier to be state than weights.
+constexpr size_t kMinorShare = 8;
 
 size_t less_or_zero(size_t total, size_t part) { return total - std::min(total, part); }
 
@@ -151,7 +153,8 @@ OffloadPlan plan_offload(const std::vector<BudgetItem>& weights, const Budgets& 
   Grouping grouping(weights, /*with_auxiliary=*/false, limit, find_blocks);
   TORCH_CHECK_VALUE(fixed.charged <= budget && grouping.largest_bytes <= limit,
                     describe_shortage(budgets, fixed, grouping));
-  if (grouping.auxiliary_bytes > less_or_zero(limit, std::min(2 * grouping.slot, grouping.total()))) {
+  const size_t beside_slots = less_or_zero(limit, std::min(2 * grouping.slot, grouping.total()));
+  if (grouping.auxiliary_bytes > std::max(beside_slots, grouping.slot / kMinorShare)) {
     Grouping wider(weights, /*with_auxiliary=*/true, limit, find_blocks);
     if (wider.largest_bytes <= limit) grouping = std::move(wider);
   }

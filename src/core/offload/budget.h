@@ -18,7 +18,7 @@ enum class Tier : uint8_t { Device, Host, HostOrDisk, Disk };
 enum class Role : uint8_t {
   Frozen,
   Trainable,  // its tier is Device
-  Auxiliary,  // such as a buffer: it is streamed only if those of its role do not fit beside two slots
+  Auxiliary,  // such as a buffer: those of this role stream only if they are many, and do not fit beside two slots
 };
 
 struct BudgetItem {

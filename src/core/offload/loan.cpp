@@ -7,10 +7,14 @@
 
 namespace ferry::core {
 
-LentWeight::LentWeight(const WeightStore::Weight& weight, at::Tensor stored)
-    : index(weight.index), unit(weight.unit), stored_(std::move(stored)), casts_(weight.casts) {}
+LoanedWeight::LoanedWeight(const WeightStore::Weight& weight, at::Tensor stored)
+    : index(weight.index),
+      unit(weight.unit),
+      version_(weight.like.unsafeGetTensorImpl()->version_counter()),
+      stored_(std::move(stored)),
+      casts_(weight.casts) {}
 
-const at::Tensor& LentWeight::tensor() {
+const at::Tensor& LoanedWeight::tensor() {
   if (tensor_.defined()) return tensor_;
   const c10::InferenceMode versioned(false);
   unchanged_ = apply_casts(stored_, casts_);
@@ -19,7 +23,7 @@ const at::Tensor& LentWeight::tensor() {
   return tensor_;
 }
 
-void LentWeight::recast(Casts casts) {
+void LoanedWeight::recast(Casts casts) {
   casts_ = std::move(casts);
   if (!tensor_.defined()) return;
   const c10::InferenceMode versioned(false);
@@ -27,7 +31,7 @@ void LentWeight::recast(Casts casts) {
   tensor_.set_data(unchanged_);
 }
 
-bool LentWeight::has_other_data() const {
+bool LoanedWeight::has_other_data() const {
   return tensor_.const_data_ptr() != unchanged_.const_data_ptr() || tensor_.strides() != unchanged_.strides() ||
          tensor_.scalar_type() != unchanged_.scalar_type();
 }

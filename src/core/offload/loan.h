@@ -7,10 +7,10 @@
 namespace ferry::core {
 
 // One weight of a loan. It knows whether the borrower has changed it.
-class LentWeight {
+class LoanedWeight {
  public:
   // `stored` is the weight on the device, before its casts.
-  LentWeight(const WeightStore::Weight& weight, at::Tensor stored);
+  LoanedWeight(const WeightStore::Weight& weight, at::Tensor stored);
 
   // The tensor for the borrower, which may write to it or set its data. The first call makes it, and does the casts.
   const at::Tensor& tensor();
@@ -18,11 +18,14 @@ class LentWeight {
   void recast(Casts casts);
   bool is_changed() const { return tensor_.defined() && (tensor_._version() != 0 || has_other_data()); }
   bool has_other_data() const;
+  // Tells autograd that the weight has changed.
+  void count_write() { version_.bump(); }
 
   size_t index;
   size_t unit;
 
  private:
+  c10::VariableVersion version_;
   at::Tensor stored_;
   Casts casts_;
   at::Tensor unchanged_;  // the data that `tensor_` was given
@@ -44,7 +47,7 @@ struct WeightLoan {
   void move_escaped(const Lane& lane);
 
   std::vector<SlotTable::Slot> slots;
-  std::vector<LentWeight> weights;
+  std::vector<LoanedWeight> weights;
   std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> storages;
   std::optional<c10::Stream> stream;
   std::thread::id borrower = std::this_thread::get_id();

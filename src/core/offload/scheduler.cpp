@@ -102,7 +102,7 @@ void WeightScheduler::lend(std::span<const size_t> units, Pass pass, WeightLoan&
   loan.stream = lane_->current_stream();
   try {
     do {
-      borrow(held, units, loan);
+      borrow(held, units, pass, loan);
     } while (!await_loads(held, loan));
     for (const SlotTable::Slot& slot : loan.slots) {
       slot->load->arrived.block(*loan.stream);
@@ -133,9 +133,10 @@ void WeightScheduler::observe(std::span<const size_t> units, Pass pass) {
   for (const size_t unit : units) order_.observe(mirrored(unit));
 }
 
-void WeightScheduler::borrow(Lock& lock, std::span<const size_t> units, WeightLoan& loan) {
+// A backward does not wait for other loans, since one of them may belong to the thread that waits for it.
+void WeightScheduler::borrow(Lock& lock, std::span<const size_t> units, Pass pass, WeightLoan& loan) {
   if (try_borrow(units, /*may_overflow=*/false, loan)) return;
-  if (std::ranges::find(borrowers_, loan.borrower) == borrowers_.end()) {
+  if (pass != Pass::Backward && std::ranges::find(borrowers_, loan.borrower) == borrowers_.end()) {
     const auto borrowed = [&] { return try_borrow(units, /*may_overflow=*/false, loan) || borrowers_.empty(); };
     released_.wait_for(lock, kPatienceWithBorrowers, borrowed);
     if (!loan.slots.empty()) return;
@@ -304,10 +305,20 @@ void WeightScheduler::prepare_to_change(Lock& lock, size_t weight) {
   drop_slot_of(store_->weight(weight).unit);
 }
 
-Casts WeightScheduler::cast(size_t weight, at::ScalarType dtype) {
-  const Lock held = lock();
-  store_->cast(weight, dtype);
-  return store_->weight(weight).casts;
+Casts WeightScheduler::cast(size_t weight, at::ScalarType dtype, bool is_lent) {
+  Lock held = lock();
+  const WeightStore::Weight& stored = store_->weight(weight);
+  if (stored.shared) {
+    prepare_to_change(held, weight);
+    store_->unshare(weight);
+  }
+  if (!is_lent && !stored.fits_room(stored.like.scalar_type()) && stored.fits_room(dtype)) {
+    prepare_to_change(held, weight);
+    store_->write(weight, apply_casts(store_->read(weight), stored.casts), dtype);
+  } else {
+    store_->cast(weight, dtype);
+  }
+  return stored.casts;
 }
 
 void WeightScheduler::require_room(std::span<const size_t> weights) {

@@ -55,8 +55,8 @@ class WeightScheduler {
   void write(size_t weight, const at::Tensor& values);
   // Like `write`, but the weight takes the dtype of `values`, and a shared tensor keeps the old values.
   void replace(size_t weight, const at::Tensor& values);
-  // Returns all of the weight's casts.
-  Casts cast(size_t weight, at::ScalarType dtype);
+  // Returns all of the weight's casts. Unless it `is_lent` to this thread, its stored dtype may change instead.
+  Casts cast(size_t weight, at::ScalarType dtype, bool is_lent);
   void require_room(std::span<const size_t> weights);
   WeightStore::Home home_of(size_t weight);
   // Makes the next loan of the unit load it again.
@@ -74,7 +74,7 @@ class WeightScheduler {
   void drop_slot_of(size_t unit);
   void reload_shared(Lock& lock);
   void copy_plainly(std::span<const size_t> units, WeightLoan& loan) const;
-  void borrow(Lock& lock, std::span<const size_t> units, WeightLoan& loan);
+  void borrow(Lock& lock, std::span<const size_t> units, Pass pass, WeightLoan& loan);
   bool try_borrow(std::span<const size_t> units, bool may_overflow, WeightLoan& loan);
   bool await_loads(Lock& lock, WeightLoan& loan);
   void release(WeightLoan& loan);

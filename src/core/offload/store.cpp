@@ -39,6 +39,13 @@ bool holds_exactly(at::ScalarType wide, at::ScalarType narrow) {
   return wide == narrow || (c10::elementSize(wide) > c10::elementSize(narrow) && !overflows);
 }
 
+bool is_alive(const WeightStore::WeakStorage& storage) { return storage && !storage->expired(); }
+
+at::Tensor with_version_of(const at::Tensor& other, at::Tensor tensor) {
+  tensor.unsafeGetTensorImpl()->set_version_counter(other.unsafeGetTensorImpl()->version_counter());
+  return tensor;
+}
+
 }  // namespace
 
 at::Tensor apply_casts(at::Tensor values, const Casts& casts) {
@@ -88,8 +95,8 @@ const WeightStore::Weight& WeightStore::weight(size_t index) const {
 WeightStore::Home WeightStore::home_of(size_t index) const {
   const Weight& found = weight(index);
   if (found.is_on_disk()) return Home::Disk;
-  return found.like.nbytes() <= found.room && slabs_.at(found.start / slab_bytes_).pinned ? Home::Pinned
-                                                                                          : Home::Pageable;
+  return found.fits_room(found.like.scalar_type()) && slabs_.at(found.start / slab_bytes_).pinned ? Home::Pinned
+                                                                                                  : Home::Pageable;
 }
 
 template <class Visit>
@@ -164,7 +171,9 @@ void WeightStore::require_room(std::span<const size_t> indices) const {
 
 void WeightStore::write(size_t index, const at::Tensor& values, at::ScalarType dtype) {
   Weight& target = weights_[weight(index).index];
-  const at::Tensor like(at::detail::empty_strided_meta(target.like.sizes(), target.like.strides(), dtype));
+  const c10::InferenceMode versioned(false);
+  const at::Tensor like =
+      with_version_of(target.like, at::detail::empty_strided_meta(target.like.sizes(), target.like.strides(), dtype));
   const at::Tensor source = in_layout_of(like, values);
   const bool was_on_disk = target.is_on_disk();
   // DDP's broadcast and a resumed run write the values that the file has already.
@@ -175,12 +184,12 @@ void WeightStore::write(size_t index, const at::Tensor& values, at::ScalarType d
   require_room({&index, 1});
 
   // Everything that can fail comes before the weight is changed.
-  Arena own = target.own;
-  if (was_on_disk || dtype != target.like.scalar_type()) {
-    unshare(index);
-    own = nullptr;
+  const bool moves = was_on_disk || dtype != target.like.scalar_type();
+  if (moves) unshare(index);
+  Arena own = moves ? nullptr : target.own;
+  if (!own && (!target.fits_room(dtype) || is_alive(target.holder_of_room))) {
+    own = make_arena(nullptr, allocate_host(like.nbytes(), /*aligned=*/true));
   }
-  if (!own && like.nbytes() > target.room) own = make_arena(nullptr, allocate_host(like.nbytes(), /*aligned=*/true));
   while (!own && slabs_.size() * slab_bytes_ < target.start + target.room) add_slab();
 
   const auto pack = [&](std::byte* to, size_t done, size_t bytes) {
@@ -204,8 +213,7 @@ void WeightStore::write(size_t index, const at::Tensor& values, at::ScalarType d
 
 // A cast that lost nothing is dropped at the next, so that casting up and down again costs nothing afterwards.
 void WeightStore::cast(size_t index, at::ScalarType dtype) {
-  unshare(index);
-  Weight& target = weights_[index];
+  Weight& target = weights_[weight(index).index];
   if (!target.casts.empty()) {
     const at::ScalarType last = target.casts.back();
     target.casts.pop_back();
@@ -214,39 +222,42 @@ void WeightStore::cast(size_t index, at::ScalarType dtype) {
   if (dtype != target.dtype()) target.casts.push_back(dtype);
 }
 
+// The tensor counts its writes on the weight's version counter, so that autograd sees them.
 at::Tensor WeightStore::share(size_t index) {
   Weight& target = weights_[weight(index).index];
+  if (target.is_on_disk() && target.shared_version != target.like._version()) target.shared.reset();
   if (const c10::Storage storage(target.shared ? target.shared->lock() : nullptr); storage) {
-    return shaped_like(target.like, target.dtype(), storage, kHostKeys);
+    return with_version_of(target.like, shaped_like(target.like, target.dtype(), storage, kHostKeys));
   }
   if (!target.is_on_disk()) {
     if (!target.casts.empty()) write(index, apply_casts(read(index), target.casts), target.dtype());
     const bool spans_slabs = target.start % slab_bytes_ + target.like.nbytes() > slab_bytes_;
     if (!target.own && spans_slabs) target.own = make_arena(nullptr, read(index).storage());
   }
-  at::Tensor tensor = apply_casts(read(index), target.casts);
-  target.shared = tensor.storage().getWeakStorageImpl();
-  return tensor;
+  target.shared_version = target.like._version();
+  const at::Tensor values = apply_casts(read(index), target.casts);
+  target.shared = values.storage().getWeakStorageImpl();
+  return with_version_of(target.like, values.variable_data());
 }
 
 void WeightStore::unshare(size_t index) {
   Weight& target = weights_[weight(index).index];
-  if (const c10::Storage storage(target.shared ? target.shared->lock() : nullptr); storage && !target.is_on_disk()) {
-    const c10::Storage own = allocate_host(storage.nbytes(), /*aligned=*/false);
-    const HostCopy copy{own.mutable_data(), storage.data(), storage.nbytes()};
-    copy_on_host({&copy, 1});
-    storage.set_data_ptr_noswap(own.set_data_ptr(c10::DataPtr()));
+  if (is_alive(target.shared) && !target.is_on_disk()) {
+    Arena own = make_arena(nullptr, read(index).clone().storage());
+    if (!target.own) target.holder_of_room = target.shared;
+    target.own = std::move(own);
   }
   target.shared.reset();
 }
 
 bool WeightStore::is_shared(size_t unit) const {
-  return std::ranges::any_of(weights_of(unit), [](const Weight& one) { return one.shared && !one.shared->expired(); });
+  return std::ranges::any_of(weights_of(unit),
+                             [](const Weight& one) { return is_alive(one.shared) || is_alive(one.holder_of_room); });
 }
 
 void WeightStore::fold(size_t unit) {
   for (const Weight& one : weights_of(unit)) {
-    if (!one.own || one.like.nbytes() > one.room) continue;
+    if (!one.own || !one.fits_room(one.like.scalar_type())) continue;
     for_each_piece(one.start, one.like.nbytes(), [&](const Slab& slab, size_t offset, size_t done, size_t bytes) {
       const HostCopy copy{bytes_in(*slab.memory) + offset, bytes_in(*one.own) + done, bytes};
       copy_on_host({&copy, 1});

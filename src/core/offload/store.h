@@ -20,7 +20,7 @@ at::Tensor apply_casts(at::Tensor values, const Casts& casts);
 
 struct WeightSpec {
   std::string name;
-  at::Tensor like;                  // dense and not empty; only its shape, strides and dtype are used
+  at::Tensor like;                  // dense and not empty; only its shape, strides, dtype and version counter are used
   std::vector<FileRange> ranges{};  // its exact bytes, if it is on disk and needs no conversion
 };
 
@@ -39,21 +39,27 @@ struct StoreSpec {
 
 // Holds streamed weights while they are off the device. They lie end to end in slabs, which are large blocks of pinned
 // host memory, or they stay on disk. A weight that has no room in the slabs, or outgrows it, gets memory of its own.
-// `send` may run on another thread. Meanwhile `write`, `share`, `fold` and `discard_before` must not be called.
+// `send` may run on another thread. Meanwhile `write`, `share`, `unshare`, `fold` and `discard_before` must not be
+// called.
 class WeightStore {
  public:
   enum class Home : uint8_t { Pinned, Pageable, Disk };
+
+  using WeakStorage = std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>>;
 
   struct Weight : WeightSpec {
     size_t index = 0;
     size_t unit = 0;
     size_t offset = 0;  // in a slot of its unit
     size_t start = 0;   // in the slabs laid end to end
-    size_t room = 0;    // the bytes that it may take there
+    size_t room = 0;    // the bytes that it may take there; none if its unit is on disk
     Arena own{};        // if set, the values are here
     Casts casts{};
-    std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> shared{};  // what `share` gave out
+    WeakStorage shared{};          // what `share` gave out
+    WeakStorage holder_of_room{};  // what `share` gave out earlier, and still has the old values in the slabs
+    uint32_t shared_version = 0;
 
+    bool fits_room(at::ScalarType type) const { return like.numel() * c10::elementSize(type) <= room; }
     at::ScalarType dtype() const { return casts.empty() ? like.scalar_type() : casts.back(); }
     bool is_on_disk() const { return room == 0 && !own; }
   };
@@ -76,13 +82,13 @@ class WeightStore {
   void write(size_t index, const at::Tensor& values, at::ScalarType dtype);
   // Throws unless all of these weights can be written.
   void require_room(std::span<const size_t> indices) const;
-  // Changes the dtype that users see, and leaves the stored bytes as they are.
+  // Changes the dtype that users see, and leaves the stored bytes as they are. The weight is not shared.
   void cast(size_t index, at::ScalarType dtype);
 
   // A CPU tensor that is the weight's memory, so that a write to either reaches both. For a weight on disk it is a
   // copy. While it lives, further calls give the same memory.
   at::Tensor share(size_t index);
-  // Gives the tensor from `share`, if it is alive, a copy of the values to keep.
+  // Leaves the memory to the tensor from `share`, if that is alive, and moves the weight. NumPy may know the address.
   void unshare(size_t index);
   bool is_shared(size_t unit) const;
   // Moves weights back into the slabs, if only sharing had taken them out.

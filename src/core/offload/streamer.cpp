@@ -72,17 +72,18 @@ void WeightStreamer::with_weights(std::span<const size_t> units, bool direct,
     body(loan);
     run_ahead = pass != Pass::None;
   };
-  run_and_finish([&] { run_and_finish(borrow, [&](bool) { write_back(loan); }); },
+  run_and_finish([&] { run_and_finish(borrow, [&](bool) { write_back(loan, direct); }); },
                  [&](bool) { scheduler.give_back(std::move(loan), run_ahead); });
 }
 
 // Every changed slot is dropped first, so that after an error no slot differs from the store.
-void WeightStreamer::write_back(WeightLoan& loan) {
-  for (const LentWeight& weight : loan.weights) {
+void WeightStreamer::write_back(WeightLoan& loan, bool direct) {
+  for (const LoanedWeight& weight : loan.weights) {
     if (weight.is_changed()) scheduler.invalidate(weight.unit);
   }
-  for (LentWeight& weight : loan.weights) {
+  for (LoanedWeight& weight : loan.weights) {
     if (!weight.is_changed()) continue;
+    if (direct) weight.count_write();  // torch has counted those that went through a placeholder
     const at::Tensor values = weight.tensor().detach().cpu();
     weight.has_other_data() ? scheduler.replace(weight.index, values) : scheduler.write(weight.index, values);
   }
@@ -92,15 +93,15 @@ bool WeightStreamer::has_lent(std::span<const size_t> units) const {
   return std::ranges::all_of(units, [&](size_t unit) {
     return std::ranges::any_of(OpenCall::all(), [&](const OpenCall* call) {
       return call->streamer == this && call->loan &&
-             std::ranges::count(call->loan->weights, unit, &LentWeight::unit) > 0;
+             std::ranges::count(call->loan->weights, unit, &LoanedWeight::unit) > 0;
     });
   });
 }
 
-LentWeight* WeightStreamer::find(size_t weight, bool direct_only) const {
+LoanedWeight* WeightStreamer::find(size_t weight, bool direct_only) const {
   for (const OpenCall* call : OpenCall::all()) {
     if (call->streamer != this || call->loan == nullptr || (direct_only && !call->direct)) continue;
-    const auto found = std::ranges::find(call->loan->weights, weight, &LentWeight::index);
+    const auto found = std::ranges::find(call->loan->weights, weight, &LoanedWeight::index);
     if (found != call->loan->weights.end()) return &*found;
   }
   return nullptr;
@@ -112,28 +113,28 @@ bool WeightStreamer::is_view(const at::Tensor& tensor) const {
 }
 
 at::Tensor WeightStreamer::read(size_t weight) {
-  LentWeight* lent = find(weight);
+  LoanedWeight* lent = find(weight);
   return lent != nullptr && lent->is_changed() ? lent->tensor().detach().cpu() : scheduler.read(weight);
 }
 
 void WeightStreamer::write(size_t weight, const at::Tensor& values) {
-  LentWeight* lent = find(weight);
+  LoanedWeight* lent = find(weight);
   if (lent == nullptr) return scheduler.write(weight, values);
   lent->tensor().unsafeGetTensorImpl()->bump_version();  // inside a dispatch, `copy_` does not
   lent->tensor().detach().copy_(values);
 }
 
 void WeightStreamer::replace(size_t weight, const at::Tensor& values) {
-  LentWeight* lent = find(weight);
+  LoanedWeight* lent = find(weight);
   if (lent == nullptr) return scheduler.replace(weight, values);
   const c10::InferenceMode versioned(false);
   lent->tensor().set_data(values.to(scheduler.device, values.scalar_type(), /*non_blocking=*/false, /*copy=*/true));
 }
 
 void WeightStreamer::cast(size_t weight, at::ScalarType dtype) {
-  LentWeight* lent = find(weight);
+  LoanedWeight* lent = find(weight);
   if (lent != nullptr && lent->is_changed()) return replace(weight, lent->tensor().detach().to(dtype));
-  Casts casts = scheduler.cast(weight, dtype);
+  Casts casts = scheduler.cast(weight, dtype, /*is_lent=*/lent != nullptr);
   if (lent != nullptr) lent->recast(std::move(casts));
 }
 

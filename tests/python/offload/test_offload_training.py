@@ -173,12 +173,36 @@ def test_a_cast_keeps_its_values_when_the_weight_changes():
     assert torch.equal(casts[0].cpu(), expected)
 
 
-def test_a_weight_that_changes_before_the_backward_is_an_error():
+def write_in_a_forward(model):
+    with torch.no_grad(), model.layers[3].linear.register_forward_hook(lambda linear, *_: linear.weight.neg_()[:2]):
+        model(sample())
+
+
+@pytest.mark.parametrize(
+    ("write", "autocast"),
+    [
+        (lambda model: model.layers[3].linear.weight.zero_(), False),
+        (lambda model: model.state_dict()["layers.3.linear.weight"].zero_(), False),
+        (lambda model: model.state_dict()["layers.3.linear.weight"].zero_(), True),
+        (write_in_a_forward, False),
+        (write_in_a_forward, True),
+    ],
+)
+def test_a_weight_that_changes_before_the_backward_is_an_error(write, autocast):
     model = pair(Tuned())[0]
-    loss = model(sample()).sum()
-    model.layers[3].linear.weight.zero_()
+    with torch.autocast(TYPE, torch.bfloat16, enabled=autocast):
+        loss = model(sample()).sum()
+    write(model)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_a_backward_inside_a_block_does_not_wait_for_its_own_caller():
+    class Differentiates(Adapted):
+        def forward(self, x):
+            return torch.autograd.grad(super().forward(x).sum(), x, create_graph=True)[0] + self.adapter(x) + x
+
+    assert_trains_alike(*pair(Tuned(Differentiates), budget=BUDGET - BLOCK))
 
 
 def test_a_backward_after_restore_is_an_error():

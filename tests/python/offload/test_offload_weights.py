@@ -329,3 +329,54 @@ def test_a_block_may_give_its_weights_another_dtype_for_good():
     for dtype in (torch.float64, torch.bfloat16, torch.float32):
         assert_agree(model, reference, sample().to(dtype))
         assert {weight.dtype for weight in model.parameters()} == {dtype}
+
+
+@pytest.mark.parametrize(
+    "change", [nn.Module.half, lambda model: model.double().requires_grad_(False).layers[0].linear.weight.zero_()]
+)
+@pytest.mark.parametrize(
+    "save",
+    [lambda model: model.layers[0].linear.weight.data, lambda model: next(iter(model.state_dict().values())).numpy()],
+)
+def test_what_was_saved_keeps_its_values_through_a_cast(save, change):
+    model, reference = offloaded(Stack())
+    saved = save(model)
+    change(model), change(reference)
+    assert_agree(model, reference, sample().to(model.layers[0].linear.weight.dtype))
+    torch.manual_seed(0)
+    expected = Stack().layers[0].linear.weight
+    assert torch.equal(torch.as_tensor(saved).cpu(), expected)
+    ferry.restore(model)
+    assert isinstance(saved, torch.Tensor) or (saved == expected.numpy()).all()
+
+
+def test_casting_up_and_down_again_takes_no_memory_for_good():
+    model = Stack()
+    model.register_buffer("table", torch.rand(100))
+    model, x = offloaded(model, 3)[0], sample().to(DEVICE)
+    model(x)
+    before, moved = allocated(), counted(lambda: model(x))
+    model.double().state_dict()
+    model.float()(x)
+    assert (allocated(), counted(lambda: model(x))["bytes"]) == (before, moved["bytes"])
+
+
+def test_a_few_small_buffers_stay_resident_whatever_the_budget():
+    model = Stack()
+    model.layers[2].register_buffer("counts", torch.zeros(4, 4))
+    assert offloaded(model, 1)[0].layers[2].counts.data_ptr()
+
+
+def test_a_changed_weight_leaves_the_disk_if_the_host_budget_has_room():
+    reference = Stack()
+    options = {"budget": 2 * BLOCK, "host_budget": BLOCK - 1, "checkpoint": copy.deepcopy(reference.state_dict())}
+    model = ferry.offload(on_meta(Stack), DEVICE, **options)
+    model.load_state_dict(reference.state_dict())
+    for one in (model, reference):
+        one.layers[4].linear.weight.copy_(0.25)
+    with pytest.raises(RuntimeError, match=r"'layers.5.linear.weight'.*host_budget"):
+        model.layers[5].linear.weight.zero_()
+    held = model.state_dict()
+    held["layers.0.linear.weight"].zero_()
+    torch.testing.assert_close(model.state_dict(), reference.state_dict(), rtol=0, atol=0)
+    assert_agree(model, reference)
