@@ -86,8 +86,11 @@ def copy_to_meta(module: nn.Module) -> Any:
 
     copy = object.__new__(type(module))
     vars(copy).update({name: one.copy() if type(one) in (list, set) else one for name, one in vars(module).items()})
+    parameters = {
+        name: one if one is None else nn.Parameter(one, False) for name, one in on_meta(module._parameters).items()
+    }
     children = {name: None if child is None else copy_to_meta(child) for name, child in module._modules.items()}
-    vars(copy).update(_parameters=on_meta(module._parameters), _buffers=on_meta(module._buffers), _modules=children)
+    vars(copy).update(_parameters=parameters, _buffers=on_meta(module._buffers), _modules=children)
     return copy
 
 

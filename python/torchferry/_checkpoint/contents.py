@@ -35,6 +35,7 @@ class Contents:
     def keys_outside(self, recipes: Iterable[Recipe]) -> list[str]:
         """The keys of the tensors that go into none of `recipes`."""
         used = {key for recipe in recipes for key, _ in recipe.memory.sources}
+        # The tensors that a file from torch.save ties have one recipe, which names only the first.
         used |= {key for key, recipe in self._recipes.items() if any(one in used for one, _ in recipe.memory.sources)}
         return [key for key in self.makers if key not in used]
 

@@ -25,10 +25,10 @@ def is_converted_on_load(model: nn.Module) -> bool:
     return library is not None and converts_on_load(library) and isinstance(model, library.PreTrainedModel)
 
 
-def deferred_state(contents: Contents) -> dict[str, torch.Tensor]:
+def deferred_state(contents: Contents, skip_unreadable: bool = False) -> dict[str, torch.Tensor]:
     state: dict[str, torch.Tensor] = {}
     for key in contents.makers:
-        with contextlib.suppress(NotATensorError):
+        with contextlib.suppress(NotATensorError, *((OSError, ValueError) if skip_unreadable else ())):
             state[key] = defer(contents.recipe(key))
     return state
 
@@ -38,12 +38,12 @@ def without_progress_bar() -> contextlib.AbstractContextManager[None]:
     return patched(importlib.import_module("transformers.core_model_loading"), "tqdm", lambda _, steps, **__: steps)
 
 
-def convert(model: Any, contents: Contents) -> tuple[dict[str, Recipe], dict[str, str]]:
+def convert(model: Any, contents: Contents, skip_unreadable: bool) -> tuple[dict[str, Recipe], dict[str, str]]:
     """Returns the recipes by the model's names, and for the tensors that could not be made, the reasons."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.modeling_utils import LoadStateDictConfig, PreTrainedModel
 
-    stand_in, state = private.copy_to_meta(model), deferred_state(contents)
+    stand_in, state = private.copy_to_meta(model), deferred_state(contents, skip_unreadable)
     settings = LoadStateDictConfig(weight_mapping=get_model_conversion_mapping(stand_in))
     with without_progress_bar():
         report, _ = PreTrainedModel._load_pretrained_model(stand_in, state, None, settings)

@@ -53,6 +53,11 @@ class DeferredTensor(torch.Tensor):
     def tolist(self) -> Any:
         return self.recipe.evaluate().tolist()
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        copy = defer(self.recipe).requires_grad_(self.requires_grad)
+        vars(copy).update(vars(self))
+        return copy
+
     def __repr__(self, **_: Any) -> str:
         return f"DeferredTensor(shape={tuple(self.shape)}, dtype={self.dtype})"
 

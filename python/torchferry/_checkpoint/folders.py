@@ -1,7 +1,6 @@
 """Opens a checkpoint by its path: one file, the index of several shards, or a folder as Hugging Face saves it."""
 
 import json
-from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import NoReturn
@@ -30,13 +29,6 @@ def contents_of_path(path: Path) -> Contents:
     contents = _contents_of_index(entry) if entry.suffix == ".json" else contents_of_file(entry)
     contents.folder_has_config = (entry.parent / "config.json").exists()
     return contents
-
-
-def contents_of_files(paths: Iterable[Path]) -> Contents:
-    whole = Contents()
-    for shard in map(contents_of_file, paths):
-        whole.update(shard)
-    return whole
 
 
 def _entry_file(path: Path) -> Path:

@@ -13,29 +13,41 @@ from torchferry._checkpoint.contents import Contents
 from torchferry._checkpoint.recipe import Recipe
 from torchferry._checkpoint.stored import Stored
 
-_SCALE = re.compile(r"[._](scale|zero_point|absmax|quant_|qweight|qzeros|SCB)")
+# How scales are named: after their weight, in the module of a weight of 8 bits, and anywhere in a float8 checkpoint.
+_SCALE_SUFFIX = re.compile(r"[._](scale|zero_point|absmax|quant_)[^.]*$")
+_SCALE_BESIDE = re.compile(r"scale|zero|SCB")
+_SCALE_ELSEWHERE = re.compile(r"scales|scale_(inv|weight)|weight_scale|scaled_fp8")
 _MOST_NAMES_IN_WARNING = 5
 
 
 def looks_quantized(key: str) -> bool:
-    return _SCALE.search(key) is not None
+    return re.search(r"weight[._](scale|absmax|quant_)|\.(qweight|weight_packed|SCB)$", key) is not None
 
 
 def refuse_dropped_scales(recipes: Iterable[Recipe], unused: Collection[str], remedy: str) -> None:
-    """A quantized weight means nothing without the tensors that are saved beside it."""
+    """A quantized weight means nothing without the tensors that are saved with it."""
     dtypes = dict(source for recipe in recipes for source in recipe.memory.sources)
-    narrow = {
-        key.rpartition(".")[0]: key for key, dtype in dtypes.items() if dtype.itemsize == 1 and dtype != torch.bool
-    }
-    float8 = next((key for key, dtype in dtypes.items() if dtype.itemsize == 1 and dtype.is_floating_point), None)
+    narrow = {_module_of(key): key for key, dtype in dtypes.items() if dtype.itemsize == 1 and dtype != torch.bool}
+    float8 = {module: key for module, key in narrow.items() if dtypes[key].is_floating_point}
+
+    def weight_of(key: str) -> str | None:
+        module = _module_of(key)
+        if (suffix := _SCALE_SUFFIX.search(key)) and key[: suffix.start()] in dtypes:
+            return key[: suffix.start()]
+        if module in narrow and (_SCALE_BESIDE.search(key.removeprefix(module)) or (module and module in float8)):
+            return narrow[module]
+        return next(iter(float8.values()), None) if _SCALE_ELSEWHERE.search(key) else None
+
     for key in unused:
-        owners = [key[: match.start()] for match in _SCALE.finditer(key) if key[: match.start()] in dtypes]
-        owner = owners[0] if owners else narrow.get(key.rpartition(".")[0]) if "." in key else None
-        if owner or (float8 and "scale" in key.lower()):
+        if weight := weight_of(key):
             raise ValueError(
                 f"The checkpoint is quantized, and the model is not: it has no place for {key!r}, without which "
-                f"{owner or float8!r} is wrong. {remedy}"
+                f"{weight!r} is wrong. {remedy}"
             )
+
+
+def _module_of(name: str) -> str:
+    return name.rpartition(".")[0]
 
 
 def refuse_dropped_biases(
@@ -43,7 +55,7 @@ def refuse_dropped_biases(
 ) -> None:
     """Refuses a tensor for a parameter that the module has turned off. `recipes` is by the model's names."""
     for name, key in ((name, key) for name, recipe in recipes.items() for key, _ in recipe.memory.sources):
-        module = model.get_submodule(name.rpartition(".")[0])
+        module = model.get_submodule(_module_of(name))
         for attribute, parameter in private.parameter_table(module).items():
             extra = key[: key.rfind(".") + 1] + attribute
             if (

@@ -1,6 +1,7 @@
 """Runs the loaders of transformers and diffusers so that they leave the weights in their files."""
 
 import contextlib
+import functools
 import importlib
 import importlib.util
 import os
@@ -16,7 +17,7 @@ from torch import nn
 from torchferry._checkpoint import conversions
 from torchferry._checkpoint.contents import Contents
 from torchferry._checkpoint.deferred import DeferredTensor
-from torchferry._checkpoint.folders import contents_of_files
+from torchferry._checkpoint.formats import contents_of_file
 from torchferry._checkpoint.leftovers import refuse_dropped_scales
 from torchferry._checkpoint.patches import patched
 from torchferry._checkpoint.stored import Stored
@@ -32,7 +33,8 @@ class Loading:
     """
 
     def __init__(self, host_budget: int) -> None:
-        self.host_left = host_budget
+        self._host_left = host_budget
+        self._contents_of = functools.cache(contents_of_file)  # a loader may ask for a file twice
         self._reports: dict[nn.Module, Any] = {}  # transformers' report on each model
         self._loads_whole = False
 
@@ -41,6 +43,7 @@ class Loading:
         """Inside the `with`, this thread's loaders give models whose loaded tensors are deferred."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.device("cpu"))
+            stack.enter_context(torch.inference_mode(False))
             if importlib.util.find_spec("transformers"):
                 library = importlib.import_module("transformers.modeling_utils")
                 if conversions.converts_on_load(library):
@@ -59,10 +62,16 @@ class Loading:
             names = report.missing_and_mismatched()
             yield from (one for name, one in model.named_parameters() if name in names)
 
+    def _open(self, files: Any) -> Contents:
+        whole = Contents()
+        for file in files:
+            whole.update(self._contents_of(Path(file).absolute()))
+        return whole
+
     def _load_file(self, original: Any, file: Any, *args: Any, **kwargs: Any) -> Any:
         if self._loads_whole or isinstance(file, dict):
             return original(file, *args, **kwargs)
-        return conversions.deferred_state(_open([file]))
+        return conversions.deferred_state(self._open([file]))
 
     def _transformers(
         self, original: Any, model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, **kwargs: Any
@@ -74,7 +83,7 @@ class Loading:
             with self._loading_whole(quantizer, checkpoint_files):
                 result = original(model, state_dict, checkpoint_files, load_config, **kwargs)
         else:
-            contents = _open(checkpoint_files)
+            contents = self._open(checkpoint_files)
             with conversions.without_progress_bar():
                 result = original(model, conversions.deferred_state(contents), checkpoint_files, load_config, **kwargs)
             if quantizer is None:
@@ -90,29 +99,26 @@ class Loading:
             with self._loading_whole(quantizer, files):
                 return original(cls, model, None, files, *args, **kwargs)
         result = original(cls, model, state, files, *args, **kwargs | {"is_parallel_loading_enabled": False})
-        _refuse_dropped_scales(model, _open(files))
+        _refuse_dropped_scales(model, self._open(files))
         return result
 
     @contextlib.contextmanager
     def _loading_whole(self, quantizer: Any, files: Any) -> Iterator[None]:
         if quantizer is not None and quantizer.pre_quantized and files:
             size = sum(map(os.path.getsize, files))
-            if size > self.host_left:
+            if size > self._host_left:
                 method = quantizer.quantization_config.quant_method
                 raise ValueError(
                     f"The weights in {Path(files[0]).parent} are quantized by {getattr(method, 'value', method)}, so "
                     f"they stream from host memory and not from disk. They take {size} bytes, and host_budget has "
-                    f"{self.host_left}. Raise host_budget, or load a checkpoint that is not quantized."
+                    f"{self._host_left}. Raise host_budget, or load a checkpoint that is not quantized."
                 )
+            self._host_left -= size
         self._loads_whole = True
         try:
             yield
         finally:
             self._loads_whole = False
-
-
-def _open(files: Any) -> Contents:
-    return contents_of_files(Path(file).absolute() for file in files)
 
 
 def _keep_on_cpu(device_map: dict[str, Any] | None) -> None:

@@ -81,11 +81,12 @@ def _match(model: nn.Module, contents: Contents) -> dict[str, Stored]:
     recipes = [recipe for target in needed + buffers for recipe in target.found.values()]
     unused = names.unused_keys()
     leftovers.refuse_dropped_scales(recipes, unused, _IF_QUANTIZED)
-    for target in needed:
-        _require_parameter(target, unused)
     for target in needed + buffers:
+        _require_converted(target, names, unused)
         for name, recipe in target.found.items():
             _require_fit(name, recipe, target.tensor)
+    for target in needed:
+        _require_parameter(target, unused)
     found = {name: recipe for target in needed for name, recipe in target.found.items()}
     leftovers.refuse_dropped_biases(model, found, contents, set(unused))
 
@@ -100,15 +101,21 @@ def _find(names: Names, candidates: list[str]) -> dict[str, Recipe]:
     return {name: recipe for name in candidates if (recipe := names.recipe(name)) is not None}
 
 
+def _require_converted(target: _Target, names: Names, unused: list[str]) -> None:
+    for name in (name for name in target.names if name in names.failures):
+        raise ValueError(f"Cannot read {name!r} from the checkpoint: {names.failures[name]}{_if_quantized(unused)}")
+
+
+def _if_quantized(unused: list[str]) -> str:
+    key = next(filter(leftovers.looks_quantized, unused), None)
+    return f" To judge by {key!r}, it is quantized. {_IF_QUANTIZED}" if key else ""
+
+
 def _require_parameter(target: _Target, unused: list[str]) -> None:
     name, tensor = target.names[0], target.tensor
     if not target.found:
-        module = name.rpartition(".")[0]
-        other = next((key for key in unused if key.rpartition(".")[0] == module), unused[0] if unused else None)
-        hint = f" It has {other!r}, which the model has not." if other else ""
-        if other and leftovers.looks_quantized(other):
-            hint += f" It is quantized. {_IF_QUANTIZED}"
-        raise ValueError(f"The checkpoint has no tensor {name!r}.{hint}")
+        hint = f" It has {min(unused)!r}, which the model has not." if unused else ""
+        raise ValueError(f"The checkpoint has no tensor {name!r}.{_if_quantized(unused) or hint}")
     if type(tensor) not in (nn.Parameter, torch.Tensor) or not _C.is_plain_data(tensor):
         raise TypeError(f"{name!r} is no plain dense parameter, and cannot be read from a checkpoint.")
 
@@ -116,9 +123,11 @@ def _require_parameter(target: _Target, unused: list[str]) -> None:
 def _require_fit(name: str, recipe: Recipe, tensor: torch.Tensor) -> None:
     if (shape := tuple(recipe.like.shape)) != tensor.shape:
         raise ValueError(f"The checkpoint's {name!r} has shape {shape}, but the model needs {tuple(tensor.shape)}.")
-    for _, dtype in recipe.memory.sources:
-        if dtype != tensor.dtype and not (dtype.is_floating_point and tensor.is_floating_point()):
-            raise ValueError(f"The checkpoint's {name!r} is {dtype}, but the model needs {tensor.dtype}.")
+    dtypes = [dtype for _, dtype in recipe.memory.sources]  # as saved, since the library's loader casts anything
+    if dtypes and not any(
+        one == tensor.dtype or (one.is_floating_point and tensor.is_floating_point()) for one in dtypes
+    ):
+        raise ValueError(f"The checkpoint's {name!r} is {dtypes[0]}, but the model needs {tensor.dtype}.")
 
 
 def _share_ties(targets: list[_Target]) -> dict[str, Stored]:

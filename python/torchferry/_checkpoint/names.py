@@ -17,7 +17,7 @@ class Names:
         self._keys = _keys_by_name(model, names, contents)
         self._contents = contents
         self._converted: dict[str, Recipe] = {}
-        self._failures: dict[str, str] = {}
+        self.failures: dict[str, str] = {}  # why the library could not make a tensor
         # Building a model on meta can undo its ties, but transformers still lists them.
         self._ties = list((getattr(model, "all_tied_weights_keys", None) or {}).items())
 
@@ -25,10 +25,12 @@ class Names:
             return sum(any(name in found for name in self.with_declared_ties(aliases)) for aliases in needed)
 
         # A folder from save_pretrained may use the model's name for a tensor that the loader still has to transpose.
-        if conversions.is_converted_on_load(model) and (contents.folder_has_config or count(self._keys) < len(needed)):
-            converted, failures = conversions.convert(model, contents)
-            if count(converted.keys() | failures.keys()) >= count(self._keys):
-                self._keys, self._converted, self._failures = {}, converted, failures
+        is_complete = count(self._keys) == len(needed)
+        if not conversions.is_converted_on_load(model) or (is_complete and not contents.folder_has_config):
+            return
+        converted, failures = conversions.convert(model, contents, skip_unreadable=is_complete)
+        if count(converted.keys() | failures.keys()) >= count(self._keys):
+            self._keys, self._converted, self.failures = {}, converted, failures
 
     def with_declared_ties(self, names: Iterable[str]) -> list[str]:
         names = list(names)
@@ -36,8 +38,6 @@ class Names:
         return [*names, *sorted(sources), *(target for target, source in self._ties if source in sources)]
 
     def recipe(self, name: str) -> Recipe | None:
-        if name in self._failures:
-            raise ValueError(f"Cannot read {name!r} from the checkpoint: {self._failures[name]}")
         return self._contents.recipe(self._keys[name]) if name in self._keys else self._converted.get(name)
 
     def unused_keys(self) -> list[str]:

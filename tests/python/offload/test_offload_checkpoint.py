@@ -1,7 +1,10 @@
 import gc
 import json
+import os
 import threading
+import warnings
 import weakref
+import zipfile
 from collections.abc import Mapping
 
 import pytest
@@ -10,8 +13,11 @@ from offload_models import BLOCK, DEVICE, WIDTH, Stack, assert_agree, on_meta, s
 from torch import nn
 
 import torchferry as ferry
+from torchferry._checkpoint import match_checkpoint
+from torchferry._host_memory import default_host_budget
 
-save_file = pytest.importorskip("safetensors.torch").save_file
+safetensors = pytest.importorskip("safetensors.torch")
+save_file = safetensors.save_file
 
 INDEX = "model.safetensors.index.json"
 
@@ -206,3 +212,216 @@ def test_what_is_on_meta_needs_values():
         from_checkpoint(None)
     with pytest.raises(ValueError, match="buffer 'running_mean' is on meta"):
         ferry.offload(nn.BatchNorm1d(4, device="meta"), DEVICE, checkpoint=dict(nn.BatchNorm1d(4).named_parameters()))
+
+
+@pytest.mark.parametrize("change", ["overwrite", "replace"])
+def test_a_file_with_new_values_of_the_same_size_is_an_error(tmp_path, reference, change):
+    path, other = tmp_path / "model.safetensors", tmp_path / "other"
+    save_file(reference.state_dict(), path)
+    save_file(Stack().state_dict(), other)
+    os.utime(path, (0, 0))
+    stored = match_checkpoint(on_meta(Stack), path)["layers.2.linear.bias"]
+    path.write_bytes(other.read_bytes()) if change == "overwrite" else other.replace(path)
+    with pytest.raises(ValueError, match=r"'layers.2.linear.bias'.*model.safetensors has changed"):
+        stored.read()
+
+
+def test_a_file_larger_than_memory_opens(tmp_path):
+    size = 1 << 40
+    huge = {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}
+    header = json.dumps({"huge": huge, "weight": {"dtype": "F32", "shape": [1, 1], "data_offsets": [size, size + 4]}})
+    with open(tmp_path / "sparse.safetensors", "wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header.encode())
+        file.seek(size, os.SEEK_CUR)
+        file.write(b"\x00\x00\x40\x40")
+    with pytest.warns(UserWarning, match="'huge'"):
+        assert match_checkpoint(nn.Linear(1, 1, bias=False), tmp_path)["weight"].read().item() == 3
+    (tmp_path / "sparse.safetensors").unlink()
+
+
+@pytest.mark.parametrize(
+    ("entry", "ignored"),
+    [
+        ("model.safetensors", "model.fp16.safetensors"),
+        ("diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.non_ema.safetensors"),
+        ("model.fp16.safetensors", "pytorch_model.bin"),
+        ("model.safetensors.index.fp16.json", "pytorch_model.bin"),
+        ("pytorch_model.bin", "training_args.bin"),
+        ("pytorch_model.bin.index.json", "pytorch_model.fp16.bin"),
+    ],
+)
+def test_a_folder_is_read_by_the_file_that_its_library_prefers(tmp_path, reference, entry, ignored):
+    state, save = reference.state_dict(), torch.save if ".bin" in entry else save_file
+    (tmp_path / ignored).write_bytes(b"not this one")
+    if entry.endswith(".json"):
+        shards = {name: f"model-{index % 2}.{entry.split('.')[1]}" for index, name in enumerate(state)}
+        for shard in set(shards.values()):
+            save({name: state[name] for name in state if shards[name] == shard}, tmp_path / shard)
+        (tmp_path / entry).write_text(json.dumps({"weight_map": shards}))
+    else:
+        save(state, tmp_path / entry)
+    assert all(stored.ranges for stored in match_checkpoint(on_meta(Stack), tmp_path).values())
+    assert_agree(from_checkpoint(tmp_path), reference)
+
+
+def test_views_in_a_file_from_torch_save_are_read_as_their_values(tmp_path, reference):
+    state = reference.state_dict()
+    state["layers.0.linear.weight"] = state["layers.0.linear.weight"].t().contiguous().t()
+    state["layers.1.linear.bias"], state["layers.2.linear.bias"] = torch.stack(
+        [state[f"layers.{i}.linear.bias"] for i in (1, 2)]
+    )
+    state["layers.3.linear.bias"] = state["layers.3.linear.bias"].repeat_interleave(2)[1::2]
+    state["layers.4.linear.bias"] = nn.Parameter(state["layers.4.linear.bias"].double())
+    torch.save(state | {"epoch": 3}, tmp_path / "last.pt")
+    with pytest.warns(UserWarning, match="runs without them: 'epoch'"):
+        assert_agree(from_checkpoint(tmp_path / "last.pt"), reference)
+
+
+@pytest.mark.parametrize("form", ["legacy", "deflated"])
+def test_a_file_without_plain_byte_ranges_is_held_in_memory_with_a_warning(tmp_path, reference, form):
+    torch.save(reference.state_dict(), tmp_path / "legacy", _use_new_zipfile_serialization=form != "legacy")
+    if form == "deflated":
+        with (
+            zipfile.ZipFile(tmp_path / "legacy") as old,
+            zipfile.ZipFile(tmp_path / form, "w", zipfile.ZIP_DEFLATED) as new,
+        ):
+            for name in old.namelist():
+                new.writestr(name, old.read(name))
+    with pytest.warns(UserWarning, match="stays in host memory"):
+        assert_agree(from_checkpoint(tmp_path / form), reference)
+
+
+@pytest.mark.parametrize(
+    ("write", "message"),
+    [
+        (lambda path: torch.save(Stack(1), path), "weights_only"),
+        (lambda path: torch.save([1], path), "holds a list"),
+        (lambda path: (torch.save(Stack(1).state_dict(), path), truncate(path)), "truncated"),
+        (lambda path: path.write_bytes(b""), "truncated"),
+        (lambda path: path.write_bytes(b"GGUF" + bytes(40)), "from_single_file"),
+        (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1"), "git lfs pull"),
+        (os.mkfifo, "not a regular file"),
+    ],
+)
+def test_a_file_of_another_kind_is_named(tmp_path, write, message):
+    write(tmp_path / "pytorch_model.bin")
+    with pytest.raises(ValueError, match=f"pytorch_model.bin .*{message}"):
+        from_checkpoint(tmp_path)
+
+
+def embedding_and_head(tied):
+    model = nn.Sequential(nn.Embedding(8, 4), nn.Linear(4, 8, bias=False))
+    if tied:
+        model[1].weight = model[0].weight
+    return model
+
+
+@pytest.mark.parametrize("save", [safetensors.save_model, lambda model, path: torch.save(model.state_dict(), path)])
+def test_a_tie_that_the_file_records_is_made(tmp_path, save):
+    saved, tokens = embedding_and_head(tied=True), torch.arange(8)
+    save(saved, tmp_path / "weights")
+    model = on_meta(lambda: embedding_and_head(tied=False))
+    matched = match_checkpoint(model, tmp_path / "weights")
+    assert matched["0.weight"] is matched["1.weight"]
+    assert_agree(ferry.offload(model, DEVICE, checkpoint=matched), saved, tokens)
+
+
+def test_a_tie_in_the_model_may_not_hide_another_tensor():
+    model, state = on_meta(lambda: embedding_and_head(tied=True)), embedding_and_head(tied=False).state_dict()
+    with pytest.raises(ValueError, match=r"ties '1.weight' to '0.weight', but the checkpoint has different values"):
+        ferry.offload(model, DEVICE, checkpoint=state)
+    matched = match_checkpoint(model, state | {"1.weight": state["0.weight"].clone()})
+    assert matched["0.weight"] is matched["1.weight"]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scale"),
+    [
+        (torch.float8_e4m3fn, "layers.1.linear.weight_scale_inv"),
+        (torch.float8_e5m2, "layers.1.linear.multiplier"),
+        (torch.float8_e4m3fn, "scales.1"),
+        (torch.int8, "layers.1.linear.SCB"),
+        (torch.bfloat16, "layers.1.linear.weight_scale"),
+    ],
+)
+def test_a_quantized_weight_is_refused_with_the_name_of_its_scale(reference, dtype, scale):
+    state = reference.state_dict() | {scale: torch.ones(1)}
+    state["layers.1.linear.weight"] = state["layers.1.linear.weight"].to(dtype)
+    with pytest.raises(
+        ValueError, match=f"'{scale}', without which 'layers.1.linear.weight' is wrong.*from_pretrained"
+    ):
+        from_checkpoint(state)
+
+
+def test_float8_without_scales_is_cast_and_another_head_is_named(reference):
+    state = reference.to(torch.float8_e4m3fn).state_dict() | {
+        "head.weight": torch.ones(2),
+        "logit_scale": torch.ones(1),
+    }
+    with pytest.warns(UserWarning, match="runs without them: 'head.weight', 'logit_scale'"):
+        assert_agree(from_checkpoint(state), reference.float())
+
+
+def test_a_bias_that_the_model_has_turned_off_is_refused_unless_it_is_zero():
+    model, state = nn.Linear(4, 4, bias=False), nn.Linear(4, 4).state_dict()
+    with pytest.raises(ValueError, match="has 'bias', but that Linear was built without a bias"):
+        match_checkpoint(model, state)
+    with pytest.warns(UserWarning, match="'bias'"):
+        assert match_checkpoint(model, state | {"bias": torch.zeros(4)}).keys() == {"weight"}
+
+
+@pytest.mark.parametrize(
+    ("buffer", "is_learned"),
+    [
+        (torch.ones(9), True),
+        (torch.randn(9, 9), True),
+        (torch.zeros((), dtype=torch.int64), True),
+        (torch.ones(9, 9).tril(), False),
+        (torch.arange(4), False),
+        (1e4 ** -torch.linspace(0, 1, 9), False),
+    ],
+)
+def test_a_missing_buffer_is_refused_unless_it_is_a_constant(buffer, is_learned):
+    model = nn.Linear(4, 4)
+    state = model.state_dict()
+    model.register_buffer("extra", buffer)
+    with pytest.raises(ValueError, match=r"'extra'.*persistent=False") if is_learned else pytest.warns(match="'extra'"):
+        match_checkpoint(model, state)
+
+
+def test_a_part_that_keeps_its_parameters_keeps_its_buffers():
+    model = nn.Sequential(nn.Linear(4, 4, device="meta"), nn.BatchNorm1d(4))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert match_checkpoint(model, nn.Sequential(nn.Linear(4, 4)).state_dict()).keys() == {"0.weight", "0.bias"}
+
+
+def test_what_is_read_belongs_to_the_caller_and_does_not_keep_the_model(folder, reference):
+    for checkpoint in (folder, reference.state_dict()):
+        model = on_meta(Stack)
+        stored, alive = match_checkpoint(model, checkpoint)["layers.0.linear.bias"], weakref.ref(model)
+        del model
+        gc.collect()
+        assert alive() is None
+        stored.read().zero_()
+        assert stored.read().any() and stored.read().equal(reference.layers[0].linear.bias)
+
+
+@pytest.mark.parametrize(
+    ("group", "files", "available"),
+    [
+        ("0::/", {"memory.max": "max", "memory.current": "5"}, 8192),
+        (
+            "0::/job/step",
+            {"job/memory.max": "3000", "job/memory.current": "2000", "job/memory.stat": "active_file 600"},
+            1600,
+        ),
+        ("4:memory:/unseen", {"memory/memory.limit_in_bytes": "900", "memory/memory.usage_in_bytes": "100"}, 800),
+    ],
+)
+def test_the_default_host_budget_is_half_of_what_the_tightest_limit_leaves(tmp_path, group, files, available):
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (files | {"proc/self/cgroup": group, "proc/meminfo": "MemAvailable: 8 kB"}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert default_host_budget(tmp_path) == available // 2
