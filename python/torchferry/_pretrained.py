@@ -63,7 +63,7 @@ def from_pretrained(
     _check_arguments(cls, name_or_folder, loader_arguments)
     _C.resolve(device)  # before a long download
     parse_budget(budget)
-    host_bytes = parse_budget(host_budget)
+    host_bytes = parse_budget(host_budget, "host_budget")
     host_bytes = default_host_budget() if host_bytes is None else host_bytes
 
     loading = Loading(host_bytes)

@@ -111,6 +111,11 @@ def offset_in_archive(tensor: torch.Tensor) -> int | None:
     return getattr(tensor.untyped_storage(), "_checkpoint_offset", None)
 
 
+def bytes_in_archive(tensor: torch.Tensor) -> int:
+    """The size of that storage. Torch 2.10 multiplies it by the size of an element once too often."""
+    return tensor.untyped_storage().nbytes() // (tensor.itemsize if torch.__version__ < "2.11" else 1)
+
+
 def rnn_weight_cache(module: Any, fetch: Callable[[Any], Any]) -> dict[str, Any]:
     """The attributes in which a recurrent layer caches its weights, filled with `fetch` of each that it has now."""
     weights = [fetch(getattr(module, name, None)) for name in module._flat_weights_names]

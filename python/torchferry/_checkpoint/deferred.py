@@ -58,7 +58,7 @@ class DeferredTensor(torch.Tensor):
         vars(copy).update(vars(self))
         return copy
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"DeferredTensor(shape={tuple(self.shape)}, dtype={self.dtype})"
 
     @classmethod
@@ -77,7 +77,7 @@ def defer(recipe: Recipe) -> DeferredTensor:
 
 def _view(like: torch.Tensor, shared: _Shared) -> DeferredTensor:
     tensor: DeferredTensor = private.make_wrapper_subclass(
-        DeferredTensor, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device="cpu"
+        DeferredTensor, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=torch.device("cpu")
     )
     _C.forbid_memory(tensor, "This tensor is still in its checkpoint. Load the model first, and then offload it.")
     tensor._like, tensor._shared = like, shared
@@ -129,7 +129,7 @@ def _record(operator: Any, call: Any) -> Any:
         index = next(index for index, one in enumerate(outputs) if one is like)
         recipes = private.tree_map_only(torch.Tensor, _recipe_of, call)
         fill = partial(_fill, operator, recipes, index, like)
-        return _view(like, _Shared(Memory(fill, _sources(recipes), _ranges_after(operator, *recipes, like))))
+        return _view(like, _Shared(Memory(fill, _sources(recipes), _ranges_after(operator, recipes, like))))
 
     return private.tree_map_only(torch.Tensor, result, likes)
 
@@ -142,8 +142,9 @@ def _fill(operator: Any, call: Any, index: int, like: torch.Tensor) -> torch.Ten
     return view_like(like, storage).copy_(values)
 
 
-def _ranges_after(operator: Any, args: Any, kwargs: Any, result: torch.Tensor) -> Ranges:
+def _ranges_after(operator: Any, call: Any, result: torch.Tensor) -> Ranges:
     """The bytes of `result`, if the operator only copies or joins bytes that lie in files, as fusing experts does."""
+    args, kwargs = call
     if operator.overloadpacket in (_aten.clone, _aten._to_copy):
         parts, dim = [args[0]], 0
     elif operator in (_aten.cat.default, _aten.stack.default):

@@ -138,7 +138,7 @@ def _archive_contents(path: Path, file: _C.CheckpointFile) -> Contents | None:
             contents.update(contents_of_mapping({key: tensor}))
             continue
         offset = private.offset_in_archive(tensor)
-        if offset not in sizes or sizes[offset] != tensor.untyped_storage().nbytes():
+        if offset is None or sizes.get(offset) != private.bytes_in_archive(tensor):
             return None
         geometry = (tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
         like = torch.empty(sizes[offset] // tensor.itemsize, dtype=tensor.dtype, device="meta").as_strided(*geometry)

@@ -93,7 +93,7 @@ def _is_constant(buffer: torch.Tensor) -> bool:
     """Whether the buffer looks computed and not learned: a mask, indices, or a table such as rotary frequencies."""
     if buffer.numel() == 0:
         return True
-    if buffer.is_meta or buffer.layout != torch.strided or buffer.is_complex():
+    if buffer.layout != torch.strided or buffer.is_complex():
         return False
     values = buffer.detach().cpu().flatten().double()
     distinct, steps = values.unique(), values.diff()

@@ -91,7 +91,11 @@ def _match(model: nn.Module, contents: Contents) -> dict[str, Stored]:
     leftovers.refuse_dropped_biases(model, found, contents, set(unused))
 
     matched = _share_ties(needed) | _share_ties(buffers)
-    missing = [one for one in buffers if not one.found and _is_beside_loaded(one.names[0], parameters)]
+    missing = [
+        one
+        for one in buffers
+        if not one.found and not one.tensor.is_meta and _is_beside_loaded(one.names[0], parameters)
+    ]
     leftovers.judge_missing_buffers(model, {target.names[0]: target.tensor for target in missing})
     leftovers.warn_of_unused(model, unused)
     return matched
