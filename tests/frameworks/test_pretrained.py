@@ -160,6 +160,7 @@ def test_float8_scales_are_applied_or_the_folder_is_refused(tmp_path):
     assert all(parameter.is_meta for parameter in ferry.restore(model).parameters())
 
 
+@torch.compiler.set_stance("force_eager")  # bitsandbytes would compile its kernels
 def test_a_quantized_folder_needs_host_memory(tmp_path):
     pytest.importorskip("bitsandbytes")
     save(tmp_path / "plain", config=transformers.LlamaConfig(**TEXT | {"hidden_size": 64, "intermediate_size": 64}))
