@@ -72,9 +72,10 @@ def from_pretrained(
     loaded = result[0] if isinstance(result, tuple) else result  # with output_loading_info
     models = _models_by_prefix(loaded)
     matched = {prefix + name: one for prefix, model in models.items() for name, one in take_deferred(model).items()}
-    if train:
-        new = set(loading.new_parameters())
-        for parameter in (one for model in models.values() for one in model.parameters() if one not in new):
+    parameters = {parameter for model in models.values() for parameter in model.parameters()}
+    # The loader itself may have frozen some, which `offload` would take as the user's wish to train the others.
+    if train or not all(parameter.requires_grad for parameter in parameters):
+        for parameter in parameters.difference(loading.new_parameters() if train else ()):
             parameter.requires_grad_(False)
     with _progress(loaded, set(matched.values())):
         offload(loaded, device, budget=budget, host_budget=host_bytes, train=train, checkpoint=matched or None)

@@ -86,7 +86,7 @@ def test_a_saved_folder_loads_both_ways(tmp_path, kind):
     auto, config = ARCHITECTURES[kind]
     save(tmp_path, auto, config, max_shard_size="20KB")
     model, reference = assert_loads(auto, tmp_path)
-    assert all(parameter.is_meta for parameter in ferry.restore(model).parameters())
+    assert_same(ferry.restore(model), reference)
 
     with init_empty_weights():
         empty = auto.from_config(config).eval()
@@ -156,13 +156,11 @@ def test_float8_scales_are_applied_or_the_folder_is_refused(tmp_path):
         ferry.from_pretrained(Causal, tmp_path, DEVICE)
     settings = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [16, 16]}
     edit(tmp_path, lambda state: None, quantization_config=settings)
-    model, _ = assert_loads(Causal, tmp_path, quantization_config=transformers.FineGrainedFP8Config(dequantize=True))
-    assert all(parameter.is_meta for parameter in ferry.restore(model).parameters())
+    assert_loads(Causal, tmp_path, quantization_config=transformers.FineGrainedFP8Config(dequantize=True))
 
 
 @torch.compiler.set_stance("force_eager")  # bitsandbytes would compile its kernels
 def test_a_quantized_folder_needs_host_memory(tmp_path):
-    pytest.importorskip("bitsandbytes")
     save(tmp_path / "plain", config=transformers.LlamaConfig(**TEXT | {"hidden_size": 64, "intermediate_size": 64}))
     four_bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     reference = Causal.from_pretrained(tmp_path / "plain", quantization_config=four_bits, device_map="cpu")
