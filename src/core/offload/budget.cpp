@@ -144,9 +144,8 @@ void spend_host_budget(const std::vector<BudgetItem>& weights, std::optional<siz
   plan.spare_host_bytes = *budget - used;
 }
 
-}  // namespace
-
-OffloadPlan plan_offload(const std::vector<BudgetItem>& weights, const Budgets& budgets, BlockFinder find_blocks) {
+OffloadPlan spend_device_budget(const std::vector<BudgetItem>& weights, const Budgets& budgets,
+                                BlockFinder find_blocks) {
   const size_t budget = device_budget(budgets);
   const FixedWeights fixed(weights, budgets);
   const size_t limit = less_or_zero(budget, fixed.charged);
@@ -181,6 +180,34 @@ OffloadPlan plan_offload(const std::vector<BudgetItem>& weights, const Budgets& 
         if (!residency.resident[unit]) units.push_back(numbers[unit]);
       }
     }
+  }
+  return plan;
+}
+
+// Beside a checkpoint there may be a few weights that it lacks, such as a new head or a buffer of positions. If the
+// host budget cannot hold those that `plan` streams, they can all stay on the device.
+bool must_keep_unsaved_on_device(const std::vector<BudgetItem>& weights, const Budgets& budgets,
+                                 const OffloadPlan& plan) {
+  const auto unsaved = [](const BudgetItem& weight) { return weight.tier == Tier::Host ? weight.bytes : 0; };
+  const auto is_saved = [](const BudgetItem& weight) { return weight.tier == Tier::HostOrDisk; };
+  size_t total = 0;
+  size_t streamed = 0;
+  for (const BudgetItem& weight : weights) total += unsaved(weight);
+  for (const std::vector<size_t>& unit : plan.units) {
+    for (const size_t weight : unit) streamed += unsaved(weights[weight]);
+  }
+  return !budgets.is_mapped && streamed > budgets.on_host.value_or(kUnlimited) && total <= device_budget(budgets) / 2 &&
+         std::ranges::any_of(weights, is_saved);
+}
+
+}  // namespace
+
+OffloadPlan plan_offload(const std::vector<BudgetItem>& weights, const Budgets& budgets, BlockFinder find_blocks) {
+  OffloadPlan plan = spend_device_budget(weights, budgets, find_blocks);
+  if (must_keep_unsaved_on_device(weights, budgets, plan)) {
+    std::vector<BudgetItem> kept = weights;
+    for (BudgetItem& weight : kept) weight.tier = weight.tier == Tier::Host ? Tier::Device : weight.tier;
+    plan = spend_device_budget(kept, budgets, find_blocks);
   }
   spend_host_budget(weights, budgets.on_host, plan);
   return plan;

@@ -425,3 +425,12 @@ def test_the_default_host_budget_is_half_of_what_the_tightest_limit_leaves(tmp_p
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert default_host_budget(tmp_path) == available // 2
+
+
+def test_what_the_checkpoint_lacks_stays_on_the_device_if_the_host_has_no_room(folder, reference):
+    model = on_meta(Stack)
+    for one in (model, reference):
+        one.layers.append(Stack(1).layers[0])
+    model.layers[8].load_state_dict(reference.layers[8].state_dict())
+    model.layers[0].register_buffer("positions", torch.arange(512).view(1, -1), persistent=False)
+    assert_agree(ferry.offload(model, DEVICE, budget=int(2.6 * BLOCK), host_budget=0, checkpoint=folder), reference)
