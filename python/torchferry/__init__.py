@@ -5,6 +5,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from torchferry import _version_check  # noqa: F401  # isort: split
+from torchferry._activations import offload_activations
 from torchferry._collate import collate
 from torchferry._inputs import place_inputs
 from torchferry._move import to
@@ -31,6 +32,7 @@ __all__ = [
     "dispatch",
     "from_pretrained",
     "offload",
+    "offload_activations",
     "place_inputs",
     "prefetch",
     "register",

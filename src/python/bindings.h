@@ -11,5 +11,6 @@ void bind_sink(py::module_& module);
 void bind_handoff(py::module_& module);
 void bind_checkpoint(py::module_& module);
 void bind_offload(py::module_& module);
+void bind_activations(py::module_& module);
 
 }  // namespace ferry::python

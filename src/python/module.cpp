@@ -44,4 +44,5 @@ PYBIND11_MODULE(_C, module) {
   bind_handoff(module);
   bind_checkpoint(module);
   bind_offload(module);
+  bind_activations(module);
 }

@@ -35,6 +35,7 @@ extern "C" size_t pool_freed_blocks() {
 PROGRAM = """
 import ctypes, sys, time, torch
 import torchferry as ferry
+from torchferry.sim._testing import busy
 
 allocator = torch.cuda.memory.CUDAPluggableAllocator(sys.argv[1], "pool_allocate", "pool_free")
 torch.cuda.memory.change_current_allocator(allocator)
@@ -64,6 +65,25 @@ for _ in range(2):
     output = ferry.offload(model, "cuda", budget="40KiB")(torch.ones(64))
     ferry.restore(model)
 torch.testing.assert_close(output.cpu(), expected)
+
+
+def gradient(context):
+    y = x = torch.linspace(0, 1, 100_000).cuda().requires_grad_()
+    with context:
+        for _ in range(6):
+            y = (y + 1).sin()
+    return torch.autograd.grad(y.sum(), x)
+
+
+for budget in (None, 0):
+    torch.testing.assert_close(gradient(ferry.offload_activations(budget=budget)), gradient(torch.enable_grad()))
+
+# Activations are freed only when the device has caught up, so the host must not run far ahead of it.
+large, before = torch.ones(6 << 20, device="cuda", requires_grad=True), ferry.stats().host_waits
+with busy("cuda", may_wait=True), ferry.offload_activations(budget=0):
+    for _ in range(5):
+        large = (large + 1).sin()
+assert ferry.stats().host_waits > before
 
 # A result's memory goes back to the pool without any further call.
 freed_blocks = ctypes.CDLL(sys.argv[1]).pool_freed_blocks

@@ -58,6 +58,7 @@ Lane::Lane(c10::Device device, c10::Allocator* allocator, c10::DispatchKeySet ke
       upload_stream(backend_of(device.type()).getNewStream(device, kStreamPriority)),
       download_stream(backend_of(device.type()).getNewStream(device, kStreamPriority)),
       weight_stream(backend_of(device.type()).getNewStream(device, kStreamPriority)),
+      activation_stream(backend_of(device.type()).getNewStream(device, kStreamPriority)),
       worker(std::make_shared<Worker>(Worker::Settings{"ferry-copy", device})),
       reclaimer(std::make_shared<Worker>(Worker::Settings{"ferry-reclaim", device})),
       backend_(&backend_of(device.type())) {

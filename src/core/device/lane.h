@@ -17,7 +17,7 @@ namespace ferry::core {
 class Worker;
 
 // A lane is what the engine keeps for one accelerator: its streams, its allocator and its workers. It is made on first
-// use and never destroyed, so that exit makes no driver call. The whole process shares its three streams, because torch
+// use and never destroyed, so that exit makes no driver call. The whole process shares its four streams, because torch
 // keeps a memory pool for each stream.
 class Lane {
  public:
@@ -42,6 +42,7 @@ class Lane {
   const c10::Stream upload_stream;          // never waits for compute
   const c10::Stream download_stream;        // never waits for compute
   const c10::Stream weight_stream;          // for offload; it waits for compute, so it cannot be one of the others
+  const c10::Stream activation_stream;      // for offloaded activations, in both directions; it waits for compute too
   const std::shared_ptr<Worker> worker;     // carries out background downloads
   const std::shared_ptr<Worker> reclaimer;  // frees memory for `record_stream`
 

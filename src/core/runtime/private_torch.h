@@ -7,6 +7,7 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include <optional>
 
@@ -42,6 +43,16 @@ std::optional<bool> stream_is_capturing(const Stream& stream) {
   } else {
     return std::nullopt;
   }
+}
+
+// Whether this thread is running a backward that does not retain its graph.
+inline bool is_in_final_backward() { return !torch::autograd::get_current_graph_task_keep_graph(); }
+
+// Whether nothing else holds the storage. Once Python has seen a storage, its Python object stays with it, and holds it
+// in turn. This may take the GIL.
+inline bool is_sole_owner(const c10::Storage& storage) {
+  const size_t owners = storage.use_count();
+  return owners == 1 || (owners == 2 && storage.unsafeGetStorageImpl()->pyobj_slot()->has_unique_reference());
 }
 
 // Takes the calling thread out of the profile that it is part of.

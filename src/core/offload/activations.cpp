@@ -1,0 +1,104 @@
+#include "core/offload/activations.h"
+
+#include <c10/core/InferenceMode.h>
+
+#include "core/device/lead.h"
+#include "core/transfer/plan.h"
+
+namespace ferry::core {
+namespace {
+
+// Below this, the driver calls for a round trip take longer than the copies.
+constexpr size_t kSmallestActivation = size_t{128} << 10;
+
+const at::TensorBase& base_of(const at::Tensor& tensor) { return tensor.is_view() ? tensor._base() : tensor; }
+
+// Whether `tensor` is a shape over a large storage, and letting go of that storage could free it.
+bool is_large_activation(const at::Tensor& tensor, const Lane& lane) {
+  if (!tensor.has_storage() || tensor.storage().allocator() != lane.allocator) return false;
+  if (base_of(tensor).is_leaf() && base_of(tensor).requires_grad()) return false;
+  const NoDispatchModesGuard no_modes;
+  const at::Tensor unconjugated = tensor.is_conj() ? tensor.conj() : tensor;
+  return is_plain_data(tensor.is_neg() ? unconjugated._neg_view() : unconjugated) &&
+         tensor.storage().nbytes() >= kSmallestActivation;
+}
+
+// Note [Allocators without record_stream]: such memory is freed only when the device has caught up.
+void limit_unfreed_memory(Lane& lane) {
+  if (!lane.allocator_records_streams) limit_lead(lane);
+}
+
+// The scheduler for a tensor that is saved now, if any may leave.
+ActivationScheduler* scheduler_for(c10::Device device) {
+  if (is_in_final_backward()) return nullptr;  // a checkpoint is recomputing what it will use at once
+  Lane* lane = device.has_index() ? Lane::find(device) : nullptr;
+  if (lane == nullptr) {
+    if (device.is_cpu() || device.is_meta()) return nullptr;
+    TORCH_WARN_ONCE("offload_activations leaves activations on ", device, ", which has no streams or pinned memory.");
+    return nullptr;
+  }
+  if (!lane->is_capturing()) return &ActivationScheduler::of(*lane);
+  TORCH_WARN_ONCE("offload_activations leaves the activations of a captured graph on the device.");
+  return nullptr;
+}
+
+}  // namespace
+
+SavedActivation::SavedActivation(const at::Tensor& tensor, bool may_leave, ActivationBudget budget)
+    : version_counter_(tensor.unsafeGetTensorImpl()->version_counter()),
+      saved_version_(version_counter_.current_version()),
+      dtype_(tensor.dtype()) {
+  ActivationScheduler* scheduler = scheduler_for(tensor.device());
+  const bool leaves = scheduler != nullptr && may_leave && is_large_activation(tensor, scheduler->lane);
+  if (scheduler != nullptr) {
+    scheduler->advance_forward(budget, leaves ? tensor.storage().nbytes() : 0);
+    limit_unfreed_memory(scheduler->lane);
+  }
+  if (!leaves) {
+    kept_ = tensor.is_leaf() ? tensor : tensor.tensor_data();  // a node's own output would keep that node alive
+    return;
+  }
+  sizes_.assign(tensor.sizes().begin(), tensor.sizes().end());
+  strides_.assign(tensor.strides().begin(), tensor.strides().end());
+  offset_ = tensor.storage_offset();
+  is_conj_ = tensor.is_conj();
+  is_neg_ = tensor.is_neg();
+  id_ = scheduler->save(tensor.storage(), /*is_intermediate=*/!base_of(tensor).is_leaf());
+  scheduler_ = scheduler;
+}
+
+// If the copies cannot be waited for, the memory is leaked, since that is safe.
+SavedActivation::~SavedActivation() {
+  if (scheduler_ == nullptr || !scheduler_->lane.is_usable() || is_exiting()) return;  // Note [Fork]
+  try {
+    scheduler_->release(id_);
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the device's error reaches its next user
+  }
+}
+
+at::Tensor SavedActivation::unpack() const {
+  TORCH_CHECK(version_counter_.current_version() == saved_version_, "A ", dtype_, " tensor of shape ",
+              kept_.defined() && !kept_.is_nested() ? kept_.sizes() : at::IntArrayRef(sizes_),
+              " that the backward needs has been modified by an inplace operation: it was saved at version ",
+              saved_version_, " and is at version ", version_counter_.current_version(),
+              ". Use the operation's out-of-place form, or clone the tensor first.");
+  if (scheduler_ == nullptr) return kept_;
+  Lane::require_unforked();
+  c10::Storage storage = scheduler_->load(id_);
+  const c10::InferenceMode versioned(false);
+  auto impl = c10::make_intrusive<c10::TensorImpl>(std::move(storage), scheduler_->lane.keys, dtype_);
+  impl->set_sizes_and_strides(at::IntArrayRef(sizes_), at::IntArrayRef(strides_), offset_);
+  impl->set_version_counter(version_counter_);
+  at::Tensor tensor(std::move(impl));
+  tensor._set_conj(is_conj_);
+  tensor._set_neg(is_neg_);
+  return tensor;
+}
+
+void end_offloaded_forward() {
+  for (ActivationScheduler* scheduler : ActivationScheduler::all()) {
+    if (!scheduler->lane.is_capturing()) scheduler->end_forward();
+  }
+}
+
+}  // namespace ferry::core

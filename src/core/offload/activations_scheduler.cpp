@@ -1,0 +1,251 @@
+#include "core/offload/activations_scheduler.h"
+
+#include <ATen/SequenceNumber.h>
+#include <c10/util/ScopeExit.h>
+
+#include <algorithm>
+
+namespace ferry::core {
+namespace {
+
+// A longer pattern of saves is likelier to be a whole forward than a layer.
+constexpr size_t kMostStoragesPerLayer = 12;
+
+struct ActivationSchedulers {
+  std::mutex mutex;
+  std::map<const Lane*, ActivationScheduler> of_lane;
+};
+
+}  // namespace
+
+// A storage that Python has seen may run Python code as it dies, which may release a save. So it dies after the unlock.
+class ActivationScheduler::Lock {
+ public:
+  explicit Lock(ActivationScheduler& scheduler)
+      : scheduler_(scheduler), device_(scheduler.lane), lock_(scheduler.mutex_) {}
+  Lock(const Lock&) = delete;
+  Lock& operator=(const Lock&) = delete;
+  ~Lock() { to_free_.swap(scheduler_.to_free_); }
+
+ private:
+  ActivationScheduler& scheduler_;
+  LaneGuard device_;
+  std::vector<c10::Storage> to_free_;
+  NoDispatchModesGuard no_modes_;
+  std::scoped_lock<std::mutex> lock_;
+};
+
+ActivationScheduler& ActivationScheduler::of(Lane& lane) {
+  auto& schedulers = per_process<ActivationSchedulers>();
+  const std::scoped_lock lock(schedulers.mutex);
+  return schedulers.of_lane.try_emplace(&lane, lane).first->second;
+}
+
+std::vector<ActivationScheduler*> ActivationScheduler::all() {
+  auto& schedulers = per_process<ActivationSchedulers>();
+  const std::scoped_lock lock(schedulers.mutex);
+  std::vector<ActivationScheduler*> all;
+  all.reserve(schedulers.of_lane.size());
+  for (auto& [lane, scheduler] : schedulers.of_lane) all.push_back(&scheduler);
+  return all;
+}
+
+// The bytes that must be under way for copies to overlap compute: one layer's, since its compute may all lie at one
+// point. The largest storage gets room of its own, since it is often the logits and unlike any other.
+size_t ActivationScheduler::window() const {
+  if (sizes_.size() < 2) return sizes_.empty() ? 0 : *sizes_.begin();
+  const size_t usual = *std::next(sizes_.begin());
+  return *sizes_.begin() - usual + std::clamp(layers_.layer_bytes(), usual, kMostStoragesPerLayer * usual);
+}
+
+// The part of the limit that is kept for copies under way. The rest holds the newest storages, which never travel.
+size_t ActivationScheduler::overlap() const { return std::min(limit(), std::max(2 * window_, limit() / 4)); }
+
+bool ActivationScheduler::is_ahead(const Save& save) const {
+  return save.node < running_node_ || (save.node == running_node_ && save.read_in != visit_);
+}
+
+bool ActivationScheduler::has_reads_ahead(const Entry& entry) const {
+  return std::ranges::any_of(entry.saves, [this](const Save* save) { return is_ahead(*save); });
+}
+
+void ActivationScheduler::move_to(Entries* list, Entry& entry) {
+  const size_t unsent = entry.is_on_host() ? 0 : entry.bytes();
+  if (entry.list == &idle_) {
+    idle_bytes_ -= entry.bytes();
+    unsent_bytes_ -= unsent;
+  }
+  if (entry.list != nullptr) entry.list->erase(entry.position);
+  entry.list = list;
+  if (list != nullptr) entry.position = list->insert(list->end(), &entry);
+  if (list != &idle_) return;
+  idle_bytes_ += entry.bytes();
+  unsent_bytes_ += unsent;
+  entry.was_read = false;
+  if (std::exchange(entry.was_idle, true)) return;
+  sizes_.insert(entry.bytes());
+  layers_.add(entry.bytes());
+}
+
+// Note [Leaving once unshared]. In a backward, a storage stays in use from its first read to its last, so that it
+// travels once.
+void ActivationScheduler::collect_idle(bool in_backward) {
+  for (auto next = in_use_.begin(); next != in_use_.end();) {
+    Entry& entry = **next++;
+    if (in_backward && entry.was_read && has_reads_ahead(entry)) continue;
+    if (entry.is_intact() && is_sole_owner(entry.on_device())) move_to(&idle_, entry);
+  }
+}
+
+void ActivationScheduler::download(Entry& entry) {
+  if (entry.is_on_host()) return;
+  entry.download();
+  unsent_.erase(entry.on_device().unsafeGetStorageImpl());
+  if (entry.list == &idle_) unsent_bytes_ -= entry.bytes();
+}
+
+void ActivationScheduler::drop(Entry& entry, bool is_capturing) {
+  c10::Storage memory = entry.drop(is_capturing);
+  move_to(nullptr, entry);
+  if (memory.use_count() > 1) to_free_.push_back(std::move(memory));
+}
+
+void ActivationScheduler::evict(Entry& entry) {
+  download(entry);
+  drop(entry);
+}
+
+ActivationScheduler::SaveId ActivationScheduler::save(const c10::Storage& storage, bool is_intermediate) {
+  const Lock lock(*this);
+  if (saves_.empty()) pool_.begin_step();
+  std::weak_ptr<Entry>& known = unsent_[storage.unsafeGetStorageImpl()];
+  std::shared_ptr<Entry> entry = known.lock();
+  if (!entry) known = entry = std::make_shared<Entry>(lane, pool_, storage);
+  entry->use();
+  entry->is_intermediate |= is_intermediate;
+  move_to(&in_use_, *entry);
+  entry->saves.push_back(&saves_.emplace(next_id_, Save{entry, newest_node_}).first->second);
+  return next_id_++;
+}
+
+void ActivationScheduler::advance_forward(ActivationBudget budget, size_t saved_bytes) {
+  const Lock lock(*this);
+  const bool follows_backward = std::exchange(running_node_, std::nullopt).has_value();
+  if (follows_backward && !saves_.empty()) pool_.begin_step();
+  if (follows_backward || saves_.empty()) layers_ = {};
+  const uint64_t sequence_number = at::sequence_number::peek();
+  const uint64_t new_nodes = sequence_number - std::exchange(newest_sequence_number_, sequence_number);
+  if (new_nodes > 0) ++newest_node_;
+
+  budget_ = budget;
+  collect_idle(/*in_backward=*/false);
+  layers_.note_save(new_nodes, saved_bytes);
+  window_ = window();
+  for (auto oldest = idle_.begin(); unsent_bytes_ > limit() - overlap(); ++oldest) download(**oldest);
+  while (idle_bytes_ > limit()) evict(*idle_.front());
+}
+
+// No download starts ahead of need here. The backward begins with these storages, and could not free them meanwhile.
+void ActivationScheduler::end_forward() {
+  const Lock lock(*this);
+  collect_idle(/*in_backward=*/false);
+  layers_.end_forward();
+  window_ = window();
+  if (!budget_) {  // the newest does not count, since the backward will read it first
+    while (!idle_.empty() && idle_bytes_ - idle_.back()->bytes() > window_) evict(*idle_.front());
+    return;
+  }
+  std::vector<Entry*> outputs;
+  size_t output_bytes = 0;
+  for (Entry* entry : in_use_) {
+    if (entry->is_intermediate && entry->is_intact()) output_bytes += outputs.emplace_back(entry)->bytes();
+  }
+  while (!idle_.empty() && idle_bytes_ + output_bytes > limit()) evict(*idle_.front());
+  for (auto oldest = outputs.begin(); output_bytes > limit(); ++oldest) {
+    output_bytes -= (*oldest)->bytes();
+    evict(**oldest);
+  }
+}
+
+c10::Storage ActivationScheduler::load(SaveId id) {
+  const bool is_capturing = lane.is_capturing();
+  const Lock lock(*this);
+  Save& save = saves_.at(id);
+  Entry& entry = *save.entry;
+  TORCH_CHECK(!is_capturing || !entry.is_on_host(),
+              "A graph cannot capture a backward whose activations were offloaded. Capture the forward too, or run it "
+              "outside of offload_activations.");
+  if (std::exchange(running_node_, save.node) != save.node) ++visit_;
+  if (!entry.on_device()) entry.upload();
+  move_to(&in_use_, entry);
+  entry.use();
+  entry.was_read = true;
+  save.read_in = visit_;
+  c10::Storage storage = entry.on_device();
+  if (!entry.is_original() && !has_reads_ahead(entry)) drop(entry);  // even a retained graph frees it with its tensor
+  if (!is_capturing) look_ahead(id);
+  return storage;
+}
+
+// Frees idle storages that are not wanted until `bytes` more fit. Those that are on the host already go first.
+bool ActivationScheduler::make_room(size_t bytes, bool may_download) {
+  const auto fits = [&] { return idle_bytes_ + bytes <= limit(); };
+  for (const bool downloads : {false, may_download}) {
+    for (auto next = idle_.begin(); next != idle_.end() && !fits();) {
+      Entry& entry = **next++;
+      if (!entry.is_wanted && (downloads || entry.is_on_host())) evict(entry);
+    }
+  }
+  return fits();
+}
+
+// The storages that the backward reads next are wanted on the device, as many as fit the limit.
+void ActivationScheduler::look_ahead(SaveId from) {
+  collect_idle(/*in_backward=*/true);
+  window_ = std::max(window_, window());
+
+  std::vector<Entry*> wanted;
+  const auto unmark = c10::make_scope_exit([&] {
+    for (Entry* entry : wanted) entry->is_wanted = false;
+  });
+  auto save = saves_.find(from);
+  while (save != saves_.end() && save->second.node == running_node_) ++save;
+  for (size_t room = limit(); save != saves_.begin();) {
+    Entry& entry = *(--save)->second.entry;
+    if (!is_ahead(save->second) || entry.is_wanted || entry.list == &in_use_) continue;
+    if (entry.bytes() > room) break;
+    room -= entry.bytes();
+    wanted.emplace_back(&entry)->is_wanted = true;
+  }
+
+  make_room(0, /*may_download=*/true);
+  size_t distance = 0;
+  for (Entry* entry : wanted) {
+    distance += entry->bytes();
+    if (entry->on_device()) continue;
+    if (!make_room(entry->bytes(), /*may_download=*/distance <= overlap())) return;
+    try {
+      entry->upload();
+    } catch (const std::exception& error) {
+      if (is_out_of_memory(error)) return;  // it may fit by the time that it is needed
+      throw;
+    }
+    move_to(&idle_, *entry);
+  }
+}
+
+void ActivationScheduler::release(SaveId id) {
+  const bool is_capturing = lane.is_capturing();
+  const Lock lock(*this);
+  const auto save = saves_.find(id);
+  Entry& entry = *save->second.entry;
+  if (entry.saves.size() == 1) {
+    if (!entry.is_on_host()) unsent_.erase(entry.on_device().unsafeGetStorageImpl());
+    if (entry.on_device()) drop(entry, is_capturing);
+    if (entry.was_idle) sizes_.erase(sizes_.find(entry.bytes()));
+  }
+  std::erase(entry.saves, &save->second);
+  saves_.erase(save);
+}
+
+}  // namespace ferry::core

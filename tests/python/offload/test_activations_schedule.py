@@ -1,0 +1,184 @@
+"""Offloaded activations on the simulator's clock, and short of memory."""
+
+import contextlib
+import itertools
+import signal
+
+import pytest
+import torch
+from support import DEVICE, MODULE, TYPE, allocated, counted, eventually
+from torch import nn
+from torch.testing import assert_close
+
+import torchferry as ferry
+from torchferry.sim._testing import Fault, busy, failing
+
+SIZE = 1 << 16
+BYTES = 4 * SIZE
+
+
+@pytest.fixture(autouse=True)
+def _training(_inference):
+    with torch.enable_grad():
+        yield
+
+
+@pytest.fixture
+def x():
+    return torch.rand(SIZE).to(DEVICE).requires_grad_()
+
+
+class Work(torch.autograd.Function):
+    """A millisecond of compute in each direction."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ferry.sim.work(1, x.device)
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        ferry.sim.work(1, gradient.device)
+        return gradient
+
+
+def step(x, context=None, blocks=6, saves=1):
+    with context or contextlib.nullcontext():
+        y = x
+        for _ in range(blocks):
+            y = Work.apply(y + 1)
+            for _ in range(saves):
+                y = y.sin()
+        loss = y.sum()
+        del y
+    return torch.autograd.grad(loss, x)[0]
+
+
+@pytest.mark.parametrize(("budget", "saves", "idle_ms"), [(None, 1, 0), (None, 4, 1), (0, 1, 12)])
+def test_compute_waits_for_copies_only_without_room_for_them(x, budget, saves, idle_ms):
+    """The link carries a block's activations in half of its compute time. The default learns from the first blocks."""
+    earlier = ferry.sim.configure(bandwidth=2e3 * saves * BYTES, latency=0, operator_cost=0)
+    try:
+        MODULE.synchronize(DEVICE)
+        start = ferry.sim.now()
+        step(x, ferry.offload_activations(budget=budget), 12, saves)
+        MODULE.synchronize(DEVICE)
+    finally:
+        ferry.sim.configure(**earlier)
+    assert ferry.sim.now() - start == pytest.approx(24 + idle_ms)
+
+
+def test_steps_reuse_pinned_memory_however_far_the_host_leads(x):
+    step(x, ferry.offload_activations(budget=0), blocks=12)
+    with busy(DEVICE), counted() as calls:
+        for shorter in range(0, 4000, 1000):
+            step(x[shorter:], ferry.offload_activations(budget=0), blocks=12)
+    assert calls["d2h"] >= 48
+    assert calls["pinned_allocs"] == calls["pageable"] == calls["host_waits"] == 0
+
+
+@pytest.mark.parametrize("fault", [Fault.COPY, Fault.DEVICE_ALLOCATION], ids=lambda fault: fault.name)
+def test_a_failure_at_each_point_is_reported_and_survived(x, fault):
+    expected, before = step(x, blocks=4), allocated()
+    for nth in itertools.count(1):
+        MODULE.empty_cache()
+        with failing(fault, nth) as fired, contextlib.suppress(RuntimeError):
+            assert_close(step(x, ferry.offload_activations(), blocks=4).cpu(), expected.cpu())
+        assert_close(step(x, ferry.offload_activations(), blocks=4), expected)
+        eventually(lambda: allocated() <= before)
+        if not fired():
+            break
+    assert nth > 1
+
+
+def test_ctrl_c_at_any_moment_leaves_no_hooks_and_no_memory(x):
+    expected, before = step(x), allocated()
+    handler = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        for tenths_of_ms in range(1, 30):
+            with contextlib.suppress(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, tenths_of_ms / 1e4)
+                while True:
+                    with ferry.offload_activations(budget=0):
+                        (x + 1).sin()
+    finally:
+        signal.signal(signal.SIGALRM, handler)
+    with counted() as calls:
+        step(x)
+    assert calls["d2h"] == 0
+    eventually(lambda: allocated() <= before)
+    assert_close(step(x, ferry.offload_activations()), expected)
+
+
+@pytest.mark.parametrize(("budget", "error"), [(-1, ValueError), ("much", ValueError), ([1], TypeError)])
+def test_a_bad_budget_is_refused_at_once(budget, error):
+    with pytest.raises(error, match="budget"):
+        ferry.offload_activations(budget=budget)
+
+
+def test_a_compiled_model_offloads_its_activations_and_not_its_weights():
+    model = nn.Sequential(nn.Linear(256, 256), nn.Tanh(), nn.Linear(256, 256), nn.Tanh()).to(DEVICE)
+    x = torch.rand(256, 256).to(DEVICE).requires_grad_()
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    with counted() as calls:
+        with ferry.offload_activations(budget=0):
+            loss = compiled(x).sum()
+        got = torch.autograd.grad(loss, x)
+    assert calls["d2h"] == calls["h2d"] == 2
+    assert_close(got, torch.autograd.grad(model(x).sum(), x))
+
+
+@pytest.fixture
+def every_warning():
+    torch.set_warn_always(True)
+    yield
+    torch.set_warn_always(False)
+
+
+def test_the_pool_makes_do_when_pinning_fails_then_grows_and_shrinks(every_warning):
+    device = torch.device(TYPE, 3)  # whose pool no other test fills
+
+    def forward(mebibytes, depth):
+        y = x = torch.linspace(0, 1, mebibytes << 18).to(device).requires_grad_()
+        for _ in range(depth):
+            y = (y + 1).sin()
+        return y.sum(), x
+
+    def copies(mebibytes, depth):
+        with counted() as calls:
+            with ferry.offload_activations(budget=0):
+                saved = forward(mebibytes, depth)
+            got = torch.autograd.grad(*saved)
+        assert_close(got, torch.autograd.grad(*forward(mebibytes, depth)))
+        return calls["d2h"], calls["pinned_allocs"]
+
+    def allow_pinning(mebibytes):
+        MODULE.synchronize(device)
+        ferry.sim.set_pinned_limit(0)
+        with pytest.raises(RuntimeError):
+            torch.empty(1 << 40, dtype=torch.uint8, pin_memory=True)
+        if TYPE == "cuda":
+            torch._C._host_emptyCache()  # on sim, the failure has emptied the cache
+        ferry.sim.set_pinned_limit(ferry.sim.counters()["pinned_bytes"] + (mebibytes << 20))
+
+    allow_pinning(4)
+    assert copies(1, 3) == (3, 2)
+    with pytest.warns(UserWarning, match="short of pinned memory"):
+        assert copies(3, 2) == (2 + 1, 0)  # the first is spread over both slabs, and the second is in ordinary memory
+
+    with ferry.offload_activations(budget=0):
+        saved = forward(3, 1)
+    with failing(Fault.COPY, 2), pytest.raises(RuntimeError):
+        torch.autograd.grad(*saved)
+    fresh = [torch.zeros(3 << 18, device=device) for _ in range(6)]  # the first half of the upload must not land here
+    MODULE.synchronize(device)
+    assert not any(tensor.any() for tensor in fresh)
+    del saved
+
+    allow_pinning(4)
+    assert [copies(3, 2)[1] for _ in range(2)] == [1, 0]
+    held = ferry.sim.counters()["pinned_bytes"]
+    for _ in range(34):
+        step(torch.ones(SIZE, device=device, requires_grad=True), ferry.offload_activations(budget=0), blocks=1)
+    allow_pinning(0)
+    assert held - ferry.sim.counters()["pinned_bytes"] == 6 << 20
