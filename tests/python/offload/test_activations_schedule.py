@@ -1,6 +1,7 @@
 """Offloaded activations on the simulator's clock, and short of memory."""
 
 import contextlib
+import copy
 import itertools
 import signal
 
@@ -9,6 +10,7 @@ import torch
 from support import DEVICE, MODULE, TYPE, allocated, counted, eventually
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import torchferry as ferry
 from torchferry.sim._testing import Fault, busy, failing
@@ -114,6 +116,34 @@ def test_ctrl_c_at_any_moment_leaves_no_hooks_and_no_memory(x):
 def test_a_bad_budget_is_refused_at_once(budget, error):
     with pytest.raises(error, match="budget"):
         ferry.offload_activations(budget=budget)
+
+
+@pytest.mark.parametrize(("reentrant", "autocast"), [(None, False), (None, True), (False, False), (True, False)])
+def test_streamed_weights_and_offloaded_activations_train_together(reentrant, autocast):
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.base, self.scale = nn.Linear(64, 64).requires_grad_(False), nn.Parameter(torch.rand(64))
+
+        def layer(self, x):
+            return (self.base(x) * self.scale).tanh()
+
+        def forward(self, x):
+            return self.layer(x) if reentrant is None else checkpoint(self.layer, x, use_reentrant=reentrant)
+
+    def gradients(model, context):
+        with torch.autocast(TYPE, torch.bfloat16, enabled=autocast), context:
+            loss = model(x).sum()
+        loss.backward()
+        return [block.scale.grad for block in model]
+
+    model, x = nn.Sequential(*(Block() for _ in range(6))), torch.rand(1024, 64).to(DEVICE).requires_grad_()
+    expected = gradients(copy.deepcopy(model).to(DEVICE), contextlib.nullcontext())
+    ferry.offload(model, DEVICE, budget="56KiB", train=True)
+    with counted() as calls:
+        got = gradients(model, ferry.offload_activations())
+    assert_close(got, expected)
+    assert calls["d2h"] >= 3 and calls["h2d"] > calls["d2h"]
 
 
 def test_a_compiled_model_offloads_its_activations_and_not_its_weights():
