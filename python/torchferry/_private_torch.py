@@ -19,7 +19,6 @@ from torch.utils.data._utils.fetch import _BaseDatasetFetcher
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 DisableTorchFunctionSubclass = torch._C.DisableTorchFunctionSubclass
-disabled_torch_function: Any = torch._C._disabled_torch_function_impl
 DisableAutocast = torch._C._DisableAutocast  # leaving `torch.autocast` would clear the cache of other threads too
 make_subclass = torch.Tensor._make_subclass
 make_wrapper_subclass = torch.Tensor._make_wrapper_subclass

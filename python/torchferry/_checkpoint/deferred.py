@@ -34,7 +34,7 @@ class DeferredTensor(torch.Tensor):
     _like: torch.Tensor
     _shared: _Shared
 
-    __torch_function__ = private.disabled_torch_function
+    __torch_function__ = private.NO_TORCH_FUNCTION
 
     @property
     def recipe(self) -> Recipe:

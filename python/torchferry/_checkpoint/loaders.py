@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from torchferry import _private_torch as private
 from torchferry._checkpoint import conversions
 from torchferry._checkpoint.contents import Contents
 from torchferry._checkpoint.deferred import DeferredTensor
@@ -157,5 +158,5 @@ def take_deferred(model: nn.Module) -> dict[str, Stored]:
 
 def _meta_parameter(deferred: DeferredTensor) -> nn.Parameter:
     parameter = nn.Parameter(torch.empty(deferred.shape, dtype=deferred.dtype, device="meta"), deferred.requires_grad)
-    vars(parameter).update({name: value for name, value in vars(deferred).items() if name != "_is_param"})
+    vars(parameter).update({name: value for name, value in vars(deferred).items() if name != private.IS_PARAMETER})
     return parameter
