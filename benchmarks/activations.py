@@ -58,8 +58,8 @@ class Block(nn.Module):
         return result
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        heads = self.product(self.qkv, self.norms[0](x)).unflatten(-1, (3, -1, 64)).permute(2, 0, 3, 1, 4)
-        mixed = functional.scaled_dot_product_attention(*heads.unbind(), is_causal=True)
+        q, k, v = self.product(self.qkv, self.norms[0](x)).unflatten(-1, (3, -1, 64)).permute(2, 0, 3, 1, 4)
+        mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + self.product(self.out, mixed.transpose(1, 2).flatten(2))
         return x + self.product(self.down, functional.gelu(self.product(self.up, self.norms[1](x))))
 
@@ -144,7 +144,7 @@ def modelled(device: torch.device) -> int:
 
 def timed(device: torch.device, *, tiny: bool) -> None:
     """With checkpoints a block saves only its input, which a link can hide. Without, it saves 16 times as much."""
-    width, length, blocks = (64, 32, 3) if tiny else (4096, 1024, 16)
+    width, length, blocks = (64, 32, 3) if tiny else (4096, 1024, 12)
     name = torch.get_device_module(device).get_device_name(device)
     print_header(f"{name}: {blocks} blocks of width {width}, in bfloat16")
     with device:
