@@ -19,7 +19,7 @@ from torch import nn
 
 import torchferry as ferry
 
-BLOCKS, ROUNDS = 16, 5
+BLOCKS, ROUNDS = 16, 3
 # The bytes of the tensors in one block of 32 MiB: matrices with their biases, and a mixture's many small experts.
 LAYOUTS = {"8 MiB tensors": [8 << 20, 8 << 10] * 4, "512 KiB tensors": [512 << 10] * 64}
 
@@ -32,7 +32,7 @@ class Block(nn.Module):
             self.register_parameter(name, nn.Parameter(torch.empty(size // 4, device="meta")))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return x + getattr(self, self.names[-1])[-1]
+        return torch.add(x, getattr(self, self.names[-1])[-1])
 
 
 def warm_seconds(forward: Callable[[], torch.Tensor]) -> float:
@@ -56,8 +56,8 @@ def rates(sizes: list[int], device: str, path: Path) -> list[float]:
 
     def with_safetensors(file: safe_open) -> torch.Tensor:
         x = zero
-        for index, block in enumerate(model):
-            weights = [file.get_tensor(f"{index}.{name}").to(device) for name in block.names]
+        for index in range(BLOCKS):
+            weights = [file.get_tensor(f"{index}.weight{number}").to(device) for number in range(len(sizes))]
             x = x + weights[-1][-1]
         return x
 

@@ -6,6 +6,7 @@ Run it with `python examples/big_model.py`. It needs transformers, and downloads
 import argparse
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
 import torchferry as ferry
@@ -17,7 +18,7 @@ DEVICE_MEMORY = 160 << 20  # the weights take 256 MiB
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--prompt", default="What is a ferry?")
-    parser.add_argument("--tokens", type=int, default=24, help="how many to generate")
+    parser.add_argument("--tokens", type=int, default=16, help="how many to generate")
     options = parser.parse_args()
 
     simulates_cuda = torch.cuda.is_available() and "no GPU" in torch.cuda.get_device_name()  # under `check --cuda`
@@ -29,6 +30,7 @@ def main() -> None:
     chat = [{"role": "user", "content": options.prompt}]
     inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt", return_dict=True)
 
+    @sdpa_kernel(SDPBackend.MATH)  # so that the CPU rounds as the simulated device does
     def answer(model: PreTrainedModel) -> str:
         tokens = model.generate(**ferry.to(inputs, model.device), max_new_tokens=options.tokens, do_sample=False)
         return str(tokenizer.decode(tokens[0, inputs["input_ids"].shape[1] :]))

@@ -69,7 +69,7 @@ def save_tiny(cls: Any, folder: str) -> None:
     model.save_pretrained(folder, max_shard_size="100KB")
 
 
-def outputs(model: Any) -> torch.Tensor:
+def outputs(model: Any) -> Any:
     torch.manual_seed(0)
     shapes = {"pixel_values": (1, 3, 32, 32), "input_values": (1, 2000)}
     if model.main_input_name in shapes:
@@ -92,14 +92,12 @@ def assert_same(model: Any, reference: Any, expected: torch.Tensor | None) -> No
 
 
 def tight_budget(model: torch.nn.Module) -> int:
-    """Room for the buffers, and for the largest layer beside the largest weight, so that most weights stream."""
-    layers = [
-        layer for one in model.modules() if isinstance(one, torch.nn.ModuleList) for layer in one if layer is not None
-    ]
-    largest_layer = max((sum(one.nbytes + 256 for one in layer.parameters()) for layer in layers), default=0)
-    return (
-        largest_layer + max(one.nbytes for one in model.parameters()) + sum(one.nbytes + 256 for one in model.buffers())
-    )
+    """Room for the buffers and a little more than the largest block, so that most weights stream."""
+    lists = [one for one in model.modules() if isinstance(one, torch.nn.ModuleList)]
+    owners = [one for one in model.modules() if one is not model and any(True for _ in one.parameters(recurse=False))]
+    blocks = [block.parameters() for block in chain(owners, *lists) if block is not None]
+    sizes = [sum(tensor.nbytes + 256 for tensor in tensors) for tensors in (model.buffers(), *blocks)]
+    return sizes[0] + max(sizes[1:]) * 3 // 2
 
 
 @torch.no_grad()

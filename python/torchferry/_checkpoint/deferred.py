@@ -58,7 +58,7 @@ class DeferredTensor(torch.Tensor):
         vars(copy).update(vars(self))
         return copy
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"DeferredTensor(shape={tuple(self.shape)}, dtype={self.dtype})"
 
     @classmethod
