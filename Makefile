@@ -72,6 +72,7 @@ frameworks-build: venv
 test-frameworks: frameworks-build
 	$(PY) -m pytest -q --ferry-check tests/python/integrations
 	$(PY) -m pytest -q tests/frameworks
+	$(PY) examples/finetune.py --steps 2
 
 # A wheel, an sdist, a git URL and the CMake package, each installed afresh and used outside the checkout.
 test-install: venv

@@ -95,7 +95,7 @@ def compare(regime: str, weight: torch.Tensor, ms: float, x: torch.Tensor, clock
             measure(place(nn.Sequential(*(Block(weight, ms) for _ in range(BLOCKS)))), x, clock, 1 if ms else 3)
         )
         peak = (torch.accelerator.max_memory_allocated() - before) / 2**20
-        print(f"| {regime} | {name} | {times[-1]:.1f} | {times[-1] / times[0]:.2f} | {peak:,.0f} |", flush=True)
+        print(f"| {regime} | {name} | {times[-1]:.1f} | {times[-1] / times[0]:.2f} | {peak:,.1f} |", flush=True)
     return times[1] / times[0]
 
 

@@ -105,4 +105,4 @@ def traced_to(obj: T, device: Device, dtype: DType, non_blocking: bool | None, s
     if not walk.gave_up:
         return moved
     graph_break()  # the C++ walk moves any other structure, and raises the error for a bad argument
-    return _C.to(obj, device, dtype, non_blocking, skip_keys, packed)
+    return _C.to(obj, device, dtype, non_blocking, skip_keys, packed, False)

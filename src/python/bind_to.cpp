@@ -16,15 +16,15 @@ std::optional<bool> optional_truth_of(py::handle flag) {
   return flag.is_none() ? std::nullopt : std::optional(truth_of(flag));
 }
 
-// to(obj, device, dtype, non_blocking, skip_keys, packed, pin_memory=False). pybind11's dispatch would be a tenth of a
+// to(obj, device, dtype, non_blocking, skip_keys, packed, pin_memory). pybind11's dispatch would be a tenth of a
 // small move.
 PyObject* to(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t count) {
   try {
-    TORCH_CHECK_TYPE(count == 6 || count == 7, "to takes six or seven arguments");
+    TORCH_CHECK_TYPE(count == 7, "to takes seven arguments");
     const auto non_blocking = optional_truth_of(arguments[3]);
-    const Request request(arguments[1], arguments[2], arguments[4],
-                          core::Options::immediate(truth_of(arguments[5]), non_blocking)
-                              .pinning_results(count == 7 && truth_of(arguments[6])));
+    const Request request(
+        arguments[1], arguments[2], arguments[4],
+        core::Options::immediate(truth_of(arguments[5]), non_blocking).pinning_results(truth_of(arguments[6])));
     return move_now(arguments[0], request).release().ptr();
   } catch (const std::exception&) {
     set_python_error(std::current_exception());

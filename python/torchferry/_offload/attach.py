@@ -82,7 +82,7 @@ class Attachment:
             if earlier is None:
                 del attributes[name]
             else:
-                attributes[name] = dict(dict.items(member)) if name in members.TABLES else earlier
+                attributes[name] = dict(dict.items(attributes[name])) if name in members.TABLES else earlier
         return attributes
 
 

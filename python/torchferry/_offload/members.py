@@ -142,7 +142,8 @@ def check_load(
 
 def describe(attachment: "Attachment", module: nn.Module) -> str:
     """Replaces `extra_repr`, so that printing the model says where its weights are."""
-    resident, streamed = set(), set()
+    resident: set[torch.Tensor] = set()
+    streamed: set[StreamedWeight] = set()
     for *_, tensor in _tensors_in(module):
         weights = attachment.streamed_parts.get(id(tensor), [])
         streamed.update(weights)
