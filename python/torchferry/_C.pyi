@@ -18,7 +18,7 @@ def to(
     non_blocking: bool | None,
     skip_keys: SkipKeys,
     packed: bool,
-    pin_memory: bool = False,
+    pin_memory: bool,
     /,
 ) -> _T: ...
 def to_out(

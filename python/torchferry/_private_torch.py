@@ -28,7 +28,7 @@ NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 TO_COPY = torch.ops.aten._to_copy.default
 
 # The members of nn.Module that offload replaces.
-PARAMETERS, BUFFERS, APPLY, SAVE_TO_STATE_DICT = "_parameters", "_buffers", "_apply", "_save_to_state_dict"
+TABLES, APPLY, SAVE_TO_STATE_DICT = ("_parameters", "_buffers"), "_apply", "_save_to_state_dict"
 IS_PARAMETER = "_is_param"  # the attribute that makes any tensor an instance of nn.Parameter
 
 

@@ -1,7 +1,7 @@
-"""Carries a plan out on a model, one step at a time, and remembers how to undo each."""
+"""Carries a plan out on a model, in steps that its attachment can undo."""
 
 import warnings
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ from torchferry._arguments import key_tuple
 from torchferry._checkpoint import Stored
 from torchferry._exit import register_exit_handler
 from torchferry._offload import members, parts, placement
+from torchferry._offload.attachment import Attachment
 from torchferry._offload.blocks import Components, Matcher, is_callable
 from torchferry._offload.budget import free_memory
 from torchferry._offload.calls import CallPlan, ModelState, wrap_forward
@@ -34,56 +35,6 @@ class Options:
     matches: Matcher
     train: bool
     keeps_stored_values: bool  # `restore` leaves the checkpoint's values in the model
-
-
-class Attachment:
-    """What `offload` or `dispatch` has changed on one model, with a stack of steps that undo it."""
-
-    def __init__(
-        self, model: nn.Module, streamer: _C.WeightStreamer, device: torch.device, entries: list[Entry]
-    ) -> None:
-        self.model = model
-        self.streamer = streamer
-        self.device = device  # of the streamed weights
-        self.devices = {entry.device for entry in entries} or {device}
-        # These three go by the id of a parameter or buffer, which `entries` keep alive.
-        self.placed: set[int] = set()
-        self.with_parts: set[int] = set()
-        self.streamed_parts: dict[int, list[StreamedWeight]] = {}
-        self._overrides: dict[
-            int, dict[str, tuple[Any, Any]]
-        ] = {}  # by a module's id and a name: ours, and the earlier
-        self._steps: list[Callable[[], object]] = []
-
-    def on_undo(self, step: Callable[[], object]) -> None:
-        self._steps.append(step)
-
-    def undo(self) -> None:
-        """Runs the steps in reverse. If one raises, the next call resumes with that step."""
-        if self.streamer.is_running():
-            raise RuntimeError("An offloaded model cannot be restored while it is running.")
-        with torch.inference_mode(False), torch.no_grad():
-            while self._steps:
-                self._steps[-1]()
-                self._steps.pop()
-
-    def override(self, module: nn.Module, name: str, member: Any) -> None:
-        if id(module) not in self._overrides:
-            self.on_undo(lambda: setattr(module, "__dict__", self.own_attributes(module)))
-        self._overrides.setdefault(id(module), {})[name] = member, vars(module).get(name)
-        vars(module)[name] = member
-
-    def own_attributes(self, module: nn.Module) -> dict[str, Any]:
-        """The module's attributes without the overrides, apart from those that the user has replaced or wrapped."""
-        attributes = dict(vars(module))
-        for name, (member, earlier) in self._overrides.get(id(module), {}).items():
-            if attributes.get(name) is not member:
-                continue
-            if earlier is None:
-                del attributes[name]
-            else:
-                attributes[name] = dict(dict.items(attributes[name])) if name in members.TABLES else earlier
-        return attributes
 
 
 def attachment_of(module: nn.Module) -> Attachment | None:
@@ -160,10 +111,10 @@ def _take_over_modules(attachment: Attachment, entries: list[Entry], plan: Plan,
     )
     for module, call_plan in call_plans:
         override = partial(attachment.override, module)
-        for name in members.TABLES:
+        for name in private.TABLES:
             override(name, members.TensorTable(vars(module)[name], attachment))
         override(private.APPLY, partial(members.convert, attachment, module))
-        if any(vars(module)[name] for name in members.TABLES):
+        if any(vars(module)[name] for name in private.TABLES):
             override(private.SAVE_TO_STATE_DICT, partial(members.save_real_weights, attachment, module))
         if is_callable(module):
             override("forward", wrap_forward(module, state, call_plan))

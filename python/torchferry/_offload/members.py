@@ -4,7 +4,7 @@ import copy
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -12,20 +12,16 @@ from torch import nn
 from torchferry import _C
 from torchferry import _private_torch as private
 from torchferry._offload import parts
+from torchferry._offload.attachment import Attachment
 from torchferry._offload.placeholder import CPU, LentWeight, OffloadedWeight, lent_form, real_form
 from torchferry._offload.weight import StreamedWeight
-
-if TYPE_CHECKING:
-    from torchferry._offload.attach import Attachment
-
-TABLES = (private.PARAMETERS, private.BUFFERS)
 
 
 class TensorTable(dict[str, Any]):
     """A module's `_parameters` or `_buffers`. The thread that borrowed a weight gets that, and any other gets the
     placeholder."""
 
-    def __init__(self, tensors: dict[str, Any], attachment: "Attachment") -> None:
+    def __init__(self, tensors: dict[str, Any], attachment: Attachment) -> None:
         super().__init__(tensors)
         self.attachment = attachment
 
@@ -59,12 +55,12 @@ class TensorTable(dict[str, Any]):
 
 def _tensors_in(module: nn.Module, recurse: bool = True) -> Iterator[tuple[dict[str, Any], str, torch.Tensor]]:
     for inner in module.modules() if recurse else [module]:
-        for table in (vars(inner)[name] for name in TABLES):
+        for table in (vars(inner)[name] for name in private.TABLES):
             yield from ((table, name, tensor) for name, tensor in dict.items(table) if tensor is not None)
 
 
 def convert(
-    attachment: "Attachment", module: nn.Module, function: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True
+    attachment: Attachment, module: nn.Module, function: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True
 ) -> nn.Module:
     """Replaces `_apply`, which `to` and `half` call. It allows casts, and moves from other devices."""
     outcome = functools.cache(lambda device, dtype: function(torch.empty(0, device=device, dtype=dtype)))
@@ -97,7 +93,7 @@ def convert(
     return module
 
 
-def copy_submodule(attachment: "Attachment", module: nn.Module, memo: dict[int, Any]) -> nn.Module:
+def copy_submodule(attachment: Attachment, module: nn.Module, memo: dict[int, Any]) -> nn.Module:
     """Is `__deepcopy__`. The copy is an ordinary module on the device."""
     result = memo[id(module)] = object.__new__(type(module))
     vars(result).update(copy.deepcopy(attachment.own_attributes(module), memo))
@@ -105,7 +101,7 @@ def copy_submodule(attachment: "Attachment", module: nn.Module, memo: dict[int, 
 
 
 def save_real_weights(
-    attachment: "Attachment", module: nn.Module, destination: dict[str, Any], prefix: str, keep_vars: bool
+    attachment: Attachment, module: nn.Module, destination: dict[str, Any], prefix: str, keep_vars: bool
 ) -> None:
     """Replaces `_save_to_state_dict`, so that the module's own code and the user's hooks see real weights."""
 
@@ -116,13 +112,13 @@ def save_real_weights(
 
     twin = object.__new__(type(module))
     vars(twin).update(attachment.own_attributes(module))
-    for name in TABLES:
+    for name in private.TABLES:
         vars(twin)[name] = {key: on_host(tensor) for key, tensor in vars(twin)[name].items()}
     getattr(twin, private.SAVE_TO_STATE_DICT)(destination, prefix, keep_vars)
 
 
 def check_load(
-    attachment: "Attachment", module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any
+    attachment: Attachment, module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any
 ) -> None:
     """Stops `load_state_dict` before it has changed anything, if it could not change everything."""
     changed = set()
@@ -140,7 +136,7 @@ def check_load(
     attachment.streamer.require_room(sorted(changed))
 
 
-def describe(attachment: "Attachment", module: nn.Module) -> str:
+def describe(attachment: Attachment, module: nn.Module) -> str:
     """Replaces `extra_repr`, so that printing the model says where its weights are."""
     resident: set[torch.Tensor] = set()
     streamed: set[StreamedWeight] = set()

@@ -7,7 +7,6 @@ Each operation of the backward then borrows its weights again, on autograd's thr
 """
 
 import copy
-import functools
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -35,7 +34,7 @@ class _Watched(torch.Tensor):
     @property
     def data(self) -> torch.Tensor:
         if isinstance(self, OffloadedWeight):  # its dispatch sees all writes, so as in torch autograd need not
-            return _tie(_without_memory(self, OffloadedWeight, self.device), self._ferry_source)
+            return _tie(without_memory(self, OffloadedWeight, self.device), self._ferry_source)
         return parts.plain(self)
 
     @data.setter
@@ -101,7 +100,7 @@ class OffloadedWeight(_Watched):
             return  # `weight.data += ...` ends by assigning the weight to itself
         values = torch.empty_like(self.data, device=CPU, dtype=values.dtype).copy_(values.to(CPU))
         if weight.views.pop(id(self), None) is not None:
-            private.set_tensor_data(self, _without_memory(values, OffloadedWeight, self.device))
+            private.set_tensor_data(self, without_memory(values, OffloadedWeight, self.device))
             _tie(self, Source(WeightCopy(weight.name, values.to("meta"), values, self.device), values.dtype))
             return
         assert isinstance(weight, StreamedWeight)
@@ -141,7 +140,7 @@ class OffloadedWeight(_Watched):
             if func is private.TO_COPY and _may_defer_cast(first, kwargs):
                 like = torch.empty_like(first._ferry_source.select(weight.like), dtype=kwargs["dtype"])
                 source = Source(WeightCopy(weight.name, like, first._ferry_source, first.device), like.dtype)
-                return _tie(_without_memory(like, OffloadedWeight, first.device), source)
+                return _tie(without_memory(like, OffloadedWeight, first.device), source)
             if func is aten.copy_.default and isinstance(weight, StreamedWeight) and _fills(first, args[1]):
                 values = args[1].on_host().clone() if isinstance(args[1], OffloadedWeight) else parts.plain(args[1])
                 weight.before_write()
@@ -150,49 +149,6 @@ class OffloadedWeight(_Watched):
         if func.namespace == "c10d":
             return _run_collective(func, args, kwargs)
         return _run_on_device(func, args, kwargs)
-
-
-@functools.cache
-def mixed_class(form: type[_Watched], cls: type[torch.Tensor]) -> type[_Watched]:
-    """The class that a weight of class `cls` has in this form. Libraries know their quantized weights by class."""
-    if cls in (torch.Tensor, nn.Parameter):
-        return form
-
-    def torch_function(_: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return cls.__torch_function__(func, tuple(cls if issubclass(one, cls) else one for one in types), args, kwargs)
-
-    def move(self: Any, *args: Any, **kwargs: Any) -> Any:  # the class's own `to` gets real tensors, not the model's
-        probe = torch.empty(0, device=self.device, dtype=self.dtype)
-        if probe.to(*args, **kwargs) is probe:
-            return self
-        return real_form(self, lambda part: part.data.clone(), self.device).to(*args, **kwargs)
-
-    members: dict[str, Any] = {"_ferry_class": cls}
-    if any("__torch_function__" in vars(base) for base in cls.__mro__ if base not in nn.Parameter.__mro__):
-        members["__torch_function__"] = classmethod(torch_function)
-    if form is OffloadedWeight:
-        members |= {"detach": parts.plain} | ({"to": move} if cls.to is not torch.Tensor.to else {})
-    return type(cls.__name__, (form, cls), members)
-
-
-def placeholder_for(weight: StreamedWeight, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Returns the placeholder that `tensor` is to be exchanged with, and gives `tensor` the attributes of one."""
-    placeholder = _without_memory(weight.like, mixed_class(OffloadedWeight, type(tensor)), device)
-    _C.share_version(placeholder, weight.like)
-    if not weight.placeholders:
-        weight.lent_class = mixed_class(LentWeight, type(tensor))
-    for one in (placeholder, tensor):
-        vars(one)[parts.SOURCE] = Source(weight, weight.like.dtype)
-    if type(tensor) is nn.Parameter:
-        vars(tensor)[private.IS_PARAMETER] = True
-    weight.placeholders.append(tensor)
-    return placeholder
-
-
-def forget_source(tensor: torch.Tensor) -> None:
-    vars(tensor).pop(parts.SOURCE, None)
-    if type(tensor) is nn.Parameter:
-        vars(tensor).pop(private.IS_PARAMETER, None)
 
 
 def lent_form(part: torch.Tensor) -> torch.Tensor:
@@ -219,7 +175,7 @@ def real_form(tensor: torch.Tensor, values_of: Callable[[OffloadedWeight], torch
     return parts.map_parts(tensor, replace, device)
 
 
-def _without_memory(like: torch.Tensor, cls: type[torch.Tensor], device: torch.device) -> torch.Tensor:
+def without_memory(like: torch.Tensor, cls: type[torch.Tensor], device: torch.device) -> torch.Tensor:
     placeholder = parts.empty_wrapper(like, cls, device)
     _C.forbid_memory(
         placeholder, "An offloaded weight has no memory outside its module's call, nor in training. Clone it first."
@@ -247,7 +203,7 @@ def _set_placeholder_dtype(weight: StreamedWeight, dtype: torch.dtype) -> None:
     for placeholder in weight.placeholders:
         if placeholder.dtype != dtype:
             vars(placeholder)[parts.SOURCE] = Source(weight, dtype)
-            private.set_tensor_data(placeholder, _without_memory(weight.like, OffloadedWeight, placeholder.device))
+            private.set_tensor_data(placeholder, without_memory(weight.like, OffloadedWeight, placeholder.device))
 
 
 def _fills(placeholder: OffloadedWeight, values: object) -> bool:
@@ -271,7 +227,7 @@ def _view(func: Any, base: OffloadedWeight, args: Any, kwargs: Any) -> Any:
     weight, dtype, views = source = base._ferry_source
 
     def make(like: torch.Tensor, *view: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
-        return _tie(_without_memory(like, OffloadedWeight, base.device), Source(weight, dtype, views + view))
+        return _tie(without_memory(like, OffloadedWeight, base.device), Source(weight, dtype, views + view))
 
     def part(index: int) -> Callable[[torch.Tensor], torch.Tensor]:
         return lambda whole: func(whole, *args, **kwargs)[index]

@@ -15,7 +15,8 @@ from torchferry import _private_torch as private
 from torchferry._move import to
 from torchferry._offload import parts
 from torchferry._offload.inventory import Entry, Site, sites_in
-from torchferry._offload.placeholder import CPU, OffloadedWeight, forget_source, placeholder_for
+from torchferry._offload.placeholder import CPU, OffloadedWeight
+from torchferry._offload.stand_ins import forget_source, placeholder_for
 from torchferry._offload.weight import StreamedWeight
 
 OnUndo = Callable[[Callable[[], object]], None]

@@ -1,0 +1,56 @@
+"""Makes the placeholder for one of a model's tensors, of a class that still passes for the tensor's own."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchferry import _C
+from torchferry import _private_torch as private
+from torchferry._offload import parts
+from torchferry._offload.placeholder import LentWeight, OffloadedWeight, real_form, without_memory
+from torchferry._offload.weight import Source, StreamedWeight
+
+
+@functools.cache
+def _mixed_class(form: type[torch.Tensor], cls: type[torch.Tensor]) -> type[torch.Tensor]:
+    """The class that a weight of class `cls` has in this form. Libraries know their quantized weights by class."""
+    if cls in (torch.Tensor, nn.Parameter):
+        return form
+
+    def torch_function(_: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return cls.__torch_function__(func, tuple(cls if issubclass(one, cls) else one for one in types), args, kwargs)
+
+    def move(self: Any, *args: Any, **kwargs: Any) -> Any:  # the class's own `to` gets real tensors, not the model's
+        probe = torch.empty(0, device=self.device, dtype=self.dtype)
+        if probe.to(*args, **kwargs) is probe:
+            return self
+        return real_form(self, lambda part: part.data.clone(), self.device).to(*args, **kwargs)
+
+    members: dict[str, Any] = {"_ferry_class": cls}
+    if any("__torch_function__" in vars(base) for base in cls.__mro__ if base not in nn.Parameter.__mro__):
+        members["__torch_function__"] = classmethod(torch_function)
+    if form is OffloadedWeight:
+        members |= {"detach": parts.plain} | ({"to": move} if cls.to is not torch.Tensor.to else {})
+    return type(cls.__name__, (form, cls), members)
+
+
+def placeholder_for(weight: StreamedWeight, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Returns the placeholder that `tensor` is to be exchanged with, and gives `tensor` the attributes of one."""
+    placeholder = without_memory(weight.like, _mixed_class(OffloadedWeight, type(tensor)), device)
+    _C.share_version(placeholder, weight.like)
+    if not weight.placeholders:
+        weight.lent_class = _mixed_class(LentWeight, type(tensor))
+    for one in (placeholder, tensor):
+        vars(one)[parts.SOURCE] = Source(weight, weight.like.dtype)
+    if type(tensor) is nn.Parameter:
+        vars(tensor)[private.IS_PARAMETER] = True
+    weight.placeholders.append(tensor)
+    return placeholder
+
+
+def forget_source(tensor: torch.Tensor) -> None:
+    vars(tensor).pop(parts.SOURCE, None)
+    if type(tensor) is nn.Parameter:
+        vars(tensor).pop(private.IS_PARAMETER, None)
