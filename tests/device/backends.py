@@ -52,7 +52,7 @@ class Gpu:
 
     type, module = "cuda", torch.cuda
     captures_graphs = True
-    STALL_SECONDS = 0.6
+    STALL_SECONDS = 0.3
     _cycles = None
 
     def __init__(self):

@@ -52,7 +52,7 @@ def _run(options: argparse.Namespace) -> int:
     if not options.json:
         print(table.heading(report), flush=True)
 
-    seconds, fewest_rounds = (0.0, 2) if options.quick else (2.0, 7)
+    seconds, fewest_rounds = (0.0, 2) if options.quick else (1.0, 7)
     for workload in dict.fromkeys(options.workloads or WORKLOADS):
         for contest in WORKLOADS[workload](workload, machine, options.quick):
             report["results"].append(hold(contest, machine, seconds=seconds, fewest_rounds=fewest_rounds))

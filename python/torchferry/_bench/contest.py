@@ -12,6 +12,10 @@ from torchferry._bench.batches import leaves
 from torchferry._bench.machine import Machine
 from torchferry._bench.results import Calls, Metric, Result, Role, Row, Spread, Values
 
+# A workload whose peers are so slow that its rounds have taken this long ends after fewer of them.
+LONGEST_SECONDS = 8.0
+FEWEST_SLOW_ROUNDS = 3
+
 
 @dataclass
 class Contender:
@@ -76,11 +80,11 @@ def hold(contest: Contest, machine: Machine, *, seconds: float, fewest_rounds: i
 
 def time_in_turns(contenders: list[Contender], machine: Machine, *, seconds: float, fewest_rounds: int) -> int:
     """Adds one sample per round to each contender, and returns the number of rounds. Call it in `machine.timing()`."""
-    rounds, deadline = 0, time.perf_counter() + seconds
-    while rounds < fewest_rounds or time.perf_counter() < deadline:
+    rounds, start, elapsed = 0, time.perf_counter(), 0.0
+    while elapsed < seconds or rounds < (fewest_rounds if elapsed < LONGEST_SECONDS else FEWEST_SLOW_ROUNDS):
         for turn in range(len(contenders)):
             _sample(contenders[(rounds + turn) % len(contenders)], machine)
-        rounds += 1
+        rounds, elapsed = rounds + 1, time.perf_counter() - start
     return rounds
 
 
@@ -128,11 +132,12 @@ def _sample(contender: Contender, machine: Machine) -> None:
 
 def _count_calls(contender: Contender, machine: Machine) -> Calls | None:
     before = machine.driver_calls()
+    if before is None:
+        return None
     contender.run()
     after = machine.driver_calls()
     machine.synchronize()
-    if before is None or after is None:
-        return None
+    assert after is not None
     made = {name: round((after[name] - before[name]) / contender.batches_per_run) for name in after}
     copies = made["h2d"] + made["d2h"] + made["d2d"]
     return {"copies": copies, "kernels": made["kernels"], "host_waits": made["host_waits"]}

@@ -3,6 +3,7 @@
 import importlib.util
 import io
 import itertools
+import resource
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -94,6 +95,9 @@ def contests(name: str, machine: Machine, quick: bool) -> Iterator[Contest]:
     if workload.load is _decoded and importlib.util.find_spec("PIL") is None:
         print(f"torchferry bench: {name} is left out, because it needs pillow.", file=sys.stderr)
         return
+    # The peers keep a descriptor open for each tensor that they have read ahead, which is more than the usual limit.
+    _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))
     if quick and name == "loader-features":
         workload = replace(workload, make_sample=lambda index: features(10, 128))
     size = 2 if quick else workload.batch_size
