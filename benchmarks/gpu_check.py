@@ -16,9 +16,11 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 BUILD = ROOT / "build" / "gpu-check"
+FIGURES = BUILD / "bench.json"  # of all workloads, for chart.py
 SECONDS_IN_ALL = 570
 SECONDS_KEPT_FOR_BENCHMARK = 250  # so that tests that hang do not cost the figures too
 
@@ -101,31 +103,30 @@ def build(check: Check, cmake: str) -> bool:
     )
 
 
-def test_and_measure(check: Check, rehearse: bool) -> str | None:
-    """Returns the benchmark's JSON, if it got that far."""
+def test_and_measure(check: Check, rehearse: bool) -> None:
     backend, bench_options = ("sim", ["--device=sim", "--quick"]) if rehearse else ("gpu", ["--device=cuda"])
     pytest = [sys.executable, "-m", "pytest", "tests/device", f"--backend={backend}", "--warm-up", "-ra", "--tb=short"]
     check.run("Device tests", pytest, keep=SECONDS_KEPT_FOR_BENCHMARK)
-    measured = []
+    runs: list[dict[str, Any]] = []
     # Two runs, so that the slow peers of the loader workloads cannot cost the other figures.
     for name, loaders in (("Transfers", "False"), ("Loaders", "True")):
         figures = BUILD / f"{name.lower()}.json"
         check.run(name, [sys.executable, "-c", RUN_BENCHMARK, loaders, "--json", *bench_options], stdout=figures)
         with contextlib.suppress(ValueError):
-            measured.append(json.dumps(json.loads(figures.read_text())))
+            runs.insert(0, json.loads(figures.read_text()))
+            FIGURES.write_text(json.dumps({**runs[0], "results": [each for run in runs for each in run["results"]]}))
             if check.run(f"Figures of {name.lower()}", [sys.executable, "-c", PRINT_TABLE, figures]):
                 print(check.steps[-1].output, flush=True)
-    return "\n".join(measured) or None
 
 
-def report(check: Check, rehearse: bool, figures: str | None) -> str:
+def report(check: Check, rehearse: bool) -> str:
     title = "Rehearsal of the GPU check on the simulator, with no GPU" if rehearse else "GPU check"
     summary = ["| Step | Outcome | Seconds |", "|---|---|---|"]
     summary += [f"| {step.name} | {step.outcome} | {step.seconds:.0f} |" for step in check.steps]
     parts = [f"# {title}: {'passed' if check.has_passed() else 'FAILED'}", "\n".join(summary)]
     parts += [f"## {step.name}\n\n```\n{step.output}\n```" for step in check.steps if step.output]
-    if figures:
-        parts.append(f"## Figures as JSON\n\n```json\n{figures}\n```")
+    if FIGURES.exists():
+        parts.append(f"## Figures as JSON\n\n```json\n{FIGURES.read_text()}\n```")
     return "\n\n".join(parts) + "\n"
 
 
@@ -143,10 +144,11 @@ def main() -> int:
     except OSError as error:
         parser.error(f"cannot write the report: {error}")
 
-    check, figures = Check(), None
+    FIGURES.unlink(missing_ok=True)
+    check = Check()
     if (options.rehearse or check.run("Find a GPU", [sys.executable, "-c", FIND_GPU])) and build(check, cmake):
-        figures = test_and_measure(check, options.rehearse)
-    options.report.write_text(report(check, options.rehearse, figures))
+        test_and_measure(check, options.rehearse)
+    options.report.write_text(report(check, options.rehearse))
     print(f"The report is in {options.report}")
     return 0 if check.has_passed() else 1
 
