@@ -116,9 +116,14 @@ std::string describe_shortage(const Budgets& budgets, const FixedWeights& fixed,
   return text + (trainable ? ". Raise it, or freeze more with requires_grad_(False)." : ".");
 }
 
+bool has_checkpoint(const std::vector<BudgetItem>& weights) {
+  return std::ranges::any_of(weights, [](const BudgetItem& weight) { return weight.tier == Tier::HostOrDisk; });
+}
+
 // Units in host memory are spread among those on disk, so that reading catches up while they compute.
 void spend_host_budget(const std::vector<BudgetItem>& weights, std::optional<size_t> budget, OffloadPlan& plan) {
   size_t used = 0;
+  size_t excused = 0;  // buffers that a checkpoint lacks, such as masks, may exceed the budget: no disk can take them
   std::vector<size_t> candidates;
   std::vector<size_t> candidate_bytes;
   for (const std::vector<size_t>& unit : plan.units) {
@@ -126,6 +131,9 @@ void spend_host_budget(const std::vector<BudgetItem>& weights, std::optional<siz
     for (const size_t weight : unit) bytes += weights[weight].bytes;
     const Tier tier = weights[unit.front()].tier;
     if (tier == Tier::Host) used += bytes;
+    for (const size_t weight : unit) {
+      if (tier == Tier::Host && weights[weight].role == Role::Auxiliary) excused += weights[weight].bytes;
+    }
     if (tier == Tier::HostOrDisk && budget) {
       candidates.push_back(plan.on_disk.size());
       candidate_bytes.push_back(bytes);
@@ -133,6 +141,7 @@ void spend_host_budget(const std::vector<BudgetItem>& weights, std::optional<siz
     plan.on_disk.push_back(tier == Tier::Disk);
   }
   if (!budget) return;
+  if (has_checkpoint(weights) && used - excused <= *budget) used = std::min(used, *budget);
   TORCH_CHECK_VALUE(used <= *budget, "host_budget is ", with_commas(*budget), " bytes, but ", with_commas(used),
                     " bytes of streamed weights are in no checkpoint, so they cannot stay on disk. Raise it, or pass a "
                     "checkpoint.");
@@ -189,7 +198,6 @@ OffloadPlan spend_device_budget(const std::vector<BudgetItem>& weights, const Bu
 bool must_keep_unsaved_on_device(const std::vector<BudgetItem>& weights, const Budgets& budgets,
                                  const OffloadPlan& plan) {
   const auto unsaved = [](const BudgetItem& weight) { return weight.tier == Tier::Host ? weight.bytes : 0; };
-  const auto is_saved = [](const BudgetItem& weight) { return weight.tier == Tier::HostOrDisk; };
   size_t total = 0;
   size_t streamed = 0;
   for (const BudgetItem& weight : weights) total += unsaved(weight);
@@ -197,7 +205,7 @@ bool must_keep_unsaved_on_device(const std::vector<BudgetItem>& weights, const B
     for (const size_t weight : unit) streamed += unsaved(weights[weight]);
   }
   return !budgets.is_mapped && streamed > budgets.on_host.value_or(kUnlimited) && total <= device_budget(budgets) / 2 &&
-         std::ranges::any_of(weights, is_saved);
+         has_checkpoint(weights);
 }
 
 }  // namespace

@@ -1,3 +1,4 @@
+import copy
 import gc
 import json
 import os
@@ -9,7 +10,7 @@ from collections.abc import Mapping
 
 import pytest
 import torch
-from offload_models import BLOCK, DEVICE, WIDTH, Stack, assert_agree, on_meta, sample
+from offload_models import BLOCK, DEVICE, WIDTH, Layer, Stack, assert_agree, on_meta, sample
 from torch import nn
 
 import torchferry as ferry
@@ -427,10 +428,12 @@ def test_the_default_host_budget_is_half_of_what_the_tightest_limit_leaves(tmp_p
     assert default_host_budget(tmp_path) == available // 2
 
 
-def test_what_the_checkpoint_lacks_stays_on_the_device_if_the_host_has_no_room(folder, reference):
+@pytest.mark.parametrize("masks", [0, 8])
+def test_what_the_checkpoint_lacks_needs_no_host_budget(folder, reference, masks):
     model = on_meta(Stack)
-    for one in (model, reference):
-        one.layers.append(Stack(1).layers[0])
-    model.layers[8].load_state_dict(reference.layers[8].state_dict())
+    for layer in model.layers[:masks]:  # too large for the device
+        layer.register_buffer("mask", torch.ones(WIDTH, WIDTH), persistent=False)
+    if not masks:  # a new head
+        model.layers.append(copy.deepcopy(reference.layers.append(Layer())[-1]))
     model.layers[0].register_buffer("positions", torch.arange(512).view(1, -1), persistent=False)
     assert_agree(ferry.offload(model, DEVICE, budget=int(2.6 * BLOCK), host_budget=0, checkpoint=folder), reference)
