@@ -1,7 +1,8 @@
 """Streams weights from a file in the page cache: python benchmarks/disk_streaming.py [--device cuda].
 
-It times a forward that reads every weight from the file, beside safetensors with `.to()`. On `sim` the link is a copy
-in host memory, so the figures show the host's work and are not a GPU's. It exits with 1 if torchferry is slower.
+It times a forward that reads every weight from the file, beside safetensors with `.to()`. On a GPU it exits with 1 if
+torchferry is slower. On `sim` the figures are not a GPU's: the link is one more copy on the host, and safetensors is
+spared the driver's staging of pageable memory.
 """
 
 import argparse
@@ -80,7 +81,7 @@ def main() -> None:
             ours, reopened, kept = rates(sizes, device, Path(folder, "model.safetensors"))
         print(f"| {label} | {ours:.1f} | {reopened:.1f} | {kept:.1f} |")
         is_slower |= ours < reopened
-    sys.exit(is_slower)
+    sys.exit(is_slower and not device.startswith("sim"))
 
 
 if __name__ == "__main__":
