@@ -15,6 +15,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from modelled_work import Work
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
@@ -27,23 +28,8 @@ OURS = "`ferry.offload_activations`"
 Context = Callable[[], AbstractContextManager[Any]]
 
 
-class Work(torch.autograd.Function):
-    """Takes modelled time: `ms` in the forward, and twice that in the backward."""
-
-    @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, ms: float) -> torch.Tensor:
-        ctx.ms = ms
-        ferry.sim.work(ms, x.device)
-        return x.view_as(x)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
-        ferry.sim.work(2 * ctx.ms, gradients[0].device)
-        return gradients[0], None
-
-
 class Block(nn.Module):
-    """A transformer layer. Given `ms`, it shares that modelled time among its matrix products by their size."""
+    """A transformer layer. Given `ms`, its forward takes that modelled time, and its backward twice that."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -54,7 +40,7 @@ class Block(nn.Module):
 
     def product(self, layer: nn.Linear, x: torch.Tensor) -> torch.Tensor:
         share = layer.weight.numel() / (12 * self.out.weight.numel())
-        result: torch.Tensor = Work.apply(layer(x), share * self.ms) if self.ms else layer(x)
+        result: torch.Tensor = Work.apply(layer(x), share * self.ms, 2 * share * self.ms) if self.ms else layer(x)
         return result
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:

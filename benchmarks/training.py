@@ -12,31 +12,16 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 import torch.distributed as dist
+from modelled_work import Work
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 
 import torchferry as ferry
 
 BLOCKS, LAYERS, SLOTS, MOST_OVER_COMPUTE = 24, 4, 3, 1.1
-
-
-class Work(torch.autograd.Function):
-    """Takes `ms` of modelled time in each direction."""
-
-    @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, ms: float) -> torch.Tensor:
-        ctx.ms = ms
-        ferry.sim.work(ms, x.device)
-        return x.view_as(x)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
-        ferry.sim.work(ctx.ms, gradients[0].device)
-        return gradients[0], None
 
 
 class Block(nn.Module):
@@ -49,7 +34,7 @@ class Block(nn.Module):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         result = self.adapter(x)
         for weight in self.frozen:
-            x = Work.apply(x @ weight, self.ms / LAYERS) if self.ms else x @ weight
+            x = Work.apply(x @ weight, self.ms / LAYERS, self.ms / LAYERS) if self.ms else x @ weight
         return torch.tanh(x + result)
 
 
