@@ -177,6 +177,32 @@ def test_a_lora_is_loaded_and_merged(how, tmp_path):
     assert_agree(ferry.restore(model), resident)
 
 
+def test_a_lora_is_merged_into_4_bit_weights_within_the_budget():
+    def adapted():
+        return peft.get_peft_model(in_4_bits(llama()).to(DEVICE).cpu(), peft.LoraConfig(**LORA)).requires_grad_(False)
+
+    resident = adapted().to(DEVICE).merge_and_unload()
+    model = ferry.offload(adapted(), DEVICE, budget=QUANTIZED_BUDGET // 2)
+    before = allocated()
+    model = model.merge_and_unload()
+    assert allocated() <= before
+    assert_agree(model, resident)
+    torch.testing.assert_close(model.state_dict(), resident.state_dict(), check_device=False)
+    assert_agree(ferry.restore(model).to(DEVICE), resident)
+
+
+def test_a_lora_trains_on_fused_experts_after_the_vocabulary_has_grown():
+    def adapted(place):
+        torch.manual_seed(0)
+        config = transformers.MixtralConfig(**llama().config.to_diff_dict(), num_local_experts=2)
+        model = place(transformers.MixtralForCausalLM(config).requires_grad_(False))
+        model.resize_token_embeddings(70, mean_resizing=False)
+        return peft.get_peft_model(model, peft.LoraConfig(r=2, target_parameters=["experts.down_proj"]))
+
+    streamed = adapted(lambda model: ferry.offload(model, DEVICE, budget=BUDGET, train=True))
+    assert losses(streamed) == losses(adapted(lambda model: model.to(DEVICE)))
+
+
 def test_trainer_trains_and_resumes_from_disk(tmp_path, monkeypatch):
     def run(model, folder, resume=None):
         torch.manual_seed(2)

@@ -152,23 +152,21 @@ def _place_tensors(attachment: Attachment, entries: list[Entry], plan: Plan, opt
         for entry in unit:
             on_undo(placements[entry].undo)
     on_undo(streamer.close)
-    weights: dict[int, StreamedWeight] = {}
     numbered = ((number, entry) for number, unit in enumerate(plan.units) for entry in unit)
     for index, (number, entry) in enumerate(numbered):
         weight = StreamedWeight(entry.name, entry.like, streamer, number, index, options.train)
         placements[entry].make_streamed(weight, plan.on_disk[number])
-        weights |= {id(site.tensor): weight for site in entry.sites}
     streamer.open(plan.slot_bytes)  # only now, since the weights may have been filling the device
 
     for entry in entries:
         for tensor in (site.tensor for site in entry.sites if site.owner is site.module):
             attachment.placed.add(id(tensor))
-            inner = [] if entry.moves_whole else [vars(owner)[name] for owner, name in parts.inner_parts(tensor)]
+            inner = [] if entry.moves_whole else parts.inner_tensors(tensor)
             if inner:
                 attachment.with_parts.add(id(tensor))
-            if found := [weights[id(part)] for part in (tensor, *inner) if id(part) in weights]:
-                attachment.streamed_parts[id(tensor)] = found
-    on_undo(partial(placement.return_later_tensors, attachment.model, entries, attachment.devices, home))
+            if any(isinstance(part, OffloadedWeight) for part in (tensor, *inner)):
+                attachment.streamed.add(id(tensor))
+    on_undo(partial(placement.return_later_tensors, attachment, entries, home))
 
 
 def _call_plans(model: nn.Module, entries: list[Entry], layout: Layout, plan: Plan) -> list[tuple[nn.Module, CallPlan]]:

@@ -9,7 +9,6 @@ from torch import nn
 from torchferry import _C
 from torchferry import _private_torch as private
 from torchferry._offload.inventory import Entry
-from torchferry._offload.weight import StreamedWeight
 
 
 class Attachment:
@@ -22,10 +21,10 @@ class Attachment:
         self.streamer = streamer
         self.device = device  # of the streamed weights
         self.devices = {entry.device for entry in entries} or {device}
-        # These three go by the id of a parameter or buffer, which `entries` keep alive.
+        # The ids of parameters and buffers that are alive.
         self.placed: set[int] = set()
         self.with_parts: set[int] = set()
-        self.streamed_parts: dict[int, list[StreamedWeight]] = {}
+        self.streamed: set[int] = set()  # at least in part
         self._overrides: dict[
             int, dict[str, tuple[Any, Any]]
         ] = {}  # by a module's id and a name: ours, and the earlier

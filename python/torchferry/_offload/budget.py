@@ -26,7 +26,7 @@ def parse_budget(budget: Budget, name: str = "budget") -> int | None:
         size = budget
     else:
         raise TypeError(f"{name} must be a number of bytes or text such as '6GiB', but is {budget!r}.")
-    if size < 0 or math.isnan(size):
+    if size < 0 or 0 < size < 1 or math.isnan(size):
         raise ValueError(f"{name} must be a number of bytes, but is {budget!r}.")
     return int(min(size, sys.maxsize))
 

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
@@ -14,7 +15,8 @@ from torchferry import _private_torch as private
 from torchferry._offload import parts
 from torchferry._offload.attachment import Attachment
 from torchferry._offload.placeholder import CPU, LentWeight, OffloadedWeight, lent_form, real_form
-from torchferry._offload.weight import StreamedWeight
+from torchferry._offload.stand_ins import keep_on_host
+from torchferry._offload.weight import StreamedWeight, WeightCopy
 
 
 class TensorTable(dict[str, Any]):
@@ -24,10 +26,11 @@ class TensorTable(dict[str, Any]):
     def __init__(self, tensors: dict[str, Any], attachment: Attachment) -> None:
         super().__init__(tensors)
         self.attachment = attachment
+        self._first_ids = {name: id(one) for name, one in tensors.items() if isinstance(one, nn.Parameter)}
 
     def __getitem__(self, name: str) -> Any:
         tensor = super().__getitem__(name)
-        if id(tensor) not in self.attachment.streamed_parts:
+        if id(tensor) not in self.attachment.streamed:
             return tensor
         return parts.map_parts(tensor, lent_form, self.attachment.device)
 
@@ -36,7 +39,18 @@ class TensorTable(dict[str, Any]):
         weight = value._ferry_source.weight if isinstance(value, LentWeight) else None
         if isinstance(weight, StreamedWeight) and weight.lent(direct_only=True) is value:
             value = weight.placeholders[0]
+        elif self._first_ids.get(name) in self.attachment.streamed and self._is_new_quantized_weight(value):
+            # Merging a LoRA replaces every quantized weight, and the device cannot hold them all.
+            for ids in (self.attachment.with_parts, self.attachment.streamed):
+                ids.add(id(value))
+                weakref.finalize(value, ids.discard, id(value))
+            keep_on_host(name, value)
         super().__setitem__(name, value)
+
+    def _is_new_quantized_weight(self, value: Any) -> bool:
+        device = self.attachment.device
+        is_frozen = isinstance(value, torch.Tensor) and not value.requires_grad
+        return is_frozen and device != CPU and parts.splits(value, device) and bool(parts.inner_tensors(value))
 
     def get(self, name: str, default: Any = None, /) -> Any:
         return self[name] if name in self else default  # noqa: SIM401
@@ -106,7 +120,7 @@ def save_real_weights(
     """Replaces `_save_to_state_dict`, so that the module's own code and the user's hooks see real weights."""
 
     def on_host(tensor: Any) -> Any:
-        if keep_vars or not (id(tensor) in attachment.streamed_parts or isinstance(tensor, OffloadedWeight)):
+        if keep_vars or not (id(tensor) in attachment.streamed or isinstance(tensor, OffloadedWeight)):
             return tensor
         return real_form(tensor, lambda part: part._ferry_source.select(part._ferry_source.weight.share()), CPU)
 
@@ -129,37 +143,30 @@ def check_load(
             raise RuntimeError(
                 f"{name!r} is offloaded, and cannot load with assign=True. Call torchferry.restore(model) first."
             )
-        for weight in attachment.streamed_parts.get(id(tensor), ()):
-            is_on_disk = weight.streamer.home_of(weight.index) == _C.Home.DISK
-            if is_on_disk and not torch.equal(weight.read(), values.to(CPU, weight.like.dtype)):
-                changed.add(weight.index)
+        weight = tensor._ferry_source.weight if isinstance(tensor, OffloadedWeight) else None
+        is_on_disk = isinstance(weight, StreamedWeight) and weight.streamer.home_of(weight.index) == _C.Home.DISK
+        if is_on_disk and not torch.equal(tensor.on_host(), values.to(CPU, tensor.dtype)):
+            changed.add(tensor._ferry_source.weight.index)
     attachment.streamer.require_room(sorted(changed))
+
+
+def _whereabouts(weight: StreamedWeight | WeightCopy | None) -> str:
+    if isinstance(weight, StreamedWeight):
+        home = weight.streamer.home_of(weight.index)
+        return {_C.Home.PINNED: "pinned", _C.Home.DISK: "on disk"}.get(home, "in pageable memory")
+    return "in pageable memory" if weight is not None and weight.device == CPU else "resident"
 
 
 def describe(attachment: Attachment, module: nn.Module) -> str:
     """Replaces `extra_repr`, so that printing the model says where its weights are."""
-    resident: set[torch.Tensor] = set()
-    streamed: set[StreamedWeight] = set()
+    sizes = Counter({"resident": 0, "pinned": 0, "on disk": 0})
+    seen: set[object] = set()
     for *_, tensor in _tensors_in(module):
-        weights = attachment.streamed_parts.get(id(tensor), [])
-        streamed.update(weights)
-        inner = (
-            [vars(owner)[name] for owner, name in parts.inner_parts(tensor)]
-            if id(tensor) in attachment.with_parts
-            else []
-        )
-        resident.update(
-            part for part in (tensor, *inner) if not isinstance(part, OffloadedWeight) and not parts.is_wrapper(part)
-        )
-    homes: Counter[_C.Home] = Counter()
-    for weight in streamed:
-        homes[weight.streamer.home_of(weight.index)] += weight.like.nbytes
-    sizes = {
-        "resident": sum(part.numel() * part.element_size() for part in resident),
-        "pinned": homes[_C.Home.PINNED],
-        **({"in pageable memory": homes[_C.Home.PAGEABLE]} if homes[_C.Home.PAGEABLE] else {}),
-        "on disk": homes[_C.Home.DISK],
-    }
+        for part in (tensor, *(parts.inner_tensors(tensor) if id(tensor) in attachment.with_parts else ())):
+            weight = part._ferry_source.weight if isinstance(part, OffloadedWeight) else None
+            if not parts.is_wrapper(part) and (key := weight or id(part)) not in seen:
+                seen.add(key)
+                sizes[_whereabouts(weight)] += part.numel() * part.element_size()
     summary = ", ".join(f"{size / (1 << 20):,.2f} MiB {where}" for where, size in sizes.items())
     devices = " and ".join(sorted(map(str, attachment.devices)))
     return "\n".join(filter(None, [type(module).extra_repr(module), f"offloaded to {devices}: {summary}"]))

@@ -72,6 +72,10 @@ def inner_parts(value: Any) -> Iterator[tuple[Any, str]]:
         yield from inner_parts(inner)
 
 
+def inner_tensors(value: Any) -> list[torch.Tensor]:
+    return [vars(owner)[name] for owner, name in inner_parts(value)]
+
+
 def empty_wrapper(like: torch.Tensor, cls: type[torch.Tensor], device: torch.device) -> torch.Tensor:
     """A tensor without memory that has the shape, strides and dtype of `like`."""
     with torch.inference_mode(False):  # or it could not be a view of a parameter

@@ -39,10 +39,8 @@ class _Watched(torch.Tensor):
 
     @data.setter
     def data(self, values: torch.Tensor) -> None:
-        if values.shape != self.shape or values.device != self.device:
-            raise RuntimeError(
-                "The shape and device of an offloaded weight are fixed. Call torchferry.restore(model) first."
-            )
+        if values.device != self.device:
+            raise RuntimeError("An offloaded weight cannot be moved. Call torchferry.restore(model) first.")
         self._rebind(parts.plain(values))
 
     def _rebind(self, values: torch.Tensor) -> None:
@@ -68,8 +66,10 @@ class LentWeight(_Watched):
     """A weight in a slot: ordinary device memory, for the length of a block's call. Its loan writes changes back."""
 
     def _rebind(self, values: torch.Tensor) -> None:
-        private.set_tensor_data(self, values.clone() if isinstance(values, OffloadedWeight) else values)
         weight = self._ferry_source.weight
+        if values.shape != self.shape:
+            raise RuntimeError(f"The offloaded weight {weight.name!r} cannot change its shape inside a forward.")
+        private.set_tensor_data(self, values.clone() if isinstance(values, OffloadedWeight) else values)
         if isinstance(weight, StreamedWeight) and weight.lent(direct_only=False) is self:
             _set_placeholder_dtype(weight, values.dtype)
 
@@ -98,16 +98,24 @@ class OffloadedWeight(_Watched):
         weight = self._ferry_source.weight
         if isinstance(values, OffloadedWeight) and values._ferry_source == self._ferry_source:
             return  # `weight.data += ...` ends by assigning the weight to itself
+        if values.shape != self.shape:  # it no longer fits its place in the slots
+            return self._own_values(values.clone())
         values = torch.empty_like(self.data, device=CPU, dtype=values.dtype).copy_(values.to(CPU))
-        if weight.views.pop(id(self), None) is not None:
-            private.set_tensor_data(self, without_memory(values, OffloadedWeight, self.device))
-            _tie(self, Source(WeightCopy(weight.name, values.to("meta"), values, self.device), values.dtype))
-            return
+        if id(self) in weight.views:
+            return self._own_values(values)
         assert isinstance(weight, StreamedWeight)
         _leave_values_to_views(weight, self.device)
         weight.before_write()
         weight.streamer.replace(weight.index, values)
         _set_placeholder_dtype(weight, values.dtype)
+
+    def _own_values(self, values: torch.Tensor) -> None:
+        weight = self._ferry_source.weight
+        weight.views.pop(id(self), None)
+        if isinstance(weight, StreamedWeight):
+            weight.placeholders = [other for other in weight.placeholders if other is not self]
+        private.set_tensor_data(self, without_memory(values, OffloadedWeight, self.device))
+        tie_to_copy(self, weight.name, values)
 
     def tolist(self) -> Any:
         return self.on_host().tolist()
@@ -130,6 +138,10 @@ class OffloadedWeight(_Watched):
         if args and isinstance(first := args[0], OffloadedWeight):
             weight = first._ferry_source.weight
             if func is aten.detach_.default:
+                return first
+            if func is aten.set_.source_Tensor and args[1].device == first.device:  # as parametrizations do
+                weight.before_write()
+                first._rebind(args[1])
                 return first
             if torch.Tag.inplace_view in func.tags:
                 raise RuntimeError(f"{func} cannot reshape {first!r}. Call torchferry.restore(model) first.")
@@ -181,6 +193,12 @@ def without_memory(like: torch.Tensor, cls: type[torch.Tensor], device: torch.de
         placeholder, "An offloaded weight has no memory outside its module's call, nor in training. Clone it first."
     )
     return placeholder
+
+
+def tie_to_copy(placeholder: torch.Tensor, name: str, values: torch.Tensor) -> torch.Tensor:
+    """Makes `values`, which may be on the host, the placeholder's own."""
+    weight = WeightCopy(name, torch.empty_like(values, device="meta"), values, placeholder.device)
+    return _tie(placeholder, Source(weight, values.dtype))
 
 
 def _tie(view: torch.Tensor, source: Source) -> torch.Tensor:

@@ -14,8 +14,9 @@ from torchferry import _C
 from torchferry import _private_torch as private
 from torchferry._move import to
 from torchferry._offload import parts
+from torchferry._offload.attachment import Attachment
 from torchferry._offload.inventory import Entry, Site, sites_in
-from torchferry._offload.placeholder import CPU, OffloadedWeight
+from torchferry._offload.placeholder import CPU, OffloadedWeight, real_form
 from torchferry._offload.stand_ins import forget_source, placeholder_for
 from torchferry._offload.weight import StreamedWeight
 
@@ -159,13 +160,14 @@ def _later_sites(model: nn.Module, entries: list[Entry]) -> list[Site]:
     return [site for site in sites if id(site.tensor) not in known]
 
 
-def return_later_tensors(
-    model: nn.Module, entries: list[Entry], devices: set[torch.device], home: torch.device
-) -> None:
+def return_later_tensors(attachment: Attachment, entries: list[Entry], home: torch.device) -> None:
     """Some may be views of streamed weights, as `weight_norm` makes them. So this needs the store."""
-    sites = [site for site in _later_sites(model, entries) if site.tensor.device in devices]
-    for tensor in (site.tensor for site in sites):
-        if isinstance(tensor, OffloadedWeight):
+    sites = [site for site in _later_sites(attachment.model, entries) if site.tensor.device in attachment.devices]
+    for site in sites:
+        tensor = site.tensor
+        if id(tensor) in attachment.with_parts:
+            site.put(real_form(tensor, lambda part: part.on_host().clone(), CPU))
+        elif isinstance(tensor, OffloadedWeight):
             _Exchange(tensor, tensor.with_own_class(tensor.on_host().clone())).swap()
             forget_source(tensor)
     _move_whole(sites, home)

@@ -8,8 +8,9 @@ from torch import nn
 
 from torchferry import _C
 from torchferry import _private_torch as private
+from torchferry._move import to
 from torchferry._offload import parts
-from torchferry._offload.placeholder import LentWeight, OffloadedWeight, real_form, without_memory
+from torchferry._offload.placeholder import CPU, LentWeight, OffloadedWeight, real_form, tie_to_copy, without_memory
 from torchferry._offload.weight import Source, StreamedWeight
 
 
@@ -48,6 +49,18 @@ def placeholder_for(weight: StreamedWeight, tensor: torch.Tensor, device: torch.
         vars(tensor)[private.IS_PARAMETER] = True
     weight.placeholders.append(tensor)
     return placeholder
+
+
+def keep_on_host(name: str, tensor: torch.Tensor) -> None:
+    """Frees the device of a tensor that splits into parts. Each operation then uploads the parts that it reads."""
+    for owner, attribute in list(parts.inner_parts(tensor)):
+        if type(part := vars(owner)[attribute]) is torch.Tensor:
+            values = to(part.detach(), CPU)
+            vars(owner)[attribute] = tie_to_copy(without_memory(values, OffloadedWeight, part.device), name, values)
+    if not parts.is_wrapper(tensor):
+        values = to(parts.plain(tensor), CPU)
+        placeholder = without_memory(values, _mixed_class(OffloadedWeight, type(tensor)), tensor.device)
+        _C.swap_tensors(private.swap_tensor_impl, tie_to_copy(tensor, name, values), placeholder)
 
 
 def forget_source(tensor: torch.Tensor) -> None:

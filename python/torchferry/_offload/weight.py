@@ -90,9 +90,9 @@ class StreamedWeight(_Weight):
 
 
 class WeightCopy(_Weight):
-    """Values that belong to no model: a cast of a weight, or those that it had before it was cast or its `data` set.
+    """Values that are in no slot: those that a weight had earlier, or that replace one, or a cast of one.
 
-    Until the weight changes, they are computed anew at each use. So autograd can save them without taking memory.
+    Until its weight changes, a cast is computed anew at each use. So autograd can save it without taking memory.
     """
 
     def __init__(self, name: str, like: torch.Tensor, values: torch.Tensor | Source, device: torch.device) -> None:
@@ -102,6 +102,11 @@ class WeightCopy(_Weight):
         if isinstance(values, Source):
             self._version = private.version_of(values.weight.like)
             values.weight.deferred.add(self)
+
+    @property
+    def device(self) -> torch.device:
+        """Where the values wait."""
+        return torch.device("cpu") if isinstance(self._values, Source) else self._values.device
 
     def _is_stale(self) -> bool:
         """Whether the weight was written to without `before_write`, as through a state dict."""

@@ -105,7 +105,7 @@ std::string describe_shortage(const Budgets& budgets, const FixedWeights& fixed,
       " is ", with_commas(device_budget(budgets)), " bytes");
   if (fixed.largest == nullptr) {
     return c10::str(text, ", but ", grouping.largest, " alone needs ", with_commas(grouping.largest_bytes), ".",
-                    budgets.is_mapped ? "" : " Raise it, or name smaller modules in `blocks`.");
+                    budgets.is_mapped ? "" : " Raise it, or pass smaller modules as `blocks` to offload.");
   }
   const bool trainable = fixed.largest->role == Role::Trainable;
   text += c10::str(", but at least ", with_commas(fixed.charged + grouping.largest_bytes),

@@ -118,9 +118,11 @@ void CheckpointFile::require_unchanged() const {
   if (stat(path_.c_str(), &now) != 0 && fstat(descriptor_, &now) != 0) {
     throw std::system_error(errno, std::generic_category(), "Cannot read " + path_);
   }
-  TORCH_CHECK_VALUE(now.st_ino == opened_.st_ino && now.st_size == opened_.st_size &&
-                        now.st_mtim.tv_sec == opened_.st_mtim.tv_sec && now.st_mtim.tv_nsec == opened_.st_mtim.tv_nsec,
-                    path_, " has changed since the model was offloaded. Restore it and offload it again.");
+  TORCH_CHECK_VALUE(
+      now.st_ino == opened_.st_ino && now.st_size == opened_.st_size && now.st_mtim.tv_sec == opened_.st_mtim.tv_sec &&
+          now.st_mtim.tv_nsec == opened_.st_mtim.tv_nsec,
+      path_,
+      " has changed since the model was offloaded. Load the model again, and save it to another folder next time.");
 }
 
 void read_from_files(std::span<const FileRange> ranges, std::span<std::byte> to) {

@@ -159,6 +159,7 @@ def test_what_cannot_work_says_so_and_changes_nothing(act):
     [
         ({"budget": BLOCK - 1}, ValueError, r"16,639 bytes, but the block 'layers.0' \(Layer\) alone needs 16,640"),
         ({"budget": "6G"}, ValueError, "'6GiB'"),
+        ({"budget": 0.5}, ValueError, "number of bytes"),
         ({"budget": -1}, ValueError, "budget"),
         ({"budget": float("nan")}, ValueError, "budget"),
         ({"budget": True}, TypeError, "budget"),

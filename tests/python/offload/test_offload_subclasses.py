@@ -170,3 +170,18 @@ def test_what_cannot_be_taken_apart_stays_resident_and_is_charged():
         ferry.offload(model, DEVICE, budget=8 * BLOCK)
     assert ferry.offload(model, DEVICE, budget=16 * BLOCK).table.data_ptr()
     assert ferry.restore(model).table.is_cpu
+
+
+@pytest.mark.parametrize("kind", ["wrapper", "attribute"])
+def test_replacing_them_all_does_not_fill_the_device(kind):
+    (model, earlier), (_, reference) = quantized(kind, 2), quantized(kind, 2)
+    before, kept = allocated(), model.layers[0].weight
+    for layer, other in zip(model.layers, reference.layers, strict=True):
+        layer.weight = copy.deepcopy(other).to(DEVICE).weight
+    assert allocated() == before
+    assert f"{8 * BLOCK / 2**20:.2f} MiB in pageable memory" in repr(model)
+    with torch.enable_grad():
+        assert_agree(model, reference, sample().requires_grad_())
+        model.layers[0].weight, reference.layers[0] = kept, earlier.layers[0]
+        assert_agree(model, reference, sample().requires_grad_())
+    assert_agree(ferry.restore(model), reference)

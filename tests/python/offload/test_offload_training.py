@@ -8,6 +8,7 @@ import torch
 from offload_models import BLOCK, DEVICE, WIDTH, Layer, Stack, allocated, counted, on_meta, sample
 from support import MODULE, TYPE
 from torch import nn
+from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 
 import torchferry as ferry
@@ -153,12 +154,23 @@ class Recurrent(Adapted):
         return self.linear(x)[0].repeat(1, 2) + self.adapter(x)
 
 
+class Parametrizes(Adapted):
+    def forward(self, x):
+        parametrize.register_parametrization(self.linear, "weight", nn.Tanh())
+        try:
+            return super().forward(x)
+        finally:
+            parametrize.remove_parametrizations(self.linear, "weight", leave_parametrized=False)
+
+
 class Convolves(Adapted):
     def forward(self, x):
         return nn.functional.conv1d(x[..., None], self.linear.weight[..., None]).tanh()[..., 0] + self.adapter(x)
 
 
-@pytest.mark.parametrize("layer", [KeepsWeightOnContext, ScalesACast, CheckpointsAPart, Recurrent, Convolves])
+@pytest.mark.parametrize(
+    "layer", [KeepsWeightOnContext, ScalesACast, CheckpointsAPart, Recurrent, Parametrizes, Convolves]
+)
 def test_however_a_layer_uses_its_weights(layer):
     assert_trains_alike(*pair(Tuned(layer)))
 

@@ -380,3 +380,16 @@ def test_a_changed_weight_leaves_the_disk_if_the_host_budget_has_room():
     held["layers.0.linear.weight"].zero_()
     torch.testing.assert_close(model.state_dict(), reference.state_dict(), rtol=0, atol=0)
     assert_agree(model, reference)
+
+
+def test_a_weight_may_be_resized():
+    model, reference = offloaded(Stack())
+    for one in (model, reference):
+        last = one.layers[7].linear
+        for weight in last.parameters():
+            weight.data = torch.cat([weight.data, 2 * weight.data])
+    x = sample()
+    assert_agree(model.layers[7].linear, reference.layers[7].linear, x)
+    model.load_state_dict(reference.state_dict())
+    assert_agree(model, reference, order=range(7))
+    torch.testing.assert_close(ferry.restore(model).state_dict(), reference.state_dict(), rtol=0, atol=0)
