@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import linecache
 import signal
 import sys
 import threading
@@ -118,19 +119,20 @@ def interrupted_at(nth, work):
     def trace(frame, event, _):
         if "_offload/" not in frame.f_code.co_filename:
             return None
-        if event == "line" and next(lines) == nth:
+        # A `with` line is traced again just before its exit, where Python lets no signal in.
+        is_with = linecache.getline(frame.f_code.co_filename, frame.f_lineno).lstrip().startswith("with ")
+        if event == "line" and not is_with and next(lines) == nth:
             raise KeyboardInterrupt
         return trace
 
-    inference, earlier = torch.inference_mode(False), sys.gettrace()
-    with inference, torch.no_grad():  # they put back the modes that an interrupted `with` leaves
-        sys.settrace(trace)
-        try:
-            work()
-        except KeyboardInterrupt:
-            return True
-        finally:
-            sys.settrace(earlier)
+    earlier = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        work()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(earlier)
     return False
 
 
