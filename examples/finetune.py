@@ -16,6 +16,7 @@ import torchferry as ferry
 
 NAME = "openai-community/gpt2"
 DEVICE_MEMORY = 384 << 20  # the weights take 475 MiB
+LOADING: dict[str, Any] = {"use_kernels": False}  # the Hub has none for the simulator
 TEXTS = [
     "The ferry leaves the harbour at dawn, and it reaches the island before the market opens.",
     "The ferry leaves the island at dusk, and it reaches the harbour before the lamps are lit.",
@@ -52,18 +53,18 @@ def main() -> None:
 
     ferry.sim.set_memory_limit(DEVICE_MEMORY)
     try:
-        AutoModelForCausalLM.from_pretrained(NAME).to(device)
+        AutoModelForCausalLM.from_pretrained(NAME, **LOADING).to(device)
     except torch.OutOfMemoryError:
         print(f"The plain model does not fit in {DEVICE_MEMORY >> 20} MiB.")
     else:
         raise SystemExit("The plain model should not have fitted.")
 
-    base = ferry.from_pretrained(AutoModelForCausalLM, NAME, device, budget="256MiB", train=True)
+    base = ferry.from_pretrained(AutoModelForCausalLM, NAME, device, budget="256MiB", train=True, **LOADING)
     losses = train("Offloaded", base, ferry.offload_activations)
     ferry.restore(base)
 
     ferry.sim.set_memory_limit(None)
-    if losses != train("Without the cap", AutoModelForCausalLM.from_pretrained(NAME).to(device)):
+    if losses != train("Without the cap", AutoModelForCausalLM.from_pretrained(NAME, **LOADING).to(device)):
         raise SystemExit("The losses differ.")
 
 

@@ -216,7 +216,7 @@ def test_trainer_trains_and_resumes_from_disk(tmp_path, monkeypatch):
         return ferry.to(peft.get_peft_model_state_dict(model), "cpu")
 
     def streamed():
-        options = {"budget": BUDGET, "host_budget": 0, "train": True}
+        options = {"budget": BUDGET, "host_budget": 0, "train": True, "use_kernels": False}
         return ferry.from_pretrained(transformers.AutoModelForCausalLM, tmp_path / "base", DEVICE, **options)
 
     monkeypatch.setenv("ACCELERATE_TORCH_DEVICE", str(DEVICE))
