@@ -1,6 +1,7 @@
 from contextlib import AbstractContextManager
 
 from torchferry import _C
+from torchferry._exit import pause_for_autograd_at_exit, register_exit_handler
 from torchferry._offload.budget import Budget, parse_budget
 
 
@@ -25,4 +26,6 @@ def offload_activations(*, budget: Budget = None) -> AbstractContextManager[None
     >>> x.grad[0].item()
     1.0
     """
+    register_exit_handler("activations")
+    pause_for_autograd_at_exit()
     return _C.ActivationHooks(parse_budget(budget))

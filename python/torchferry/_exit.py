@@ -7,6 +7,7 @@ import gc
 import multiprocessing
 import os
 import threading
+import time
 
 from torchferry import _C
 
@@ -28,6 +29,13 @@ def register_exit_handler(user: str) -> None:
             _C.begin_exit()  # this is an exit handler, so ours would never run
         else:
             _flush_after_last_thread()
+
+
+@functools.cache
+def pause_for_autograd_at_exit() -> None:
+    """Autograd's thread frees its Python objects just after `backward` has returned, and aborts the process if the
+    interpreter is shutting down by then. Torch offers no way to wait for that thread."""
+    atexit.register(time.sleep, 0.05)
 
 
 def _flush_sinks() -> None:

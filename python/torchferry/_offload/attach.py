@@ -13,7 +13,7 @@ from torchferry import _C
 from torchferry import _private_torch as private
 from torchferry._arguments import key_tuple
 from torchferry._checkpoint import Stored
-from torchferry._exit import register_exit_handler
+from torchferry._exit import pause_for_autograd_at_exit, register_exit_handler
 from torchferry._offload import members, parts, placement
 from torchferry._offload.attachment import Attachment
 from torchferry._offload.blocks import Components, Matcher, is_callable
@@ -90,6 +90,7 @@ def _make_streamer(plan: Plan, device: torch.device, host_budget: int | None) ->
         return entry.name, entry.like.detach(), ranges
 
     register_exit_handler("offload")
+    pause_for_autograd_at_exit()
     units = [(list(map(describe, unit)), on_disk) for unit, on_disk in zip(plan.units, plan.on_disk, strict=True)]
     # The reader holds nothing that leads back to the model, because the garbage collector cannot see into C++.
     stored: list[Any] = [entry.stored for unit in plan.units for entry in unit]

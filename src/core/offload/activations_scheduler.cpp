@@ -104,8 +104,8 @@ void ActivationScheduler::download(Entry& entry) {
   if (entry.list == &idle_) unsent_bytes_ -= entry.bytes();
 }
 
-void ActivationScheduler::drop(Entry& entry, bool is_capturing) {
-  c10::Storage memory = entry.drop(is_capturing);
+void ActivationScheduler::drop(Entry& entry) {
+  c10::Storage memory = entry.drop();
   move_to(nullptr, entry);
   if (memory.use_count() > 1) to_free_.push_back(std::move(memory));
 }
@@ -241,11 +241,13 @@ void ActivationScheduler::release(SaveId id) {
   Entry& entry = *save->second.entry;
   if (entry.saves.size() == 1) {
     if (!entry.is_on_host()) unsent_.erase(entry.on_device().unsafeGetStorageImpl());
-    if (entry.on_device()) drop(entry, is_capturing);
+    if (entry.on_device()) parked_.push_back(save->second.entry);
+    move_to(nullptr, entry);
     if (entry.was_idle) sizes_.erase(sizes_.find(entry.bytes()));
   }
   std::erase(entry.saves, &save->second);
   saves_.erase(save);
+  for (; !is_capturing && !parked_.empty(); parked_.pop_back()) drop(*parked_.back());
 }
 
 }  // namespace ferry::core

@@ -101,7 +101,7 @@ class ActivationScheduler {
   void move_to(Entries* list, Entry& entry);
   void collect_idle(bool in_backward);
   void download(Entry& entry);
-  void drop(Entry& entry, bool is_capturing = false);
+  void drop(Entry& entry);
   void evict(Entry& entry);
   bool make_room(size_t bytes, bool may_download);
   void look_ahead(SaveId from);
@@ -117,6 +117,9 @@ class ActivationScheduler {
   size_t unsent_bytes_ = 0;  // of the idle ones, those without a copy on the host
   // The entries that a further save may join. Each holds its storage, so the address is not reused meanwhile.
   std::unordered_map<const c10::StorageImpl*, std::weak_ptr<Entry>> unsent_;
+  // Released, and yet to be dropped. A graph's capture can neither wait for a copy nor keep a `record_stream`, so those
+  // that are released during one stay until the next release outside it.
+  std::vector<std::shared_ptr<Entry>> parked_;
   std::vector<c10::Storage> to_free_;  // once the mutex is released
 
   ActivationBudget budget_;  // of the latest forward

@@ -65,19 +65,15 @@ void SavedStorage::upload() {
   try {
     copy_after_users(host_, /*to_host=*/false);
   } catch (...) {
-    drop(/*is_capturing=*/false);
+    drop();
     throw;
   }
 }
 
 // Note [Freeing behind a copy]
-c10::Storage SavedStorage::drop(bool is_capturing) {
+c10::Storage SavedStorage::drop() {
   if (!copied_.was_recorded()) return std::move(device_);
   for (const c10::Stream user : users_) {
-    if (is_capturing && user == lane_.current_stream()) {
-      record_stream(lane_, device_, lane_.activation_stream);  // a capture cannot wait for outside work
-      continue;
-    }
     if (user != has_waited_) copied_.block(user);
     // Nothing tells whose pool an original came from. If it is this stream's, torch's allocators ignore the call.
     if (is_original_ || user != users_.front()) record_stream(lane_, device_, user);

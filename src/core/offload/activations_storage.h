@@ -40,8 +40,8 @@ class SavedStorage {
   void download();
   // Queues a copy into new device memory.
   void upload();
-  // Gives up the device's memory. The caller may free it at once. `is_capturing` is said of the current stream.
-  c10::Storage drop(bool is_capturing);
+  // Gives up the device's memory. The caller may free it at once.
+  c10::Storage drop();
 
  private:
   void copy_after_users(const std::vector<ActivationPool::Range>& ranges, bool to_host);

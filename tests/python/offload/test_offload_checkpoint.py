@@ -120,12 +120,17 @@ def test_a_lazy_mapping_is_read_ahead_and_never_held_whole(reference):
     assert checkpoint.most_alive <= 2 * BLOCK
 
 
-@pytest.mark.parametrize("end", ["restore", "drop", "write"])
+@pytest.mark.parametrize("end", ["restore", "drop", "write", "share", "stop sharing", "cast shared", "narrow"])
 def test_whatever_changes_the_store_waits_for_the_reader(reference, end):
     checkpoint, reading, finished = Lazy(reference), threading.Event(), threading.Event()
     models = [on_meta(Stack)]
     models[0].layers[5] = Stack(1).layers[0]
     ferry.offload(models[0], DEVICE, budget=2 * BLOCK, checkpoint=checkpoint)
+
+    on_host = models[0].layers[5].linear
+    state = on_host.state_dict() if end in ("stop sharing", "cast shared") else {}
+    if end == "narrow":
+        on_host.bias.data = on_host.bias.double()
 
     def read_slowly(name):
         if name == "layers.1.linear.bias":
@@ -139,8 +144,18 @@ def test_whatever_changes_the_store_waits_for_the_reader(reference, end):
     if end == "restore":
         ferry.restore(models[0])
     elif end == "write":
-        models[0].layers[5].linear.bias.copy_(torch.zeros(WIDTH))
+        on_host.bias.copy_(torch.zeros(WIDTH))
+    elif end == "share":
+        on_host.state_dict()
+    elif end == "stop sharing":
+        state.clear()
+        models[0](sample(), order=[])
+    elif end == "cast shared":
+        on_host.double()
+    elif end == "narrow":
+        on_host.float()
     else:
+        del on_host
         models.clear()
         gc.collect()
     assert finished.is_set()
