@@ -120,14 +120,16 @@ def test_a_lazy_mapping_is_read_ahead_and_never_held_whole(reference):
     assert checkpoint.most_alive <= 2 * BLOCK
 
 
-@pytest.mark.parametrize("end", ["restore", "drop", "write", "share", "stop sharing", "cast shared", "narrow"])
+@pytest.mark.parametrize(
+    "end", ["restore", "drop", "write", "replace", "share", "stop sharing", "cast shared", "narrow"]
+)
 def test_whatever_changes_the_store_waits_for_the_reader(reference, end):
     checkpoint, reading, finished = Lazy(reference), threading.Event(), threading.Event()
     models = [on_meta(Stack)]
     models[0].layers[5] = Stack(1).layers[0]
     ferry.offload(models[0], DEVICE, budget=2 * BLOCK, checkpoint=checkpoint)
 
-    on_host = models[0].layers[5].linear
+    on_host, zeros = models[0].layers[5].linear, torch.zeros(WIDTH, device=DEVICE)
     state = on_host.state_dict() if end in ("stop sharing", "cast shared") else {}
     if end == "narrow":
         on_host.bias.data = on_host.bias.double()
@@ -145,6 +147,8 @@ def test_whatever_changes_the_store_waits_for_the_reader(reference, end):
         ferry.restore(models[0])
     elif end == "write":
         on_host.bias.copy_(torch.zeros(WIDTH))
+    elif end == "replace":
+        on_host.bias.data = zeros
     elif end == "share":
         on_host.state_dict()
     elif end == "stop sharing":
