@@ -32,6 +32,8 @@ class TensorTable(dict[str, Any]):
         tensor = super().__getitem__(name)
         if id(tensor) not in self.attachment.streamed:
             return tensor
+        if id(tensor) not in self.attachment.with_parts:
+            return lent_form(tensor)
         return parts.map_parts(tensor, lent_form, self.attachment.device)
 
     def __setitem__(self, name: str, value: Any) -> None:

@@ -98,12 +98,11 @@ def map_parts(value: Any, replace: Callable[[torch.Tensor], torch.Tensor], devic
             return value
         if not is_tensor:
             result = copy.copy(value)
-            vars(result).clear()
         elif is_wrapper(value):
             result = empty_wrapper(value, type(value), device)
         else:
             result = private.make_subclass(type(value), plain(value))
-    vars(result).update(own_attributes(value) | changed | vars(result))
+    vars(result).update(own_attributes(value) | vars(result) | changed)
     return result
 
 

@@ -100,7 +100,8 @@ class OffloadedWeight(_Watched):
             return  # `weight.data += ...` ends by assigning the weight to itself
         if values.shape != self.shape:  # it no longer fits its place in the slots
             return self._own_values(values.clone())
-        values = torch.empty_like(self.data, device=CPU, dtype=values.dtype).copy_(values.to(CPU))
+        like = self._ferry_source.select(weight.like)
+        values = torch.empty_like(like, device=CPU, dtype=values.dtype).copy_(values.to(CPU))
         if id(self) in weight.views:
             return self._own_values(values)
         assert isinstance(weight, StreamedWeight)
@@ -164,15 +165,14 @@ class OffloadedWeight(_Watched):
 
 
 def lent_form(part: torch.Tensor) -> torch.Tensor:
-    """The real tensor for a placeholder whose block this thread is running. Any other tensor stays as it is."""
+    """The real tensor for a module's placeholder, if this thread is running its block. Otherwise `part` itself."""
     if not isinstance(part, OffloadedWeight):
         return part
-    source = part._ferry_source
-    if not source.is_whole or not isinstance(source.weight, StreamedWeight):
+    weight, _, views = part._ferry_source
+    if views or not isinstance(weight, StreamedWeight) or (lent := weight.lent(direct_only=True)) is None:
         return part
-    if (lent := source.weight.lent(direct_only=True)) is None:
-        return part
-    vars(lent)[parts.SOURCE] = source
+    if not vars(lent):
+        vars(lent).update(vars(part))
     return lent
 
 
