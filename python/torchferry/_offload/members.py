@@ -110,7 +110,7 @@ def convert(
 
 
 def copy_submodule(attachment: Attachment, module: nn.Module, memo: dict[int, Any]) -> nn.Module:
-    """Is `__deepcopy__`. The copy is an ordinary module on the device."""
+    """Serves as a submodule's `__deepcopy__`. The copy is an ordinary module on the device."""
     result = memo[id(module)] = object.__new__(type(module))
     vars(result).update(copy.deepcopy(attachment.own_attributes(module), memo))
     return result

@@ -33,7 +33,8 @@ class _Watched(torch.Tensor):
 
     @property
     def data(self) -> torch.Tensor:
-        if isinstance(self, OffloadedWeight):  # its dispatch sees all writes, so as in torch autograd need not
+        # A placeholder sees writes in `__torch_dispatch__`, so its `data` has its own version counter, as in torch.
+        if isinstance(self, OffloadedWeight):
             return _tie(without_memory(self, OffloadedWeight, self.device), self._ferry_source)
         return parts.plain(self)
 

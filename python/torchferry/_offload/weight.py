@@ -34,7 +34,7 @@ class _Weight:
     def __init__(self, name: str, like: torch.Tensor) -> None:
         self.name = name
         self.like = like  # on meta; it has the weight's version counter
-        self.views: WeakValueDictionary[int, Any] = WeakValueDictionary()  # placeholders that no module holds, by id
+        self.views: WeakValueDictionary[int, Any] = WeakValueDictionary()  # all but its own placeholders, by id
         self.deferred: WeakSet[WeightCopy] = WeakSet()  # copies that have not been computed
 
     def before_write(self) -> None:
