@@ -5,18 +5,18 @@ import importlib
 import os
 import sys
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from typing import Any
 
-from torch import nn
-
-from torchferry import _C
 from torchferry._arguments import Device
 from torchferry._checkpoint import Stored
 from torchferry._checkpoint.conversions import converts_on_load
 from torchferry._checkpoint.loaders import Loading, take_deferred
 from torchferry._host_memory import default_host_budget
-from torchferry._offload import offload
+from torchferry._offload.attach import Options, attach
+from torchferry._offload.blocks import as_module, roots_of
 from torchferry._offload.budget import Budget, parse_budget
+from torchferry._offload.layout import offload_layout
 
 _PLACING_ARGUMENTS = (
     *("device_map", "max_memory", "offload_folder"),
@@ -61,7 +61,7 @@ def from_pretrained(
     >>> folder.cleanup()
     """
     _check_arguments(cls, name_or_folder, loader_arguments)
-    _C.resolve(device)  # before a long download
+    layout = offload_layout(device, has_host_budget=True)  # the arguments are checked before a long download
     parse_budget(budget)
     host_bytes = parse_budget(host_budget, "host_budget")
     host_bytes = default_host_budget() if host_bytes is None else host_bytes
@@ -70,15 +70,18 @@ def from_pretrained(
     with loading.deferring():
         result = cls.from_pretrained(name_or_folder, **loader_arguments)
     loaded = result[0] if isinstance(result, tuple) else result  # with output_loading_info
-    models = _models_by_prefix(loaded)
-    matched = {prefix + name: one for prefix, model in models.items() for name, one in take_deferred(model).items()}
-    parameters = {parameter for model in models.values() for parameter in model.parameters()}
+    module = as_module(loaded)
+    stored = {
+        prefix + name: one for prefix, root in roots_of(module).items() for name, one in take_deferred(root).items()
+    }
+    parameters = set(module.parameters())
     # The loader itself may have frozen some, which `offload` would take as the user's wish to train the others.
     if train or not all(parameter.requires_grad for parameter in parameters):
         for parameter in parameters.difference(loading.new_parameters() if train else ()):
             parameter.requires_grad_(False)
-    with _progress(loaded, set(matched.values())):
-        offload(loaded, device, budget=budget, host_budget=host_bytes, train=train, checkpoint=matched or None)
+    options = Options.parse(module, layout, budget, host_bytes, train=train)
+    with _progress(loaded, set(stored.values())):
+        attach(module, replace(options, stored=stored, keeps_stored_values=True))  # the model has no earlier values
     return result
 
 
@@ -97,14 +100,6 @@ def _check_arguments(cls: Any, name_or_folder: str | os.PathLike[str], loader_ar
             f"{name_or_folder} is a GGUF file. For diffusers, load it with from_single_file and pass that model to "
             "torchferry.offload. For transformers, pass its folder, and its name as gguf_file."
         )
-
-
-def _models_by_prefix(loaded: Any) -> dict[str, nn.Module]:
-    if isinstance(loaded, nn.Module):
-        return {"": loaded}
-    if not hasattr(loaded, "components"):
-        raise TypeError(f"A {type(loaded).__name__} is neither a model nor a pipeline, and cannot be offloaded.")
-    return {f"{name}.": one for name, one in loaded.components.items() if isinstance(one, nn.Module)}
 
 
 @contextlib.contextmanager

@@ -107,4 +107,4 @@ def _listed(names: list[str]) -> str:
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=5)
+    warnings.warn(message, stacklevel=7)

@@ -18,7 +18,7 @@ from torchferry._checkpoint.names import Names
 from torchferry._checkpoint.recipe import Recipe
 from torchferry._checkpoint.stored import Stored
 
-Checkpoint = str | os.PathLike[str] | Mapping[str, torch.Tensor] | Mapping[str, Stored] | None
+Checkpoint = str | os.PathLike[str] | Mapping[str, torch.Tensor] | None
 
 _IF_QUANTIZED = "Load it with torchferry.from_pretrained, or with its own library, and offload it without a checkpoint."
 
@@ -35,12 +35,10 @@ class _Target:
 def match_checkpoint(model: nn.Module, checkpoint: Checkpoint) -> dict[str, Stored]:
     """Returns what the checkpoint holds for each name that takes its values from there. The model is not changed.
 
-    Tied names get the same object. What this function has returned passes through it unchanged.
+    Tied names get the same object.
     """
     if checkpoint is None:
         return {}
-    if type(checkpoint) is dict and checkpoint and all(isinstance(one, Stored) for one in checkpoint.values()):
-        return checkpoint
     with torch.inference_mode(False), torch.no_grad():
         return _match(model, _open(checkpoint))
 

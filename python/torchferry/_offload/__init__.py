@@ -3,14 +3,12 @@
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from torch import nn
-
 from torchferry._arguments import Device
-from torchferry._checkpoint import Checkpoint, match_checkpoint
-from torchferry._offload.attach import Options, attach, attachment_of, require_detached
-from torchferry._offload.blocks import BlockClasses, Components, block_matcher
-from torchferry._offload.budget import Budget, parse_budget
-from torchferry._offload.layout import Layout, ShownDeviceMap, mapped_layout, offload_layout
+from torchferry._checkpoint import Checkpoint
+from torchferry._offload.attach import Options, attach, attachment_of
+from torchferry._offload.blocks import BlockClasses, as_module
+from torchferry._offload.budget import Budget
+from torchferry._offload.layout import ShownDeviceMap, mapped_layout, offload_layout
 
 M = TypeVar("M")
 
@@ -51,9 +49,10 @@ def offload(
     >>> ferry.offload(model, "sim:0", budget="40KiB")(torch.ones(64)).device
     device(type='sim', index=0)
     """
-    module = _as_module(model)
+    module = as_module(model)
     layout = offload_layout(device, has_host_budget=host_budget is not None)
-    attach(module, _options(module, layout, budget, host_budget, checkpoint, blocks, train))
+    options = Options.parse(module, layout, budget, host_budget, train=train, checkpoint=checkpoint, blocks=blocks)
+    attach(module, options)
     return model
 
 
@@ -88,9 +87,9 @@ def dispatch(
     >>> ferry.dispatch(model, {"0": "sim:0", "1": "cpu"})(torch.ones(4)).device
     device(type='cpu')
     """
-    module = _as_module(model)
+    module = as_module(model)
     layout = mapped_layout(module, device_map, checkpoint is not None, host_budget is not None)
-    attachment = attach(module, _options(module, layout, budget, host_budget, checkpoint, None, train))
+    attachment = attach(module, Options.parse(module, layout, budget, host_budget, train=train, checkpoint=checkpoint))
     attachment.override(module, "hf_device_map", ShownDeviceMap(device_map))
     return model
 
@@ -106,7 +105,7 @@ def restore(model: M) -> M:
     >>> ferry.restore(ferry.offload(torch.nn.Linear(4, 4), "sim:0")).weight.device
     device(type='cpu')
     """
-    module = _as_module(model)
+    module = as_module(model)
     attachments = {attachment for inner in module.modules() if (attachment := attachment_of(inner))}
     held = set(map(id, module.parameters()))
     if any(id(parameter) not in held for attachment in attachments for parameter in attachment.model.parameters()):
@@ -114,30 +113,3 @@ def restore(model: M) -> M:
     for attachment in attachments:
         attachment.undo()
     return model
-
-
-def _options(
-    model: nn.Module,
-    layout: Layout,
-    budget: Budget,
-    host_budget: Budget,
-    checkpoint: Checkpoint,
-    blocks: BlockClasses,
-    train: bool,
-) -> Options:
-    require_detached(model)
-    if not isinstance(train, bool):
-        raise TypeError(f"train must be True or False, but is {train!r}.")
-    budgets = parse_budget(budget), parse_budget(host_budget, "host_budget")
-    matches = block_matcher(model, blocks)
-    stored = match_checkpoint(model, checkpoint)
-    # Only from_pretrained passes what is matched already. Its model has no earlier values to return to.
-    return Options(layout, *budgets, stored, matches, train, keeps_stored_values=stored is checkpoint)
-
-
-def _as_module(model: object) -> nn.Module:
-    if isinstance(model, nn.Module):
-        return model
-    if isinstance(components := getattr(model, "components", None), Mapping):
-        return Components(components)
-    raise TypeError(f"Expected a torch.nn.Module or a diffusers pipeline, but got a {type(model).__name__}.")

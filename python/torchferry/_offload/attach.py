@@ -12,12 +12,12 @@ from torch import nn
 from torchferry import _C
 from torchferry import _private_torch as private
 from torchferry._arguments import key_tuple
-from torchferry._checkpoint import Stored
+from torchferry._checkpoint import Checkpoint, Stored, match_checkpoint
 from torchferry._exit import pause_for_autograd_at_exit, register_exit_handler
 from torchferry._offload import members, parts, placement
 from torchferry._offload.attachment import Attachment
-from torchferry._offload.blocks import Components, Matcher, is_callable
-from torchferry._offload.budget import free_memory
+from torchferry._offload.blocks import BlockClasses, Matcher, block_matcher, is_callable, roots_of
+from torchferry._offload.budget import Budget, free_memory, parse_budget
 from torchferry._offload.calls import CallPlan, ModelState, wrap_forward
 from torchferry._offload.inventory import Entry, list_entries
 from torchferry._offload.layout import Layout
@@ -34,7 +34,27 @@ class Options:
     stored: Mapping[str, Stored]
     matches: Matcher
     train: bool
-    keeps_stored_values: bool  # `restore` leaves the checkpoint's values in the model
+    keeps_stored_values: bool = False  # `restore` leaves the checkpoint's values in the model
+
+    @classmethod
+    def parse(
+        cls,
+        model: nn.Module,
+        layout: Layout,
+        budget: Budget,
+        host_budget: Budget,
+        *,
+        train: bool,
+        checkpoint: Checkpoint = None,
+        blocks: BlockClasses = None,
+    ) -> "Options":
+        """Checks the user's arguments against the model, which is not changed."""
+        _require_detached(model)
+        if not isinstance(train, bool):
+            raise TypeError(f"train must be True or False, but is {train!r}.")
+        budgets = parse_budget(budget), parse_budget(host_budget, "host_budget")
+        matches = block_matcher(model, blocks)
+        return cls(layout, *budgets, match_checkpoint(model, checkpoint), matches, train)
 
 
 def attachment_of(module: nn.Module) -> Attachment | None:
@@ -42,7 +62,7 @@ def attachment_of(module: nn.Module) -> Attachment | None:
     return table.attachment if isinstance(table, members.TensorTable) else None
 
 
-def require_detached(model: nn.Module) -> None:
+def _require_detached(model: nn.Module) -> None:
     for name, module in model.named_modules():
         what = f"The module {name!r}" if name else "The model"
         if isinstance(module, torch.jit.ScriptModule):
@@ -74,13 +94,15 @@ def attach(model: nn.Module, options: Options) -> Attachment:
 
 
 def _warn_of_freezing(model: nn.Module) -> None:
-    for root in Components.roots_of(model):
+    for root in roots_of(model).values():
         trainable = [name for name, parameter in root.named_parameters() if parameter.requires_grad]
-        if 0 < len(trainable) < len(list(root.parameters())):
+        # A quantized weight never requires grad, so it does not show that the user has chosen what to train.
+        plain = [one for one in root.parameters() if type(one) is nn.Parameter and one.is_floating_point()]
+        if trainable and not all(parameter.requires_grad for parameter in plain):
             warnings.warn(
                 f"The model has frozen and trainable parameters, such as {trainable[0]!r}, and all will be frozen. "
                 "Pass train=True to train them, or call requires_grad_(False) on the model first.",
-                stacklevel=5,
+                stacklevel=4,
             )
 
 
@@ -102,7 +124,7 @@ def _make_streamer(plan: Plan, device: torch.device, host_budget: int | None) ->
 
 def _take_over_modules(attachment: Attachment, entries: list[Entry], plan: Plan, options: Options) -> None:
     model = attachment.model
-    roots = Components.roots_of(model)
+    roots = roots_of(model).values()
     call_plans = _call_plans(model, entries, options.layout, plan)
     state = ModelState(
         streamer=attachment.streamer,

@@ -20,10 +20,20 @@ class Components(nn.Module):
             if isinstance(component, nn.Module):
                 self.add_module(name, component)
 
-    @staticmethod
-    def roots_of(model: nn.Module) -> list[nn.Module]:
-        """The modules that the user knows as models."""
-        return list(model.children()) if isinstance(model, Components) else [model]
+
+def as_module(model: object) -> nn.Module:
+    if isinstance(model, nn.Module):
+        return model
+    if isinstance(components := getattr(model, "components", None), Mapping):
+        return Components(components)
+    raise TypeError(f"Expected a torch.nn.Module or a diffusers pipeline, but got a {type(model).__name__}.")
+
+
+def roots_of(model: nn.Module) -> dict[str, nn.Module]:
+    """The modules that the user knows as models, by the prefix of their tensors' names."""
+    if isinstance(model, Components):
+        return {f"{name}.": component for name, component in model.named_children()}
+    return {"": model}
 
 
 def block_matcher(model: nn.Module, blocks: BlockClasses) -> Matcher:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import warnings
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -17,6 +18,8 @@ from torchferry._offload.attachment import Attachment
 from torchferry._offload.placeholder import CPU, LentWeight, OffloadedWeight, lent_form, real_form
 from torchferry._offload.stand_ins import keep_on_host
 from torchferry._offload.weight import StreamedWeight, WeightCopy
+
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}  # by the number of dimensions
 
 
 class TensorTable(dict[str, Any]):
@@ -75,12 +78,24 @@ def _tensors_in(module: nn.Module, recurse: bool = True) -> Iterator[tuple[dict[
             yield from ((table, name, tensor) for name, tensor in dict.items(table) if tensor is not None)
 
 
+def _changes_memory_format(function: Callable[[torch.Tensor], torch.Tensor], tensor: torch.Tensor) -> bool:
+    if tensor.layout != torch.strided or tensor.dim() not in _CHANNELS_LAST:
+        return False
+    probes = {
+        one: torch.empty((2,) * tensor.dim(), dtype=tensor.dtype, device=tensor.device, memory_format=one)
+        for one in (torch.contiguous_format, _CHANNELS_LAST[tensor.dim()])
+        if tensor.is_contiguous(memory_format=one)  # both hold if some sizes are 1
+    }
+    return bool(probes) and not any(function(probe).is_contiguous(memory_format=one) for one, probe in probes.items())
+
+
 def convert(
     attachment: Attachment, module: nn.Module, function: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True
 ) -> nn.Module:
     """Replaces `_apply`, which `to` and `half` call. It allows casts, and moves from other devices."""
     outcome = functools.cache(lambda device, dtype: function(torch.empty(0, device=device, dtype=dtype)))
     casts, in_place, others = [], [], []
+    keeps_a_format = False
     for table, name, tensor in _tensors_in(module, recurse):
         target = outcome(tensor.device, tensor.dtype)
         if target.device != tensor.device and tensor.device in attachment.devices:
@@ -88,7 +103,10 @@ def convert(
                 f"An offloaded model cannot be moved, here from {tensor.device} to {target.device}. "
                 "Call torchferry.restore(model) first."
             )
-        if (target.device, target.dtype) == (tensor.device, tensor.dtype):
+        reformats = _changes_memory_format(function, tensor)
+        if reformats and (isinstance(tensor, OffloadedWeight) or id(tensor) in attachment.with_parts):
+            reformats, keeps_a_format = False, True
+        if (target.device, target.dtype) == (tensor.device, tensor.dtype) and not reformats:
             continue
         if id(tensor) in attachment.with_parts:
             raise RuntimeError(
@@ -100,6 +118,10 @@ def convert(
             in_place.append(tensor)  # the attachment would keep a replaced buffer on the device
         else:
             others.append((table, name))
+    if keeps_a_format:
+        warnings.warn(
+            "Streamed weights keep their memory format. Change it before you offload the model.", stacklevel=3
+        )
     for placeholder, dtype in casts:
         placeholder.cast_in_place(dtype)
     for buffer in in_place:

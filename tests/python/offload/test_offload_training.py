@@ -243,9 +243,17 @@ def test_a_streamed_weight_that_is_thawed_trains():
 
 
 def test_without_train_all_is_frozen_and_a_mix_gets_a_warning():
-    with pytest.warns(UserWarning, match=r"'layers.0.adapter.0.weight'.*train=True"):
-        model = pair(Tuned(), train=False)[0]
+    with pytest.warns(UserWarning, match=r"'layers.0.adapter.0.weight'.*train=True") as caught:
+        model = ferry.offload(Tuned(), DEVICE)
+    assert [warning.filename for warning in caught] == [__file__]
     assert not any(weight.requires_grad for weight in model.parameters())
+
+
+@pytest.mark.filterwarnings("error")
+def test_weights_that_cannot_require_grad_are_no_mix():
+    model = nn.Linear(4, 4)
+    model.packed = nn.Parameter(torch.ones(4, 4, dtype=torch.int8), requires_grad=False)
+    assert not ferry.offload(model, DEVICE).weight.requires_grad
 
 
 def test_a_dispatched_model_trains():

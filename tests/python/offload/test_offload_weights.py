@@ -1,6 +1,7 @@
 """Models that do unusual things with their weights still compute with the right ones."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -302,6 +303,31 @@ def test_a_cast_gives_what_it_gives_a_plain_model(source, dtypes):
             one.layers[0].linear.weight.mul_(1.001)
         assert_agree(model, reference, sample().to(dtype))
         torch.testing.assert_close(ferry.restore(model).state_dict(), reference.state_dict(), rtol=0, atol=0)
+
+
+def convolutions():
+    return nn.Sequential(*(nn.Conv2d(16, 16, size, groups=groups) for size, groups in [(3, 1), (1, 1), (3, 16)] * 2))
+
+
+def test_resident_weights_take_a_memory_format():
+    model = ferry.offload(convolutions(), DEVICE, budget="1MiB").to(memory_format=torch.channels_last)
+    assert model[0].weight.is_contiguous(memory_format=torch.channels_last)
+
+
+def test_streamed_weights_warn_that_they_keep_their_memory_format():
+    model, reference = offloaded(convolutions(), budget=20 << 10)
+    with pytest.warns(UserWarning, match="keep their memory format") as caught:
+        model.to(dtype=torch.float64, memory_format=torch.channels_last)
+    assert [warning.filename for warning in caught] == [__file__]
+    assert_agree(model, reference.double(), torch.randn(2, 16, 12, 12, dtype=torch.float64))
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+def test_asking_for_the_memory_format_that_the_weights_have_gives_no_warning(memory_format):
+    model = ferry.offload(convolutions().to(memory_format=memory_format), DEVICE, budget=20 << 10)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert model.to(memory_format=memory_format).half()[0].weight.is_contiguous(memory_format=memory_format)
 
 
 def test_a_block_that_casts_itself_up_and_down_writes_nothing_back():
