@@ -44,6 +44,7 @@ void put(const WriterHandle& writer, const Request& request, const py::object& o
 Request sink_request(py::handle dtype, py::handle skip_keys, bool pin_memory) {
   Request request = snapshot_request(py::str("cpu"), dtype, skip_keys, /*packed=*/false, /*in_background=*/false);
   request.options = core::Options::saving().pinning_results(pin_memory);
+  request.copies_before_own_to = true;
   return request;
 }
 

@@ -121,9 +121,8 @@ void Move::call_own_to() {
     try {
       py::object moved = call_users_to([&] {
         if (request_.call_to) return request_.call_to(object);
-        const bool is_saved = request_.options.keep_ties;
         return py::module_::import("torchferry._own_to")
-            .attr(is_saved ? "snapshot" : "move")(object, request_.device_object());
+            .attr(request_.copies_before_own_to ? "snapshot" : "move")(object, request_.device_object());
       });
       if (!moved.is_none()) node.result = std::move(moved);
     } catch (const std::exception&) {

@@ -37,9 +37,10 @@ struct Request {
   py::object skip_keys;     // a frozenset, or null
   core::Options options;
   Policy policy;
-  py::object call_to;          // if set, it moves whatever the engine does not, tensors with a patched `to` included
-  bool use_engine = true;      // false leaves every tensor to Python
-  bool device_is_real = true;  // a fake-tensor mode may name one that is not there
+  py::object call_to;  // if set, it moves whatever the engine does not, tensors with a patched `to` included
+  bool copies_before_own_to = false;  // so that a `to` that works in place, as a module's does, changes only the copy
+  bool use_engine = true;             // false leaves every tensor to Python
+  bool device_is_real = true;         // a fake-tensor mode may name one that is not there
 };
 
 // The dtype that a torch.dtype stands for; Undefined for None.

@@ -141,12 +141,6 @@ void read_from_files(std::span<const FileRange> ranges, std::span<std::byte> to)
   }
 }
 
-void send_from_files(Lane& lane, c10::Stream stream, std::span<const FileRange> ranges, const Place& to,
-                     const std::atomic<bool>& cancelled) {
-  const PlacedRanges whole{ranges, 0};
-  send_from_files(lane, stream, std::span<const PlacedRanges>(&whole, 1), to, cancelled);
-}
-
 void send_from_files(Lane& lane, c10::Stream stream, std::span<const PlacedRanges> weights, const Place& to,
                      const std::atomic<bool>& cancelled) {
   const std::vector<FileRead> reads = split_into_reads(weights, std::min(kBytesPerRead, staging_block_bytes()));

@@ -50,13 +50,9 @@ struct PlacedRanges {
 // Reads the ranges, laid end to end, into `to`, which has their size. Ctrl-C interrupts it.
 void read_from_files(std::span<const FileRange> ranges, std::span<std::byte> to);
 
-// Reads the ranges, laid end to end, straight into staging and queues their copies to `to` on `stream`, which is
-// current. The host waits for the disk and for staging space. Returns early once `cancelled` is true.
-void send_from_files(Lane& lane, c10::Stream stream, std::span<const FileRange> ranges, const Place& to,
-                     const std::atomic<bool>& cancelled);
-
-// The same for several weights, each at its offset from `to`. Neighbours share a copy if fewer than kAlignment bytes
-// lie between them, and those bytes are overwritten.
+// Reads the weights straight into staging, and queues a copy of each to its offset from `to` on `stream`, which is
+// current. Neighbours share a copy if fewer than kAlignment bytes lie between them, and those bytes are overwritten.
+// The host waits for the disk and for staging space. Returns early once `cancelled` is true.
 void send_from_files(Lane& lane, c10::Stream stream, std::span<const PlacedRanges> weights, const Place& to,
                      const std::atomic<bool>& cancelled);
 

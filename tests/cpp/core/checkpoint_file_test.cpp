@@ -34,16 +34,18 @@ class FileReader : public testing::Test {
     set_staging_limit(kDefaultStagingLimit);
   }
 
-  // Sends `source` to the start of zeroed device memory, and returns that memory.
-  template <class Source>
-  at::Tensor sent(const Source& source, int64_t bytes) {
+  // Sends `weights` to the start of zeroed device memory, and returns that memory.
+  at::Tensor sent(const std::vector<PlacedRanges>& weights, int64_t bytes) {
     const at::Tensor memory = at::zeros({bytes}, at::kByte).to(device);
     Lane& lane = *Lane::find(device);
     const c10::StreamGuard guard(lane.current_stream());
     copies = stats().copies;
-    send_from_files(lane, lane.current_stream(), source, place_of(memory, lane), cancelled);
+    send_from_files(lane, lane.current_stream(), weights, place_of(memory, lane), cancelled);
     copies = stats().copies - copies;
     return memory.cpu();
+  }
+  at::Tensor sent(const std::vector<FileRange>& ranges, int64_t bytes) {
+    return sent({PlacedRanges{ranges, 0}}, bytes);
   }
 
   const c10::Device device{c10::kPrivateUse1, 1};
