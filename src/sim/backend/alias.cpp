@@ -12,7 +12,8 @@ c10::Storage alias_storage(const c10::Storage& storage, bool owning) {
 }
 
 at::Tensor tensor_over(c10::Storage storage, const at::Tensor& like) {
-  const c10::DispatchKeySet keys(c10::computeDispatchKey(std::nullopt, at::kStrided, storage.device()));
+  c10::DispatchKeySet keys(c10::computeDispatchKey(std::nullopt, at::kStrided, storage.device()));
+  if (like._is_zerotensor()) keys = keys.add(c10::DispatchKey::ZeroTensor);
   auto impl = c10::make_intrusive<c10::TensorImpl>(std::move(storage), keys, like.dtype());
   impl->set_sizes_and_strides(like.sizes(), like.strides(), like.storage_offset());
   impl->_set_conj(like.is_conj());

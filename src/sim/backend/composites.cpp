@@ -1,4 +1,5 @@
 // Operators that torch picks for an accelerator and for which the CPU's kernel is missing or will not do.
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/histc.h>
 #include <ATen/ops/native_dropout_native.h>
 
@@ -41,6 +42,20 @@ at::Tensor histc_of_any_dtype(const at::Tensor& values, int64_t bins, const at::
   return at::histc_out(counts, floats, bins, min, max).to(values.scalar_type());
 }
 
+// Serves `mm` and its like with an `out_dtype`, which only CUDA has. It calls the plain product on widened operands.
+void product_with_out_dtype(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const std::vector<c10::Argument>& formals = op.schema().arguments();
+  std::vector<c10::IValue> actuals = torch::jit::pop(*stack, formals.size());
+  const at::Tensor out = formals.back().is_out() ? torch::jit::pop(actuals).toTensor() : at::Tensor();
+  const auto dtype = std::ranges::find_if_not(actuals, &c10::IValue::isTensor);  // the operands come before it
+  for (auto operand = actuals.begin(); operand != dtype; ++operand)
+    *operand = operand->toTensor().to(dtype->toScalarType());
+  actuals.erase(dtype);
+  c10::Dispatcher::singleton().findSchemaOrThrow(op.schema().name().c_str(), "").callBoxed(actuals);
+  const at::Tensor& product = actuals.front().toTensor();
+  stack->emplace_back(out.defined() ? out.resize_(product.sizes()).copy_(product) : product);
+}
+
 // `Module::to` assigns to each parameter's `.data`. Torch allows that only between the back ends that it knows.
 bool may_take_data(const at::Tensor& self, const at::Tensor& from) {
   const auto is_dense_here = [](const at::Tensor& tensor) {
@@ -62,6 +77,10 @@ void register_composites(torch::Library& aten, torch::Library& autograd) {
   // It takes no generator, so on aliases it would draw from the host's. On device tensors it draws from the device's.
   aten.impl("native_dropout", TORCH_FN(at::native::native_dropout_cpu));
   aten.impl("histc", TORCH_FN(histc_of_any_dtype));
+  for (const char* name : {"mm.dtype", "mm.dtype_out", "bmm.dtype", "bmm.dtype_out", "addmm.dtype", "addmm.dtype_out",
+                           "baddbmm.dtype", "baddbmm.dtype_out"}) {
+    aten.impl(name, torch::CppFunction::makeFromBoxedFunction<product_with_out_dtype>());
+  }
 }
 
 }  // namespace ferry::sim

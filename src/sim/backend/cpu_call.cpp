@@ -209,9 +209,7 @@ at::Tensor CpuCall::to_device(const at::Tensor& tensor) {
                               "The simulator cannot run ", op_.operator_name(),
                               ", because it has no quantized, nested or MKL-DNN tensors");
   if (tensor.layout() != at::kStrided) return sparse_to_device(tensor);
-  at::Tensor result = tensor_over(device_storage(tensor), tensor);
-  if (tensor._is_zerotensor()) result._set_zero(true);
-  return result;
+  return tensor_over(device_storage(tensor), tensor);
 }
 
 at::Tensor CpuCall::sparse_to_device(const at::Tensor& tensor) {

@@ -120,3 +120,19 @@ def test_torch_accelerator_means_sim():
         assert torch.ones(1, device="sim").device.index == 2
     assert torch.sim.current_stream(2) == torch.sim.default_stream(2)
     assert str(torch.ones(1, device="sim")) == "tensor([1.], device='sim:0')"
+
+
+def test_forward_mode_takes_an_operand_without_a_tangent():
+    x, scale = torch.rand(2, 4).to("sim")
+    assert torch.equal(torch.func.jvp(lambda x: x * scale, (x,), (torch.ones_like(x),))[1], scale)
+
+
+@pytest.mark.parametrize("product", [torch.mm, torch.addmm, torch.bmm, torch.baddbmm])
+def test_a_product_takes_an_out_dtype_as_on_cuda(product):
+    adds = product in (torch.addmm, torch.baddbmm)
+    operands = torch.rand(2 + adds, *(() if product in (torch.mm, torch.addmm) else (2,)), 4, 4).bfloat16()
+    options = {"alpha": 3} if adds else {}
+    expected, out = product(*operands.float(), **options), torch.empty(0, device="sim")
+    assert torch.equal(product(*operands.to("sim"), out_dtype=torch.float32, **options).cpu(), expected)
+    assert product(*operands.to("sim"), out_dtype=torch.float32, out=out, **options) is out
+    assert torch.equal(out.cpu(), expected)
