@@ -91,14 +91,49 @@ def test_reserved_memory_does_not_grow_with_the_hosts_lead(machine, device, x):
         assert machine.module.memory_reserved(device) == before
 
 
-def test_outputs_that_are_still_held_leave_to_meet_a_budget(machine, x):
-    before = allocated(machine)
-    with ferry.offload_activations(budget=0):
-        y = x.exp()
-        loss = y.sum()
-    del y
-    assert allocated(machine) - before < BYTES
-    assert_close(torch.autograd.grad(loss, x)[0], x.exp())
+@pytest.mark.parametrize("budget", BUDGETS)
+def test_a_result_that_outlives_its_block_may_still_be_written(x, budget):
+    def gradient_after_a_write(context):
+        with context:
+            y = x.tanh()
+        y.data.round_()
+        return torch.autograd.grad(y.sum(), x)
+
+    with moving(0):
+        got = gradient_after_a_write(ferry.offload_activations(budget=budget))
+    assert_close(got, gradient_after_a_write(contextlib.nullcontext()))
+
+
+class Fill(torch.autograd.Function):
+    """Its backward leaves a value in a saved buffer, for that of `Scale`."""
+
+    @staticmethod
+    def forward(ctx, x, buffer):
+        ctx.save_for_backward(buffer)
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        ctx.saved_tensors[0].data.fill_(5)
+        return gradient, None
+
+
+class Scale(Fill):
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0], None
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("budget", BUDGETS)
+def test_a_backward_sees_its_own_write_to_a_saved_buffer(x, budget, create_graph):
+    def forward(x):
+        buffer = torch.zeros_like(x)
+        return Fill.apply(Scale.apply(x, buffer).add(1).exp().log().square(), buffer).sum()
+
+    with ferry.offload_activations(budget=budget):
+        got = torch.autograd.grad(forward(x), x, create_graph=create_graph)[0]
+    assert_close(got, gradient(forward, x))
 
 
 def test_a_storage_that_is_saved_again_and_again_travels_once(x):
@@ -426,10 +461,11 @@ def test_a_captured_step_keeps_its_activations_and_says_so(machine, x, graph):
     assert_close(captured, gradient(chain, x))
 
 
-def test_a_capture_refuses_offloaded_activations_and_survives_their_end(machine, device, x, graph):
+@pytest.mark.parametrize("budget", [None, "1GiB"])
+def test_a_capture_refuses_offloaded_activations_and_survives_their_end(machine, device, x, graph, budget):
     machine.settle()
     with machine.on_new_stream():
-        with ferry.offload_activations():
+        with ferry.offload_activations(budget=budget):
             y = chain(x, 2)
             z = chain(y)
         graph.capture_begin()  # unlike torch.cuda.graph, it does not wait for the downloads

@@ -11,12 +11,11 @@ namespace {
 // Below this, the driver calls for a round trip take longer than the copies.
 constexpr size_t kSmallestActivation = size_t{128} << 10;
 
-const at::TensorBase& base_of(const at::Tensor& tensor) { return tensor.is_view() ? tensor._base() : tensor; }
-
 // Whether `tensor` is a shape over a large storage, and letting go of that storage could free it.
 bool is_large_activation(const at::Tensor& tensor, const Lane& lane) {
   if (!tensor.has_storage() || tensor.storage().allocator() != lane.allocator) return false;
-  if (base_of(tensor).is_leaf() && base_of(tensor).requires_grad()) return false;
+  const at::TensorBase& base = tensor.is_view() ? tensor._base() : tensor;
+  if (base.is_leaf() && base.requires_grad()) return false;
   const NoDispatchModesGuard no_modes;
   const at::Tensor unconjugated = tensor.is_conj() ? tensor.conj() : tensor;
   return is_plain_data(tensor.is_neg() ? unconjugated._neg_view() : unconjugated) &&
@@ -63,7 +62,7 @@ SavedActivation::SavedActivation(const at::Tensor& tensor, bool may_leave, Activ
   offset_ = tensor.storage_offset();
   is_conj_ = tensor.is_conj();
   is_neg_ = tensor.is_neg();
-  id_ = scheduler->save(tensor.storage(), /*is_intermediate=*/!base_of(tensor).is_leaf());
+  id_ = scheduler->save(tensor.storage());
   scheduler_ = scheduler;
 }
 

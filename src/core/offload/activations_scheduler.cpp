@@ -22,10 +22,15 @@ struct ActivationSchedulers {
 class ActivationScheduler::Lock {
  public:
   explicit Lock(ActivationScheduler& scheduler)
-      : scheduler_(scheduler), device_(scheduler.lane), lock_(scheduler.mutex_) {}
+      : scheduler_(scheduler), device_(scheduler.lane), lock_(scheduler.mutex_) {
+    scheduler_.locked_by_ = std::this_thread::get_id();
+  }
   Lock(const Lock&) = delete;
   Lock& operator=(const Lock&) = delete;
-  ~Lock() { to_free_.swap(scheduler_.to_free_); }
+  ~Lock() {
+    to_free_.swap(scheduler_.to_free_);
+    scheduler_.locked_by_ = std::thread::id();
+  }
 
  private:
   ActivationScheduler& scheduler_;
@@ -52,17 +57,19 @@ std::vector<ActivationScheduler*> ActivationScheduler::all() {
 
 // The bytes that must be under way for copies to overlap compute: one layer's, since its compute may all lie at one
 // point. The largest storage gets room of its own, since it is often the logits and unlike any other.
-size_t ActivationScheduler::window() const {
+size_t ActivationScheduler::estimate_window() const {
   if (sizes_.size() < 2) return sizes_.empty() ? 0 : *sizes_.begin();
   const size_t usual = *std::next(sizes_.begin());
   return *sizes_.begin() - usual + std::clamp(layers_.layer_bytes(), usual, kMostStoragesPerLayer * usual);
 }
 
 // The part of the limit that is kept for copies under way. The rest holds the newest storages, which never travel.
-size_t ActivationScheduler::overlap() const { return std::min(limit(), std::max(2 * window_, limit() / 4)); }
+size_t ActivationScheduler::bytes_for_copies() const { return std::min(limit(), std::max(2 * window_, limit() / 4)); }
 
+// Whether the running backward has yet to read the save.
 bool ActivationScheduler::is_ahead(const Save& save) const {
-  return save.node < running_node_ || (save.node == running_node_ && save.read_in != visit_);
+  if (!running_node_) return false;
+  return save.node < *running_node_ || (save.node == *running_node_ && save.read_in != visit_);
 }
 
 bool ActivationScheduler::has_reads_ahead(const Entry& entry) const {
@@ -115,14 +122,20 @@ void ActivationScheduler::evict(Entry& entry) {
   drop(entry);
 }
 
-ActivationScheduler::SaveId ActivationScheduler::save(const c10::Storage& storage, bool is_intermediate) {
+void ActivationScheduler::evict_oldest_beyond(size_t bytes) {
+  while (idle_bytes_ > bytes) evict(*idle_.front());
+}
+
+ActivationScheduler::SaveId ActivationScheduler::save(const c10::Storage& storage) {
   const Lock lock(*this);
-  if (saves_.empty()) pool_.begin_step();
+  if (std::exchange(starts_step_, false)) pool_.begin_step();
   std::weak_ptr<Entry>& known = unsent_[storage.unsafeGetStorageImpl()];
   std::shared_ptr<Entry> entry = known.lock();
-  if (!entry) known = entry = std::make_shared<Entry>(lane, pool_, storage);
+  if (!entry) {
+    known = entry = std::make_shared<Entry>(lane, pool_, storage);
+    ++entry_count_;
+  }
   entry->use();
-  entry->is_intermediate |= is_intermediate;
   move_to(&in_use_, *entry);
   entry->saves.push_back(&saves_.emplace(next_id_, Save{entry, newest_node_}).first->second);
   return next_id_++;
@@ -130,19 +143,21 @@ ActivationScheduler::SaveId ActivationScheduler::save(const c10::Storage& storag
 
 void ActivationScheduler::advance_forward(ActivationBudget budget, size_t saved_bytes) {
   const Lock lock(*this);
-  const bool follows_backward = std::exchange(running_node_, std::nullopt).has_value();
-  if (follows_backward && !saves_.empty()) pool_.begin_step();
-  if (follows_backward || saves_.empty()) layers_ = {};
+  const bool in_backward = is_in_backward();  // one that creates a graph saves too, and that is no new step
+  if (!in_backward && (std::exchange(running_node_, std::nullopt) || saves_.empty())) {
+    starts_step_ = true;
+    layers_ = {};
+  }
   const uint64_t sequence_number = at::sequence_number::peek();
   const uint64_t new_nodes = sequence_number - std::exchange(newest_sequence_number_, sequence_number);
   if (new_nodes > 0) ++newest_node_;
 
   budget_ = budget;
-  collect_idle(/*in_backward=*/false);
+  collect_idle(in_backward);
   layers_.note_save(new_nodes, saved_bytes);
-  window_ = window();
-  for (auto oldest = idle_.begin(); unsent_bytes_ > limit() - overlap(); ++oldest) download(**oldest);
-  while (idle_bytes_ > limit()) evict(*idle_.front());
+  window_ = estimate_window();
+  for (auto oldest = idle_.begin(); unsent_bytes_ > limit() - bytes_for_copies(); ++oldest) download(**oldest);
+  evict_oldest_beyond(limit());
 }
 
 // No download starts ahead of need here. The backward begins with these storages, and could not free them meanwhile.
@@ -150,31 +165,19 @@ void ActivationScheduler::end_forward() {
   const Lock lock(*this);
   collect_idle(/*in_backward=*/false);
   layers_.end_forward();
-  window_ = window();
-  if (!budget_) {  // the newest does not count, since the backward will read it first
-    while (!idle_.empty() && idle_bytes_ - idle_.back()->bytes() > window_) evict(*idle_.front());
-    return;
-  }
-  std::vector<Entry*> outputs;
-  size_t output_bytes = 0;
-  for (Entry* entry : in_use_) {
-    if (entry->is_intermediate && entry->is_intact()) output_bytes += outputs.emplace_back(entry)->bytes();
-  }
-  while (!idle_.empty() && idle_bytes_ + output_bytes > limit()) evict(*idle_.front());
-  for (auto oldest = outputs.begin(); output_bytes > limit(); ++oldest) {
-    output_bytes -= (*oldest)->bytes();
-    evict(**oldest);
-  }
+  window_ = estimate_window();
+  // Without a budget the newest does not count, since the backward will read it first.
+  evict_oldest_beyond(limit() + (budget_ || idle_.empty() ? 0 : idle_.back()->bytes()));
 }
 
 c10::Storage ActivationScheduler::load(SaveId id) {
-  const bool is_capturing = lane.is_capturing();
+  // A graph would keep the address even of a storage that is on the device now, and a later forward may evict it.
+  TORCH_CHECK(!lane.is_capturing(),
+              "A graph cannot capture a backward whose activations were offloaded. Capture the forward too, or run it "
+              "outside of offload_activations.");
   const Lock lock(*this);
   Save& save = saves_.at(id);
   Entry& entry = *save.entry;
-  TORCH_CHECK(!is_capturing || !entry.is_on_host(),
-              "A graph cannot capture a backward whose activations were offloaded. Capture the forward too, or run it "
-              "outside of offload_activations.");
   if (std::exchange(running_node_, save.node) != save.node) ++visit_;
   if (!entry.on_device()) entry.upload();
   move_to(&in_use_, entry);
@@ -183,26 +186,29 @@ c10::Storage ActivationScheduler::load(SaveId id) {
   save.read_in = visit_;
   c10::Storage storage = entry.on_device();
   if (!entry.is_original() && !has_reads_ahead(entry)) drop(entry);  // even a retained graph frees it with its tensor
-  if (!is_capturing) look_ahead(id);
+  look_ahead(id);
   return storage;
 }
 
 // Frees idle storages that are not wanted until `bytes` more fit. Those that are on the host already go first.
 bool ActivationScheduler::make_room(size_t bytes, bool may_download) {
   const auto fits = [&] { return idle_bytes_ + bytes <= limit(); };
-  for (const bool downloads : {false, may_download}) {
+  const auto evict_unwanted = [&](bool on_host) {
     for (auto next = idle_.begin(); next != idle_.end() && !fits();) {
       Entry& entry = **next++;
-      if (!entry.is_wanted && (downloads || entry.is_on_host())) evict(entry);
+      if (!entry.is_wanted && entry.is_on_host() == on_host) evict(entry);
     }
-  }
+  };
+  evict_unwanted(/*on_host=*/true);
+  if (may_download) evict_unwanted(/*on_host=*/false);
   return fits();
 }
 
 // The storages that the backward reads next are wanted on the device, as many as fit the limit.
 void ActivationScheduler::look_ahead(SaveId from) {
   collect_idle(/*in_backward=*/true);
-  window_ = std::max(window_, window());
+  window_ = std::max(window_, estimate_window());  // the estimate falls as the backward releases storages
+  if (in_use_.size() + idle_.size() == entry_count_ && idle_bytes_ <= limit()) return;  // nothing has to travel
 
   std::vector<Entry*> wanted;
   const auto unmark = c10::make_scope_exit([&] {
@@ -223,7 +229,7 @@ void ActivationScheduler::look_ahead(SaveId from) {
   for (Entry* entry : wanted) {
     distance += entry->bytes();
     if (entry->on_device()) continue;
-    if (!make_room(entry->bytes(), /*may_download=*/distance <= overlap())) return;
+    if (!make_room(entry->bytes(), /*may_download=*/distance <= bytes_for_copies())) return;
     try {
       entry->upload();
     } catch (const std::exception& error) {
@@ -235,8 +241,16 @@ void ActivationScheduler::look_ahead(SaveId from) {
 }
 
 void ActivationScheduler::release(SaveId id) {
+  // An allocation that fails calls Python's out-of-memory observers, and a garbage collection there may free a graph.
+  if (locked_by_ == std::this_thread::get_id()) return to_forget_.push_back(id);
   const bool is_capturing = lane.is_capturing();
   const Lock lock(*this);
+  forget(id);
+  for (const SaveId earlier : std::exchange(to_forget_, {})) forget(earlier);
+  for (; !is_capturing && !parked_.empty(); parked_.pop_back()) drop(*parked_.back());
+}
+
+void ActivationScheduler::forget(SaveId id) {
   const auto save = saves_.find(id);
   Entry& entry = *save->second.entry;
   if (entry.saves.size() == 1) {
@@ -244,10 +258,10 @@ void ActivationScheduler::release(SaveId id) {
     if (entry.on_device()) parked_.push_back(save->second.entry);
     move_to(nullptr, entry);
     if (entry.was_idle) sizes_.erase(sizes_.find(entry.bytes()));
+    --entry_count_;
   }
   std::erase(entry.saves, &save->second);
   saves_.erase(save);
-  for (; !is_capturing && !parked_.empty(); parked_.pop_back()) drop(*parked_.back());
 }
 
 }  // namespace ferry::core

@@ -1,12 +1,14 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <list>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <set>
+#include <thread>
 #include <unordered_map>
 #include <utility>
 
@@ -57,9 +59,9 @@ class ActivationScheduler {
   // Comes before each save, also of a tensor that stays, for which `saved_bytes` is 0. Starts the downloads of storages
   // that have become idle, and frees the oldest until the rest fit `budget`.
   void advance_forward(ActivationBudget budget, size_t saved_bytes);
-  // Takes a share in `storage` until `release`. An intermediate is a result that autograd has recorded.
-  SaveId save(const c10::Storage& storage, bool is_intermediate);
-  // Frees storages until the rest fit the budget. If one was given, intermediates that are in use count too.
+  // Takes a share in `storage` until `release`.
+  SaveId save(const c10::Storage& storage);
+  // Frees idle storages until the rest fit the budget.
   void end_forward();
   // Returns the saved bytes, ready on the current stream, and starts the uploads of those that were saved before them.
   c10::Storage load(SaveId id);
@@ -86,15 +88,15 @@ class ActivationScheduler {
     std::vector<const Save*> saves;
     Entries* list = nullptr;  // `in_use_` or `idle_`, while it is on the device
     Entries::iterator position;
-    bool is_intermediate = false;
     bool was_idle = false;
     bool was_read = false;   // since it was last idle
     bool is_wanted = false;  // during `look_ahead`
   };
 
-  size_t window() const;
+  size_t estimate_window() const;
+  // The most bytes of idle storages.
   size_t limit() const { return budget_.value_or(window_); }
-  size_t overlap() const;
+  size_t bytes_for_copies() const;
   bool has_reads_ahead(const Entry& entry) const;
   bool is_ahead(const Save& save) const;
 
@@ -103,14 +105,19 @@ class ActivationScheduler {
   void download(Entry& entry);
   void drop(Entry& entry);
   void evict(Entry& entry);
+  void evict_oldest_beyond(size_t bytes);
   bool make_room(size_t bytes, bool may_download);
   void look_ahead(SaveId from);
+  void forget(SaveId id);
 
   std::mutex mutex_;
+  std::atomic<std::thread::id> locked_by_;
+  std::vector<SaveId> to_forget_;  // released by Python code that ran under the mutex
   ActivationPool pool_;
   std::map<SaveId, Save> saves_;
   SaveId next_id_ = 0;
 
+  size_t entry_count_ = 0;
   Entries in_use_;
   Entries idle_;  // in the order in which they became idle
   size_t idle_bytes_ = 0;
@@ -122,14 +129,15 @@ class ActivationScheduler {
   std::vector<std::shared_ptr<Entry>> parked_;
   std::vector<c10::Storage> to_free_;  // once the mutex is released
 
-  ActivationBudget budget_;  // of the latest forward
-  size_t window_ = 0;
+  ActivationBudget budget_;                      // of the latest forward
+  size_t window_ = 0;                            // from `estimate_window`
   std::multiset<size_t, std::greater<>> sizes_;  // of the entries that have been idle
   LayerMeter layers_;
+  bool starts_step_ = false;  // the next save is the first of a step: a forward and its backward
 
   uint64_t newest_node_ = 0;
   uint64_t newest_sequence_number_ = 0;   // autograd's, for that node
-  std::optional<uint64_t> running_node_;  // the last one that loaded, until the next save
+  std::optional<uint64_t> running_node_;  // the last one that loaded, until a save outside of a backward
   uint64_t visit_ = 0;                    // counts the changes of `running_node_`
 };
 

@@ -1,7 +1,6 @@
 #include "core/offload/streamer.h"
 
 #include <c10/core/InferenceMode.h>
-#include <torch/csrc/autograd/graph_task.h>
 
 #include <algorithm>
 
@@ -29,8 +28,6 @@ class OpenCall {
   WeightLoan* const loan;  // null for a forward
   const bool direct;
 };
-
-bool is_in_backward() { return torch::autograd::get_current_graph_task_id() >= 0; }
 
 // Runs `body` and then `finish(whether body returned)`, which may throw too.
 void run_and_finish(c10::function_ref<void()> body, c10::function_ref<void(bool)> finish) {

@@ -45,6 +45,8 @@ std::optional<bool> stream_is_capturing(const Stream& stream) {
   }
 }
 
+inline bool is_in_backward() { return torch::autograd::get_current_graph_task_id() >= 0; }
+
 // Whether this thread is running a backward that does not retain its graph.
 inline bool is_in_final_backward() { return !torch::autograd::get_current_graph_task_keep_graph(); }
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import itertools
 import signal
 
@@ -77,6 +78,39 @@ def test_steps_reuse_pinned_memory_however_far_the_host_leads(x):
             step(x[shorter:], ferry.offload_activations(budget=0), blocks=12)
     assert calls["d2h"] >= 48
     assert calls["pinned_allocs"] == calls["pageable"] == calls["host_waits"] == 0
+
+
+def test_a_backward_that_creates_a_graph_reuses_pinned_memory_too(x):
+    def penalized_step():
+        with ferry.offload_activations(budget=0):
+            y = x
+            for _ in range(60):
+                y = (y + 1).sin()
+            penalty = torch.autograd.grad(y.sum(), x, create_graph=True)[0].square().sum()
+        torch.autograd.grad(penalty, x)
+
+    penalized_step()
+    with busy(DEVICE), counted() as calls:
+        for _ in range(3):
+            penalized_step()
+    assert calls["d2h"] >= 3 * 60 and calls["pinned_allocs"] == 0
+
+
+@pytest.mark.skipif(TYPE != "cuda", reason="only torch's CUDA allocator has observers")
+def test_an_out_of_memory_observer_may_free_a_graph(x):
+    before, graphs = allocated(), []
+    with ferry.offload_activations(budget=0):
+        graphs.append((x + 1).sin().sum())
+        y = torch.rand(32 << 20, device=DEVICE, requires_grad=True).add(1).sin()
+    torch._C._cuda_attach_out_of_memory_observer(lambda *_: graphs.clear())
+    MODULE.synchronize(DEVICE)
+    MODULE.empty_cache()
+    ferry.sim.set_memory_limit(MODULE.memory_reserved(DEVICE), DEVICE)
+    with pytest.raises(torch.OutOfMemoryError):
+        y.grad_fn._saved_self  # noqa: B018
+    del y
+    gc.collect()
+    assert not graphs and allocated() == before
 
 
 @pytest.mark.parametrize("fault", [Fault.COPY, Fault.DEVICE_ALLOCATION], ids=lambda fault: fault.name)
