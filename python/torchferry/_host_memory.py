@@ -18,10 +18,10 @@ _CGROUPS = (
 )
 
 
-def default_host_budget(root: Path = Path("/")) -> int:
-    """Half of the available memory, divided among the ranks that `torchrun` has started on this machine."""
+def available_memory(root: Path = Path("/")) -> int:
+    """The available memory, divided among the ranks that `torchrun` has started on this machine."""
     available = min(_fields(root / "proc/meminfo")["MemAvailable:"] << 10, *_left_in_cgroups(root), 1 << 62)
-    return max(available, 0) // 2 // max(int(os.environ.get("LOCAL_WORLD_SIZE") or 1), 1)
+    return max(available, 0) // max(int(os.environ.get("LOCAL_WORLD_SIZE") or 1), 1)
 
 
 def _fields(path: Path) -> dict[str, int]:

@@ -47,13 +47,11 @@ void read_ranges(const std::vector<FileRange>& ranges, const at::Tensor& to) {
 }  // namespace
 
 void bind_checkpoint(py::module_& module) {
-  py::class_<FileRange>(module, "FileRange")
-      .def_readonly("offset", &FileRange::offset)
-      .def_readonly("bytes", &FileRange::bytes)
-      .def("part", part_of);
+  py::class_<FileRange>(module, "FileRange").def_readonly("bytes", &FileRange::bytes).def("part", part_of);
   py::class_<CheckpointFile, std::shared_ptr<CheckpointFile>>(module, "CheckpointFile")
       .def(py::init(&open_file))
       .def_property_readonly("size", &CheckpointFile::size)
+      .def_property_readonly("descriptor", &CheckpointFile::descriptor)
       .def("range", range_of);
   module.def("read_ranges", read_ranges);
 }

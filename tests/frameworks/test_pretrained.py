@@ -2,10 +2,12 @@
 
 import gc
 import json
+import sys
 import threading
 import weakref
 
 import diffusers
+import peft
 import pytest
 import torch
 import transformers
@@ -92,7 +94,7 @@ def test_a_saved_folder_loads_both_ways(tmp_path, kind):
         empty = auto.from_config(config).eval()
     matched = match_checkpoint(empty, tmp_path)
     assert all(stored.ranges for stored in matched.values()) and all(one.is_meta for one in empty.parameters())
-    assert_same(ferry.offload(empty, DEVICE, budget="80KiB", checkpoint=matched), reference)
+    assert_same(ferry.offload(empty, DEVICE, budget="80KiB", checkpoint=tmp_path), reference)
 
 
 def test_dtype_keeps_some_layers_in_float32(tmp_path):
@@ -183,6 +185,45 @@ def test_only_what_stays_in_memory_is_read_and_nothing_keeps_the_model(tmp_path,
     del model
     gc.collect()
     assert alive() is None
+
+
+def test_a_loader_function_that_was_imported_during_a_load_is_the_original_afterwards(tmp_path):
+    class Imports(transformers.LlamaForCausalLM):
+        def post_init(self):
+            super().post_init()
+            imported.append(transformers.modeling_utils.load_state_dict)
+
+    imported = []
+    save(tmp_path)
+    alive = weakref.ref(ferry.from_pretrained(Imports, tmp_path, DEVICE))
+    gc.collect()
+    assert alive() is None
+    assert {type(one) for one in imported[0](str(tmp_path / "model.safetensors")).values()} == {torch.Tensor}
+
+
+def test_a_model_that_streams_from_a_folder_may_be_saved_into_it(tmp_path):
+    save(tmp_path)
+    reference = Causal.from_pretrained(tmp_path)
+    model = ferry.from_pretrained(Causal, tmp_path, DEVICE, budget="80KiB", host_budget=0)
+    model.save_pretrained(tmp_path)
+    assert_same(model, reference)
+    assert_same(Causal.from_pretrained(tmp_path), reference)
+
+
+def test_an_adapter_of_a_model_beyond_host_memory_is_saved_and_loaded_without_its_weights(tmp_path, monkeypatch):
+    def load():
+        return ferry.from_pretrained(Causal, tmp_path, DEVICE, budget="80KiB", host_budget=0)
+
+    save(tmp_path)
+    monkeypatch.setattr(sys.modules["torchferry._offload.attach"], "available_memory", lambda: 0)
+    tuned = peft.get_peft_model(load(), peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    first, second = load(), load()
+    with monkeypatch.context() as patch:
+        patch.setattr(ferry._C, "read_ranges", pytest.fail)
+        tuned.save_pretrained(tmp_path / "adapter")
+        first = peft.PeftModel.from_pretrained(first, tmp_path / "adapter", torch_device="cpu")
+        second.load_adapter(str(tmp_path / "adapter"))
+    torch.testing.assert_close([logits(first), logits(second)], [logits(tuned)] * 2)
 
 
 def test_another_thread_loads_as_always_meanwhile(tmp_path):

@@ -175,8 +175,8 @@ def _write(operator: Any, call: Any, written: list[Any]) -> DeferredTensor:
         return values
 
     if torch.Tag.nondeterministic_seeded in operator.tags:  # every read must give the same random numbers
-        drawn = view_like(torch.empty(0, dtype=torch.uint8, device="meta"), fill())
-        target._shared.memory = Memory(drawn.set_(drawn.untyped_storage()).clone, _sources(recipes))
+        drawn_bytes = torch.empty(0, dtype=torch.uint8, device="cpu").set_(fill().untyped_storage())
+        target._shared.memory = Memory(drawn_bytes.clone, _sources(recipes))
     else:
         target._shared.memory = Memory(fill, _sources(recipes))
     return target

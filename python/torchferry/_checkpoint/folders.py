@@ -8,17 +8,17 @@ from typing import NoReturn
 from torchferry._checkpoint.contents import Contents
 from torchferry._checkpoint.formats import contents_of_file
 
-# In the order in which the libraries prefer them. A variant, such as model.fp16.safetensors, counts if it is alone.
+# In the order in which the libraries prefer them. A variant, such as model.fp16.safetensors, comes last.
 _ENTRY_PATTERNS = (
     "model.safetensors",
     "model.safetensors.index.json",
     "*.safetensors.index.json",
     "diffusion_pytorch_model.safetensors",
-    "*.safetensors.*index*.json",
-    "*.safetensors",
     "pytorch_model.bin",
     "*.bin.index.json",
     "diffusion_pytorch_model.bin",
+    "*.safetensors.*index*.json",
+    "*.safetensors",
     "*.bin.*index*.json",
     "*model*.bin",
 )

@@ -92,7 +92,7 @@ def _safetensors_recipe(path: Path, key: str, entry: dict[str, Any], storage: _C
 
 def _torch_contents(path: Path, file: _C.CheckpointFile) -> Contents:
     try:
-        if (contents := _archive_contents(path, file)) is not None:
+        if (contents := _archive_contents(file)) is not None:
             return contents
         state = _require_mapping(torch.load(path, map_location="cpu", weights_only=True))
     except pickle.UnpicklingError as error:
@@ -116,11 +116,12 @@ def _require_mapping(state: object) -> Mapping[str, Any]:
     return state
 
 
-def _archive_contents(path: Path, file: _C.CheckpointFile) -> Contents | None:
+def _archive_contents(file: _C.CheckpointFile) -> Contents | None:
     """None unless every tensor lies in the file as it does in memory: not before torch 1.6, or once recompressed."""
     if _bytes_at(file, 0, 2) != b"PK":
         return None
-    with zipfile.ZipFile(path) as archive:
+    opened = Path(f"/proc/self/fd/{file.descriptor}")  # another file may have taken the name by now
+    with zipfile.ZipFile(opened) as archive:
         entries = archive.infolist()
         if any(one.compress_type != zipfile.ZIP_STORED for one in entries) or any(
             one.filename.endswith("/byteorder") and archive.read(one) != sys.byteorder.encode() for one in entries
@@ -133,7 +134,7 @@ def _archive_contents(path: Path, file: _C.CheckpointFile) -> Contents | None:
 
     contents = Contents()
     recipes: dict[Any, Recipe] = {}  # tied tensors get the same one
-    for key, tensor in _require_mapping(private.load_without_values(path)).items():
+    for key, tensor in _require_mapping(private.load_without_values(opened)).items():
         if not isinstance(key, str) or not isinstance(tensor, torch.Tensor):
             contents.update(contents_of_mapping({key: tensor}))
             continue

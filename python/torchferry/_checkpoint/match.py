@@ -88,7 +88,7 @@ def _match(model: nn.Module, contents: Contents) -> dict[str, Stored]:
     found = {name: recipe for target in needed for name, recipe in target.found.items()}
     leftovers.refuse_dropped_biases(model, found, contents, set(unused))
 
-    matched = _share_ties(needed) | _share_ties(buffers)
+    matched = _share_ties(needed, names) | _share_ties(buffers, names)
     missing = [
         one
         for one in buffers
@@ -132,14 +132,15 @@ def _require_fit(name: str, recipe: Recipe, tensor: torch.Tensor) -> None:
         raise ValueError(f"The checkpoint's {name!r} is {dtypes[0]}, but the model needs {tensor.dtype}.")
 
 
-def _share_ties(targets: list[_Target]) -> dict[str, Stored]:
-    """Targets that the checkpoint ties get one object, as do the names of one target."""
-    shared: dict[tuple[Recipe, torch.dtype], Stored] = {}
+def _share_ties(targets: list[_Target], names: Names) -> dict[str, Stored]:
+    """Tied targets get one object, as do the names of one target. Two keys that only share their bytes are no tie:
+    that is how a layer is duplicated in a state dict."""
+    shared: dict[tuple[str, Recipe, torch.dtype], Stored] = {}
     matched: dict[str, Stored] = {}
     for target in (target for target in targets if target.found):
         (name, recipe), *others = target.found.items()
         dtype = target.tensor.dtype
-        stored = shared.setdefault((recipe, dtype), Stored(name, recipe, dtype))
+        stored = shared.setdefault((names.tie_of(name), recipe, dtype), Stored(name, recipe, dtype))
         for other_name, other in others:
             if other is not recipe and not _have_equal_bytes(stored, Stored(other_name, other, dtype)):
                 raise ValueError(

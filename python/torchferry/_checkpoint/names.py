@@ -20,15 +20,20 @@ class Names:
         self.failures: dict[str, str] = {}  # why the library could not make a tensor
         # Building a model on meta can undo its ties, but transformers still lists them.
         self._ties = list((getattr(model, "all_tied_weights_keys", None) or {}).items())
+        if conversions.is_converted_on_load(model):
+            self._convert_if_better(model, needed)
+
+    def _convert_if_better(self, model: nn.Module, needed: list[list[str]]) -> None:
+        """Takes the library's renaming and fusing, unless the keys as they are serve more of the needed tensors."""
 
         def count(found: Collection[str]) -> int:
             return sum(any(name in found for name in self.with_declared_ties(aliases)) for aliases in needed)
 
         # A folder from save_pretrained may use the model's name for a tensor that the loader still has to transpose.
         is_complete = count(self._keys) == len(needed)
-        if not conversions.is_converted_on_load(model) or (is_complete and not contents.folder_has_config):
+        if is_complete and not self._contents.folder_has_config:
             return
-        converted, failures = conversions.convert(model, contents, skip_unreadable=is_complete)
+        converted, failures = conversions.convert(model, self._contents, skip_unreadable=is_complete)
         if count(converted.keys() | failures.keys()) >= count(self._keys):
             self._keys, self._converted, self.failures = {}, converted, failures
 
@@ -36,6 +41,12 @@ class Names:
         names = list(names)
         sources = {source for target, source in self._ties if target in names or source in names}
         return [*names, *sorted(sources), *(target for target, source in self._ties if source in sources)]
+
+    def tie_of(self, name: str) -> str:
+        """A key that is equal for the names that the model's configuration or the file's metadata ties."""
+        name = dict(self._ties).get(name, name)
+        key = self._keys.get(name, name)
+        return self._contents.ties.get(key, key)
 
     def recipe(self, name: str) -> Recipe | None:
         return self._contents.recipe(self._keys[name]) if name in self._keys else self._converted.get(name)

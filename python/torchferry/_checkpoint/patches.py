@@ -13,17 +13,20 @@ _patching = threading.RLock()
 def patched(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
     """Inside the `with`, this thread's calls of `owner.name(...)` go to `replacement(original, ...)`."""
     with _patching:
-        member, thread = inspect.getattr_static(owner, name), threading.get_ident()
+        member = inspect.getattr_static(owner, name)
+        # A module that is imported meanwhile may keep `call` for good, so this is emptied at the end.
+        by_thread = {threading.get_ident(): replacement}
         is_method = isinstance(member, staticmethod | classmethod)
         original = member.__func__ if is_method else member
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            if threading.get_ident() != thread:
+            if (active := by_thread.get(threading.get_ident())) is None:
                 return original(*args, **kwargs)
-            return replacement(original, *args, **kwargs)
+            return active(original, *args, **kwargs)
 
         try:
             setattr(owner, name, type(member)(call) if is_method else call)
             yield
         finally:
+            by_thread.clear()
             setattr(owner, name, member)

@@ -98,8 +98,8 @@ def restore(model: M) -> M:
     """Undo any `offload` or `dispatch` on `model` or its submodules, and return `model`.
 
     Each parameter is the same object as before, on its earlier device, and those added since join them. One that a
-    `checkpoint` replaced has its earlier values. Raises ValueError for a part of an offloaded model, and RuntimeError
-    from inside the model's forward.
+    `checkpoint` replaced has its earlier values, unless the model trains. Raises ValueError for a part of an offloaded
+    model, and RuntimeError from inside the model's forward.
 
     >>> import torch, torchferry as ferry
     >>> ferry.restore(ferry.offload(torch.nn.Linear(4, 4), "sim:0")).weight.device

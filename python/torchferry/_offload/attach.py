@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torchferry import _private_torch as private
 from torchferry._arguments import key_tuple
 from torchferry._checkpoint import Checkpoint, Stored, match_checkpoint
 from torchferry._exit import pause_for_autograd_at_exit, register_exit_handler
+from torchferry._host_memory import available_memory
 from torchferry._offload import members, parts, placement
 from torchferry._offload.attachment import Attachment
 from torchferry._offload.blocks import BlockClasses, Matcher, block_matcher, is_callable, roots_of
@@ -160,7 +162,7 @@ def _place_tensors(attachment: Attachment, entries: list[Entry], plan: Plan, opt
     streamer, on_undo = attachment.streamer, attachment.on_undo
     home = next((entry.tensor.device for entry in entries if not entry.tensor.is_meta), CPU)
     placement.give_own_objects(entries, on_undo)
-    placements = {entry: placement.Placement(entry, options.keeps_stored_values) for entry in entries}
+    placements = {entry: placement.Placement(entry, options.keeps_stored_values, options.train) for entry in entries}
     streamed = {entry for unit in plan.units for entry in unit}
     for entry in entries:
         if entry.moves_whole:
@@ -180,6 +182,8 @@ def _place_tensors(attachment: Attachment, entries: list[Entry], plan: Plan, opt
         weight = StreamedWeight(entry.name, entry.like, streamer, number, index, options.train)
         placements[entry].make_streamed(weight, plan.on_disk[number])
     streamer.open(plan.slot_bytes)  # only now, since the weights may have been filling the device
+    on_disk = sum(entry.nbytes for unit in compress(plan.units, plan.on_disk) for entry in unit)
+    attachment.exceeds_host_memory = on_disk > 0 and on_disk > available_memory()
 
     for entry in entries:
         for tensor in (site.tensor for site in entry.sites if site.owner is site.module):

@@ -21,13 +21,13 @@ class Attachment:
         self.streamer = streamer
         self.device = device  # of the streamed weights
         self.devices = {entry.device for entry in entries} or {device}
+        self.exceeds_host_memory = False  # so the weights on disk cannot all be read at once
         # The ids of parameters and buffers that are alive.
         self.placed: set[int] = set()
         self.with_parts: set[int] = set()
         self.streamed: set[int] = set()  # at least in part
-        self._overrides: dict[
-            int, dict[str, tuple[Any, Any]]
-        ] = {}  # by a module's id and a name: ours, and the earlier
+        # By a module's id and a name: our member, and the earlier one.
+        self._overrides: dict[int, dict[str, tuple[Any, Any]]] = {}
         self._steps: list[Callable[[], object]] = []
 
     def on_undo(self, step: Callable[[], object]) -> None:

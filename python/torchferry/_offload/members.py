@@ -138,6 +138,11 @@ def copy_submodule(attachment: Attachment, module: nn.Module, memo: dict[int, An
     return result
 
 
+def _is_on_disk(tensor: torch.Tensor) -> bool:
+    weight = tensor._ferry_source.weight if isinstance(tensor, OffloadedWeight) else None
+    return isinstance(weight, StreamedWeight) and weight.streamer.home_of(weight.index) == _C.Home.DISK
+
+
 def save_real_weights(
     attachment: Attachment, module: nn.Module, destination: dict[str, Any], prefix: str, keep_vars: bool
 ) -> None:
@@ -146,6 +151,8 @@ def save_real_weights(
     def on_host(tensor: Any) -> Any:
         if keep_vars or not (id(tensor) in attachment.streamed or isinstance(tensor, OffloadedWeight)):
             return tensor
+        if attachment.exceeds_host_memory and _is_on_disk(tensor):
+            return tensor  # PEFT asks for the whole state dict to pick an adapter from it
         return real_form(tensor, lambda part: part._ferry_source.select(part._ferry_source.weight.share()), CPU)
 
     twin = object.__new__(type(module))
@@ -167,9 +174,7 @@ def check_load(
             raise RuntimeError(
                 f"{name!r} is offloaded, and cannot load with assign=True. Call torchferry.restore(model) first."
             )
-        weight = tensor._ferry_source.weight if isinstance(tensor, OffloadedWeight) else None
-        is_on_disk = isinstance(weight, StreamedWeight) and weight.streamer.home_of(weight.index) == _C.Home.DISK
-        if is_on_disk and not torch.equal(tensor.on_host(), values.to(CPU, tensor.dtype)):
+        if _is_on_disk(tensor) and not torch.equal(tensor.on_host(), values.to(CPU, tensor.dtype)):
             changed.add(tensor._ferry_source.weight.index)
     attachment.streamer.require_room(sorted(changed))
 

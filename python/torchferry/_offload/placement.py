@@ -54,13 +54,17 @@ class _Exchange:
 class Placement:
     """One entry, from `offload` until `restore`."""
 
-    def __init__(self, entry: Entry, keeps_stored_values: bool) -> None:
+    def __init__(self, entry: Entry, keeps_stored_values: bool, train: bool) -> None:
         self.entry = entry
         self._exchanges: list[_Exchange] = []
         self._needs_values = False  # the originals have been emptied
         # Where the values return to. None if the tensors get their earlier contents back.
         self._home: torch.device | None = CPU if entry.tensor.is_meta else entry.tensor.device
-        is_kept = keeps_stored_values or entry.role == _C.Role.TRAINABLE
+        # What a model has learned is of use only with its other values. Those on meta may not fit in memory, though.
+        is_frozen_on_meta = (
+            entry.tensor.is_meta and isinstance(entry.tensor, nn.Parameter) and entry.role != _C.Role.TRAINABLE
+        )
+        is_kept = keeps_stored_values or (train and not is_frozen_on_meta)
         if parts.is_wrapper(entry.tensor) or (entry.stored is not None and not is_kept):
             self._home = None
 

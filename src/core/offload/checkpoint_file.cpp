@@ -112,14 +112,14 @@ void CheckpointFile::read(size_t offset, std::span<std::byte> to) const {
   }
 }
 
-// A file that has been moved or deleted is still good, since it is open.
+// A file that has been moved, replaced or deleted is still good, since it is open.
 void CheckpointFile::require_unchanged() const {
   struct stat now = {};
-  if (stat(path_.c_str(), &now) != 0 && fstat(descriptor_, &now) != 0) {
+  if (fstat(descriptor_, &now) != 0) {
     throw std::system_error(errno, std::generic_category(), "Cannot read " + path_);
   }
   TORCH_CHECK_VALUE(
-      now.st_ino == opened_.st_ino && now.st_size == opened_.st_size && now.st_mtim.tv_sec == opened_.st_mtim.tv_sec &&
+      now.st_size == opened_.st_size && now.st_mtim.tv_sec == opened_.st_mtim.tv_sec &&
           now.st_mtim.tv_nsec == opened_.st_mtim.tv_nsec,
       path_,
       " has changed since the model was offloaded. Load the model again, and save it to another folder next time.");

@@ -23,11 +23,12 @@ class CheckpointFile {
   ~CheckpointFile();
 
   const std::string& path() const { return path_; }
+  int descriptor() const { return descriptor_; }
   size_t size() const { return static_cast<size_t>(opened_.st_size); }
 
   // Fills `to` from `offset` on. The bytes may be trusted once `require_unchanged` has passed afterwards.
   void read(size_t offset, std::span<std::byte> to) const;
-  // Throws if the file has been written to since it was opened, or another has taken its name.
+  // Throws if the file has been written to since it was opened, to judge by its size and modification time.
   void require_unchanged() const;
 
  private:

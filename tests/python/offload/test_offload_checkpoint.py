@@ -2,6 +2,7 @@ import copy
 import gc
 import json
 import os
+import sys
 import threading
 import warnings
 import weakref
@@ -15,7 +16,7 @@ from torch import nn
 
 import torchferry as ferry
 from torchferry._checkpoint import match_checkpoint
-from torchferry._host_memory import default_host_budget
+from torchferry._host_memory import available_memory
 
 safetensors = pytest.importorskip("safetensors.torch")
 save_file = safetensors.save_file
@@ -234,14 +235,22 @@ def test_what_is_on_meta_needs_values():
         ferry.offload(nn.BatchNorm1d(4, device="meta"), DEVICE, checkpoint=dict(nn.BatchNorm1d(4).named_parameters()))
 
 
-@pytest.mark.parametrize("change", ["overwrite", "replace"])
-def test_a_file_with_new_values_of_the_same_size_is_an_error(tmp_path, reference, change):
+@pytest.mark.parametrize("save", [save_file, torch.save])
+def test_a_file_that_another_replaces_is_still_read(tmp_path, reference, save):
+    save(reference.state_dict(), tmp_path / "weights")
+    model = from_checkpoint(tmp_path / "weights")
+    save(Stack().state_dict(), tmp_path / "other")
+    (tmp_path / "other").replace(tmp_path / "weights")
+    assert_agree(model, reference)
+
+
+def test_a_file_with_new_values_of_the_same_size_is_an_error(tmp_path, reference):
     path, other = tmp_path / "model.safetensors", tmp_path / "other"
     save_file(reference.state_dict(), path)
     save_file(Stack().state_dict(), other)
     os.utime(path, (0, 0))
     stored = match_checkpoint(on_meta(Stack), path)["layers.2.linear.bias"]
-    path.write_bytes(other.read_bytes()) if change == "overwrite" else other.replace(path)
+    path.write_bytes(other.read_bytes())
     with pytest.raises(ValueError, match=r"'layers.2.linear.bias'.*model.safetensors has changed"):
         stored.read()
 
@@ -264,8 +273,10 @@ def test_a_file_larger_than_memory_opens(tmp_path):
     [
         ("model.safetensors", "model.fp16.safetensors"),
         ("diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.non_ema.safetensors"),
-        ("model.fp16.safetensors", "pytorch_model.bin"),
-        ("model.safetensors.index.fp16.json", "pytorch_model.bin"),
+        ("pytorch_model.bin", "model.fp16.safetensors"),
+        ("pytorch_model.bin", "adapter_model.safetensors"),
+        ("diffusion_pytorch_model.bin", "diffusion_pytorch_model.non_ema.safetensors"),
+        ("model.safetensors.index.fp16.json", "pytorch_model.fp16.bin"),
         ("pytorch_model.bin", "training_args.bin"),
         ("pytorch_model.bin.index.json", "pytorch_model.fp16.bin"),
     ],
@@ -336,14 +347,31 @@ def embedding_and_head(tied):
     return model
 
 
-@pytest.mark.parametrize("save", [safetensors.save_model, lambda model, path: torch.save(model.state_dict(), path)])
-def test_a_tie_that_the_file_records_is_made(tmp_path, save):
+def test_a_tie_that_the_file_records_is_made(tmp_path):
     saved, tokens = embedding_and_head(tied=True), torch.arange(8)
-    save(saved, tmp_path / "weights")
+    safetensors.save_model(saved, tmp_path / "weights")
     model = on_meta(lambda: embedding_and_head(tied=False))
     matched = match_checkpoint(model, tmp_path / "weights")
     assert matched["0.weight"] is matched["1.weight"]
-    assert_agree(ferry.offload(model, DEVICE, checkpoint=matched), saved, tokens)
+    assert_agree(ferry.offload(model, DEVICE, checkpoint=tmp_path / "weights"), saved, tokens)
+
+
+def test_a_layer_that_was_duplicated_in_a_state_dict_is_no_tie(tmp_path, reference):
+    state = reference.state_dict()
+    torch.save(state | {"layers.2.linear.weight": state["layers.0.linear.weight"]}, tmp_path / "weights")
+    model = ferry.offload(on_meta(Stack), DEVICE, checkpoint=tmp_path / "weights")
+    model.layers[2].linear.weight.zero_()
+    assert torch.equal(model.layers[0].linear.weight.cpu(), state["layers.0.linear.weight"])
+
+
+def test_the_state_dict_of_a_model_beyond_host_memory_reads_nothing_yet(reference, monkeypatch):
+    monkeypatch.setattr(sys.modules["torchferry._offload.attach"], "available_memory", lambda: 3 * BLOCK)
+    checkpoint = Lazy(reference)
+    model = from_checkpoint(checkpoint)
+    checkpoint.on_read = pytest.fail
+    state = model.state_dict()
+    checkpoint.on_read = lambda name: None
+    torch.testing.assert_close({name: one.cpu() for name, one in state.items()}, dict(reference.state_dict()))
 
 
 def test_a_tie_in_the_model_may_not_hide_another_tensor():
@@ -439,12 +467,12 @@ def test_what_is_read_belongs_to_the_caller_and_does_not_keep_the_model(folder, 
         ("4:memory:/unseen", {"memory/memory.limit_in_bytes": "900", "memory/memory.usage_in_bytes": "100"}, 800),
     ],
 )
-def test_the_default_host_budget_is_half_of_what_the_tightest_limit_leaves(tmp_path, group, files, available):
+def test_the_available_memory_is_what_the_tightest_limit_leaves(tmp_path, group, files, available):
     files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
     for name, text in (files | {"proc/self/cgroup": group, "proc/meminfo": "MemAvailable: 8 kB"}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert default_host_budget(tmp_path) == available // 2
+    assert available_memory(tmp_path) == available
 
 
 @pytest.mark.parametrize("masks", [0, 8])

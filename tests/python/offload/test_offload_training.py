@@ -277,6 +277,22 @@ def test_trainable_weights_from_a_checkpoint_keep_what_they_learned():
     assert learned.requires_grad and torch.equal(learned, resident.layers[0].adapter[0].weight.cpu())
 
 
+@pytest.mark.parametrize("frozen_weights", ["real", "on meta"])
+def test_a_model_that_trained_from_a_checkpoint_keeps_its_statistics(frozen_weights):
+    def build():
+        return nn.Sequential(nn.Linear(WIDTH, WIDTH).requires_grad_(False), nn.BatchNorm1d(WIDTH))
+
+    resident, model = build(), build()
+    if frozen_weights == "on meta":
+        model[0].to("meta")
+    ferry.offload(model, DEVICE, checkpoint=copy.deepcopy(resident.state_dict()), train=True)
+    assert_trains_alike(model, resident.to(DEVICE))
+    ferry.restore(model)
+    kept = slice(1 if frozen_weights == "on meta" else 0, None)
+    torch.testing.assert_close(model[kept].state_dict(), resident.cpu()[kept].state_dict())
+    assert model[0].weight.is_meta == (frozen_weights == "on meta")
+
+
 def test_trainable_weights_past_the_budget_say_how_much_is_needed():
     with pytest.raises(ValueError, match=r"at least 137,216 are needed: 137,216 for parameters that are trainable"):
         pair(Tuned().requires_grad_())
