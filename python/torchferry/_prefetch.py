@@ -106,6 +106,12 @@ class Prefetcher(Generic[T]):
             self._running.halt(self._keeps_batches)
             self._running.join(math.inf)
 
+    def _discard(self, patience: float) -> None:
+        """As `close`, but drops the batches that were read ahead, and waits for at most `patience` seconds."""
+        if self._running is not None:
+            self._running.halt(keep_batches=False)
+            self._running.join(patience)
+
     def __enter__(self) -> "Prefetcher[T]":
         return self
 
@@ -158,9 +164,8 @@ class _StatefulPrefetcher(Prefetcher[T]):
         """Stop the current epoch, drop the batches that were read ahead, and load `state` into the source."""
         self._supersede()
         cast(Any, self._source).load_state_dict(state)
-        if self._running is not None:
-            self._running.halt(keep_batches=False)
-            self._running = None
+        self._discard(math.inf)
+        self._running = None
 
 
 class _SizedStatefulPrefetcher(_SizedPrefetcher[T], _StatefulPrefetcher[T]):

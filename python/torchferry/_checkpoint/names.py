@@ -19,7 +19,7 @@ class Names:
         self._converted: dict[str, Recipe] = {}
         self.failures: dict[str, str] = {}  # why the library could not make a tensor
         # Building a model on meta can undo its ties, but transformers still lists them.
-        self._ties = list((getattr(model, "all_tied_weights_keys", None) or {}).items())
+        self._ties: list[tuple[str, str]] = list((getattr(model, "all_tied_weights_keys", None) or {}).items())
         if conversions.is_converted_on_load(model):
             self._convert_if_better(model, needed)
 

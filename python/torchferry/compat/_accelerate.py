@@ -62,13 +62,16 @@ def _call_to(obj: Any, device: Any, target: torch.device | None, non_blocking: b
         return obj.to(device)
 
 
-def _adapt_ahead(obj: Any, device: torch.device) -> Answer:
+def _adapt_ahead(obj: Any, device: torch.device, classes_with_own_to: set[type]) -> Answer:
     """As `_adapt`, but also enters the objects whose `to` is known, since that method would run too late to overlap."""
     if not callable(getattr(obj, "to", None)):
         return _adapt(obj)
     if (entries := ordinary_entries(obj)) is None:
         adapter = adapter_for(type(obj))
-        return True if adapter is None else adapter(obj, device, True)
+        answer = True if adapter is None else adapter(obj, device, True)
+        if answer is True:
+            classes_with_own_to.add(type(obj))
+        return answer
     result, keys = copy.copy(obj), list(entries)
     result.data = {**obj.data, **dict.fromkeys(keys)}
 
@@ -79,12 +82,27 @@ def _adapt_ahead(obj: Any, device: torch.device) -> Answer:
     return entries, build
 
 
-def read_ahead_request(device: torch.device, in_background: bool) -> _C.SnapshotRequest:
-    """A request for prefetching that moves what `send_to_device` would move."""
-    adapter = functools.partial(_adapt_ahead, device=device)
+def read_ahead_request(device: torch.device, in_background: bool, classes_with_own_to: set[type]) -> _C.SnapshotRequest:
+    """A request for prefetching that moves what `send_to_device` would. It notes each class whose `to` it calls."""
+    adapter = functools.partial(_adapt_ahead, device=device, classes_with_own_to=classes_with_own_to)
     policy = _C.Policy(own_to=_C.OwnTo.IGNORED, deques=False, all_mappings=True, copies=_C.Copies.ALL, adapter=adapter)
     call_to = functools.partial(_call_to, device=device, target=device, non_blocking=False)
     return _C.SnapshotRequest(device, None, (), False, in_background).with_policy(policy, call_to)
+
+
+class Upload:
+    """Stands in for a batch until accelerate sends it to the device.
+
+    accelerate takes each batch one step early, to find the last. Ordering the stream after its copy at that time would
+    make the step before wait for it.
+    """
+
+    def __init__(self, epoch: _C.Epoch, batch: _C.TakenBatch) -> None:
+        self._epoch = epoch
+        self._batch = batch
+
+    def to(self, device: object, non_blocking: bool = False) -> Any:
+        return self._epoch.finish(self._batch)
 
 
 def send_to_device(tensor: Any, device: Any, non_blocking: bool = False, skip_keys: SkipKeys = None) -> Any:
@@ -98,6 +116,8 @@ def send_to_device(tensor: Any, device: Any, non_blocking: bool = False, skip_ke
     >>> ferry.compat.send_to_device({"x": torch.ones(2)}, "sim:0")["x"].device
     device(type='sim', index=0)
     """
+    if type(tensor) is Upload:  # its batch may be None, which the walk would take for a `to` that works in place
+        return tensor.to(device)
     non_blocking = non_blocking and not _is_host(device)
     if is_dynamo_compiling() and (traceable := original("send_to_device", MODULE)) is not None:
         return traceable(tensor, device, non_blocking, skip_keys)

@@ -14,30 +14,17 @@ from torchferry._collate import HandOff
 from torchferry._exit import register_exit_handler
 from torchferry._prefetch import PATIENCE_SECONDS
 from torchferry._source import Cursor, is_stateful
-from torchferry.compat._accelerate import read_ahead_request
+from torchferry.compat._accelerate import Upload, read_ahead_request
 
 
-def _random_states() -> tuple[Any, ...]:
-    """The states of the global generators on the CPU: torch's, Python's and NumPy's."""
-    states = (torch.get_rng_state().tolist(), random.getstate())
-    if (numpy_random := sys.modules.get("numpy.random")) is None:
-        return states
-    return (*states, pickle.dumps(numpy_random.get_state(legacy=False)))
-
-
-class _Upload:
-    """Stands in for a batch until accelerate sends it to the device.
-
-    accelerate takes each batch one step early, to find the last. Ordering the stream after its copy at that time would
-    make the step before wait for it.
-    """
-
-    def __init__(self, epoch: _C.Epoch, batch: _C.TakenBatch) -> None:
-        self._epoch = epoch
-        self._batch = batch
-
-    def to(self, device: object, non_blocking: bool = False) -> Any:
-        return self._epoch.finish(self._batch)
+def _random_states(device: torch.device) -> list[Any]:
+    """The states of the global generators: torch's for the CPU and for `device`, Python's and NumPy's."""
+    states = [torch.get_rng_state().tolist(), random.getstate()]
+    if get_rng_state := getattr(getattr(torch, device.type, None), "get_rng_state", None):
+        states.append(get_rng_state(device).tolist())
+    if (numpy_random := sys.modules.get("numpy.random")) is not None:
+        states.append(pickle.dumps(numpy_random.get_state(legacy=False)))
+    return states
 
 
 class Feed:
@@ -48,7 +35,8 @@ class Feed:
 
     The results must be those of the plain loader. So a dataset and a `collate_fn` without workers run on the loop's
     thread, as they would have. And if loading draws global random numbers, no batch is loaded before accelerate asks
-    for it. The second batch shows whether it does: the first includes the sampler's own seed.
+    for it. The second batch shows whether it does: the first includes the sampler's own seed. Nor is a batch loaded
+    early on that thread if it holds an object with a `to` of its own, which may yet have to read a reused buffer.
     """
 
     def __init__(self, loader: Any, device: torch.device | None, depth: int, deferred: bool) -> None:
@@ -61,6 +49,7 @@ class Feed:
         self._is_paused = False
         self._is_ahead = False
         self._taken = 0
+        self._classes_with_own_to: set[type] = set()
         self._totals = _C.PrefetchTotals()
 
     def __getattr__(self, name: str) -> Any:
@@ -80,23 +69,25 @@ class Feed:
         return self
 
     def __next__(self) -> Any:
+        assert self._device is not None
         epoch = self._start() if self._epoch is None or self._is_paused else self._epoch
-        before = _random_states() if self._taken == 1 else None
+        before = _random_states(self._device) if self._taken == 1 else None
         if (batch := epoch.take()) is None:
             raise StopIteration
         self._taken += 1
-        if before is not None and before == _random_states():
+        moves_late = self._classes_with_own_to and self._loader.num_workers == 0
+        if before is not None and not moves_late and before == _random_states(self._device):
             self._is_ahead = True
             self.pause()
             self._start()
-        return _Upload(epoch, batch) if self._deferred else epoch.finish(batch)
+        return Upload(epoch, batch) if self._deferred else epoch.finish(batch)
 
     def _start(self) -> _C.Epoch:
         assert self._cursor is not None and self._device is not None
         register_exit_handler("prefetch")
         depth = self._depth if self._is_ahead else 0
         threaded = depth > 0 and self._loader.num_workers > 0
-        request = read_ahead_request(self._device, threaded)
+        request = read_ahead_request(self._device, threaded, self._classes_with_own_to)
         self._epoch = _C.Epoch(request, *self._cursor.lend(), depth, threaded, self._totals, self._epoch)
         self._is_paused = False
         return self._epoch

@@ -1,36 +1,29 @@
 """Gives a Trainer's loaders the worker hand-off. Lightning starts their workers before any hook of a loop runs."""
 
-import functools
 import weakref
 from typing import Any
 
 from torchferry._collate import CollateFn, collate, worker_loader
 
-_own_functions: weakref.WeakKeyDictionary[Any, CollateFn] = weakref.WeakKeyDictionary()
 
+class Lender:
+    """Stands in for a strategy's `process_dataloader`, and has each loader collate through torchferry."""
 
-def _lend_to(source: Any) -> None:
-    if (loader := worker_loader(source)) is not None:
-        _own_functions.setdefault(loader, loader.collate_fn)
-        vars(loader)["collate_fn"] = collate(loader.collate_fn)
+    def __init__(self, strategy: Any) -> None:
+        self._strategy = strategy
+        # Each loader's own `collate_fn`, and the one that it was lent.
+        self._functions: weakref.WeakKeyDictionary[Any, tuple[CollateFn, CollateFn]] = weakref.WeakKeyDictionary()
 
+    def __call__(self, source: Any) -> Any:
+        processed = type(self._strategy).process_dataloader(self._strategy, source)
+        if (loader := worker_loader(processed)) is not None:
+            own, lent = loader.collate_fn, collate(loader.collate_fn)
+            if lent is not own:
+                self._functions[loader] = own, lent
+                vars(loader)["collate_fn"] = lent
+        return processed
 
-def _process_dataloader(strategy: Any, loader: Any) -> Any:
-    processed = type(strategy).process_dataloader(strategy, loader)
-    _lend_to(processed)
-    return processed
-
-
-def lend(trainer: Any) -> None:
-    """Has every loader of this run collate through torchferry, until `take_back`."""
-    trainer.strategy.process_dataloader = functools.partial(_process_dataloader, trainer.strategy)
-    for loop in (trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop):  # these keep the loaders of an earlier fit
-        for source in getattr(loop._combined_loader, "flattened", ()):
-            _lend_to(source)
-
-
-def take_back(trainer: Any) -> None:
-    vars(trainer.strategy).pop("process_dataloader", None)
-    while _own_functions:
-        loader, own = _own_functions.popitem()
-        vars(loader)["collate_fn"] = own
+    def take_back(self) -> None:
+        for loader, (own, lent) in self._functions.items():
+            if loader.collate_fn is lent:  # otherwise the user has set another meanwhile
+                vars(loader)["collate_fn"] = own

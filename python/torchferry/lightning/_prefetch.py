@@ -1,86 +1,29 @@
 import functools
 import inspect
-import itertools
 import warnings
-from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torchferry._arguments import DType, SkipKeys, at_least, key_tuple
 from torchferry._move import to
-from torchferry._prefetch import Prefetcher, prefetch
-from torchferry._source import is_stateful
-from torchferry.lightning import _hand_off
+from torchferry._prefetch import PATIENCE_SECONDS, prefetch
 from torchferry.lightning._bases import Callback, classes
+from torchferry.lightning._hand_off import Lender
+from torchferry.lightning._read_ahead import ReadAhead, leave_loader_as_it_was, read_ahead_of
 
 
-class _RestOfEpoch:
-    """No batch past the loop's limit is taken, since a stream that continues in the next epoch would lose it."""
-
-    def __init__(self, loader: Any, count: int | None) -> None:
-        self._loader = loader
-        self._count = count
-
-    def __iter__(self) -> Iterator[Any]:
-        return itertools.islice(iter(self._loader.__next__, None), self._count)  # `iter(loader)` would start it again
-
-
-class _RestOfStatefulEpoch(_RestOfEpoch):
-    def state_dict(self) -> Any:
-        return type(self._loader)._state_dicts(self._loader)
-
-    def load_state_dict(self, states: Any) -> None:
-        self._loader._load_state_dicts(states)
-
-
-class _ReadAhead(Iterator[Any]):
-    """Prefetches between a loop's fetcher and its CombinedLoader. The user and Lightning still see that loader.
-
-    A checkpoint asks that loader for `_state_dicts`. From the first batch of an epoch to the start of the next, the
-    prefetcher answers instead, because the loader may be ahead of the loop.
-    """
-
-    def __init__(self, fetcher: Any, start: Callable[[Iterable[Any]], Prefetcher[Any]], saves_state: bool) -> None:
-        self._fetcher = fetcher
-        self._loader = fetcher.combined_loader
-        self._start = start
-        self._saves_state = saves_state and any(map(is_stateful, self._loader.flattened))
-        self._running: tuple[Prefetcher[Any], Iterator[Any]] | None = None
-
-    def __len__(self) -> int:
-        return len(self._loader)
-
-    def __iter__(self) -> "_ReadAhead":
-        self.stop()
-        vars(self._loader).pop("_state_dicts", None)
-        iter(self._loader)
-        return self
-
-    def __next__(self) -> Any:
-        # Starts here and not in `iter`, after which Lightning still sets the sampler's epoch and a resumed batch count.
-        if self._running is None:
-            length, fetched = self._fetcher.length, self._fetcher.fetched
-            kind = _RestOfStatefulEpoch if self._saves_state else _RestOfEpoch
-            prefetcher = self._start(kind(self._loader, None if length is None else max(length - fetched, 1)))
-            self._running = prefetcher, iter(prefetcher)
-            if self._saves_state:
-                self._loader._state_dicts = prefetcher.state_dict
-        return next(self._running[1])
-
-    def stop(self) -> None:
-        if self._running is not None:
-            self._running[0].close()
-            self._running = None
-
-    def reset(self) -> None:
-        self.stop()
-        self._loader.reset()
+def _validate_amid_fit(trainer: Any) -> Any:
+    """Takes the place of the validation loop's `run`, whose loaders may share a dataset with those of training."""
+    if (training := read_ahead_of(trainer.fit_loop)) is not None:
+        training.pause()
+    loop = trainer.fit_loop.epoch_loop.val_loop
+    return type(loop).run(loop)
 
 
 def _batch_to_device(trainer: Any, skip_keys: SkipKeys, batch: Any, device: Any = None, dataloader_idx: int = 0) -> Any:
     """Takes the place of the strategy's method, which would move the values that were skipped."""
     strategy = trainer.strategy
     loop = trainer.fit_loop if trainer.training else trainer._active_loop
-    if not isinstance(getattr(getattr(loop, "_data_fetcher", None), "iterator", None), _ReadAhead):
+    if read_ahead_of(loop) is None:
         return type(strategy).batch_to_device(strategy, batch, device, dataloader_idx)
     batch = to(batch, device or strategy.root_device, skip_keys=skip_keys)
     return trainer.lightning_module._call_batch_hook("on_after_batch_transfer", batch, dataloader_idx)
@@ -132,7 +75,9 @@ class Prefetch(Callback):  # type: ignore[misc]
         to((), "cpu", dtype=dtype, skip_keys=self._skip_keys)  # reports a bad argument now
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        _hand_off.lend(trainer)
+        if not isinstance(trainer.strategy.process_dataloader, Lender):
+            trainer.strategy.process_dataloader = Lender(trainer.strategy)
+        trainer.fit_loop.epoch_loop.val_loop.run = functools.partial(_validate_amid_fit, trainer)
         if self._skip_keys:
             trainer.strategy.batch_to_device = functools.partial(_batch_to_device, trainer, self._skip_keys)
 
@@ -140,16 +85,23 @@ class Prefetch(Callback):  # type: ignore[misc]
         self._release(trainer)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        # A loader may be stuck, and Lightning ignores a further Ctrl-C while it shuts down.
+        for loop in (trainer.fit_loop, self._validation_loop(trainer), trainer.test_loop, trainer.predict_loop):
+            if (reader := read_ahead_of(loop)) is not None:
+                reader.stop(PATIENCE_SECONDS)
         self._release(trainer)
 
     def _release(self, trainer: Any) -> None:
-        _hand_off.take_back(trainer)
+        if isinstance(trainer.strategy.process_dataloader, Lender):
+            vars(trainer.strategy).pop("process_dataloader").take_back()
+        vars(trainer.fit_loop.epoch_loop.val_loop).pop("run", None)
+        leave_loader_as_it_was(trainer.fit_loop)
         if self._skip_keys:
             vars(trainer.strategy).pop("batch_to_device", None)
 
     def _attach(self, trainer: Any, loop: Any, step: str) -> None:
         fetcher = loop._data_fetcher
-        if fetcher is None or isinstance(fetcher.combined_loader, _ReadAhead):
+        if fetcher is None or isinstance(fetcher.combined_loader, ReadAhead):
             return
         if (obstacle := _obstacle(trainer, step)) is not None:
             unused = "Its dtype and skip_keys do not apply. " if self._dtype is not None or self._skip_keys else ""
@@ -164,15 +116,14 @@ class Prefetch(Callback):  # type: ignore[misc]
         # For a loader without a length, Lightning has taken the first batch already.
         fetcher.batches = to(fetcher.batches, device, **options)
         start = functools.partial(prefetch, device=device, depth=self._depth, thread=self._thread, **options)
-        fetcher.iterator = _ReadAhead(fetcher, start, saves_state=loop is trainer.fit_loop)
+        fetcher.iterator = ReadAhead(loop, start)
         fetcher.setup(fetcher.iterator)
 
     @staticmethod
     def _stop(loop: Any) -> None:
         """A loop may end early, and the next one may use the same loader."""
-        iterator = getattr(loop._data_fetcher, "iterator", None)
-        if isinstance(iterator, _ReadAhead):
-            iterator.stop()
+        if (reader := read_ahead_of(loop)) is not None:
+            reader.stop()
 
     @staticmethod
     def _validation_loop(trainer: Any) -> Any:

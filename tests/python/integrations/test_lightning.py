@@ -1,6 +1,8 @@
 import json
 import pickle
+import signal
 import threading
+import time
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -10,7 +12,7 @@ import torch
 from lightning.fabric import Fabric
 from lightning.pytorch.utilities import CombinedLoader
 from support import TYPE
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, default_collate
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, default_collate
 
 from torchferry import _handoff, compat, prefetch, sim
 from torchferry.lightning import PredictionWriter, Prefetch, SimAccelerator
@@ -146,6 +148,76 @@ def test_no_batch_is_lost_or_repeated(make, options, thread):
     assert prefetched.seen == plain.seen
 
 
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_stream_goes_on_where_max_steps_left_it(accumulate):
+    def seen(*callbacks):
+        model, stream = Model(), DataLoader(Stream(40), 2)
+        for _ in range(2):
+            make_trainer(*callbacks, max_steps=3, accumulate_grad_batches=accumulate).fit(model, stream)
+        return model.seen
+
+    assert seen(Prefetch(thread=False)) == seen()
+
+
+def test_a_loop_may_take_more_batches_than_max_steps():
+    class StepsRarely(Model):
+        def training_step(self, batch, batch_idx):
+            self.manual_backward(self.step(batch))
+            if batch_idx % 3 == 2:
+                self.optimizers().step()
+
+    def seen(*callbacks):
+        model = StepsRarely()
+        model.automatic_optimization = False
+        make_trainer(*callbacks, max_steps=2).fit(model, loader(20))
+        return model.seen
+
+    assert len(seen()) == 6 and seen(Prefetch()) == seen()
+
+
+@pytest.mark.parametrize("sized", [True, False])
+def test_training_and_validation_may_share_a_file(sized):
+    class Rows(Dataset):
+        def __getitem__(self, index):
+            self.position = index
+            time.sleep(0.005)
+            return samples(24)[self.position]
+
+    def seen(*callbacks):
+        rows, model = Rows(), Model()
+        validation = DataLoader(rows, 2, sampler=range(20, 24))
+        unsized = type("Unsized", (), {"__iter__": lambda self: iter(validation)})()
+        trainer = make_trainer(*callbacks, val_check_interval=2, max_epochs=1)
+        trainer.fit(model, DataLoader(rows, 2, sampler=range(16)), validation if sized else unsized)
+        return model.seen
+
+    assert seen(Prefetch()) == seen()
+
+
+def test_ctrl_c_does_not_wait_for_a_loader_that_is_stuck():
+    stuck, released = threading.Event(), threading.Event()
+
+    def batches():
+        yield from loader(4)
+        stuck.set()
+        released.wait(30)
+        released.set()
+
+    class Interrupted(Model):
+        def training_step(self, batch, batch_idx):
+            assert stuck.wait(30)
+            raise KeyboardInterrupt
+
+    handler = signal.getsignal(signal.SIGINT)
+    try:
+        with pytest.raises(SystemExit):
+            make_trainer(Prefetch(depth=3)).fit(Interrupted(), batches())
+        assert not released.is_set()
+    finally:
+        released.set()
+        signal.signal(signal.SIGINT, handler)
+
+
 def test_persistent_workers_survive_an_epoch_that_ends_early():
     class Impatient(Model):
         def on_train_batch_start(self, batch, batch_idx):
@@ -241,6 +313,32 @@ def test_checkpoints_hold_a_loaders_state_as_of_their_step(tmp_path, sized):
     assert run("prefetched", Prefetch(depth=3)) == run("plain")
 
 
+def test_a_combined_loader_of_the_users_gives_a_later_run_its_own_state(tmp_path):
+    class Counting:
+        position = 0
+
+        def __iter__(self):
+            while True:
+                self.position += 1
+                yield next(iter(loader()))
+
+        def state_dict(self):
+            return {"position": self.position}
+
+        def load_state_dict(self, state):
+            pytest.fail("nothing is resumed")
+
+    def saved_state(trainer):
+        trainer.save_checkpoint(tmp_path / "run.ckpt")
+        return torch.load(tmp_path / "run.ckpt")["loops"]["fit_loop"]["state_dict"]["combined_loader"]
+
+    combined = CombinedLoader([Counting()])
+    trainers = [make_trainer(*callbacks, limit_train_batches=2, max_epochs=1) for callbacks in ([Prefetch()], [])]
+    for trainer in trainers:
+        trainer.fit(Model(), combined)
+    assert list(map(saved_state, trainers)) == [[{"position": 2}], [{"position": 4}]]
+
+
 @pytest.mark.parametrize("make", [loader, lambda: iter(loader())], ids=["sized", "unsized"])
 def test_dtype_and_skip_keys_reach_every_step(make):
     class Looking(Model):
@@ -268,6 +366,16 @@ def test_workers_get_the_hand_off_in_every_loop():
     trainer.predict(Model(), other)
     assert _handoff.batches_received - before == 2 * (2 + 1) + 1
     assert train.collate_fn is other.collate_fn is default_collate
+
+
+def test_a_collate_fn_that_is_set_during_a_fit_stays():
+    class Switching(Model):
+        def on_train_epoch_end(self):
+            train.collate_fn = list
+
+    train = loader(4, num_workers=1)
+    make_trainer(Prefetch(), max_epochs=1).fit(Switching(), train)
+    assert train.collate_fn is list
 
 
 def test_fabrics_loaders_are_prefetched_with_the_hand_off():

@@ -99,7 +99,10 @@ def test_a_stateful_loader_resumes_at_the_same_batch(dispatch, workers):
     assert prefetched == plain and plain[1] == [[8, 9], [10, 11]]
 
 
-@pytest.mark.parametrize("draw", [lambda: torch.rand(()).item(), random.random, numpy.random.random])
+@pytest.mark.parametrize(
+    "draw",
+    [lambda: torch.rand(()).item(), lambda: torch.rand((), device=DEVICE).item(), random.random, numpy.random.random],
+)
 def test_random_numbers_are_drawn_in_the_same_order(draw):
     class Augmented(Dataset):
         def __len__(self):
@@ -113,6 +116,31 @@ def test_random_numbers_are_drawn_in_the_same_order(draw):
 
     plain, prefetched = with_and_without(run)
     assert prefetched == plain
+
+
+def test_a_batch_that_the_collator_has_dropped_is_still_none():
+    def run():
+        loader = DataLoader(range(4), collate_fn=lambda rows: None if rows == [2] else torch.tensor(rows))
+        return [batch if batch is None else batch.item() for batch in Accelerator().prepare(loader)]
+
+    assert with_and_without(run) == [[0, 1, None, 3]] * 2
+
+
+def test_an_object_with_its_own_to_may_lie_in_a_reused_buffer():
+    buffer = torch.zeros(())
+
+    class Batch:
+        def to(self, device, non_blocking):
+            return buffer.to(device, copy=True)
+
+    def collate(rows):
+        buffer.fill_(rows[0])
+        return Batch()
+
+    def run():
+        return [batch.item() for batch in Accelerator().prepare(DataLoader(range(6), collate_fn=collate))]
+
+    assert with_and_without(run) == [list(range(6))] * 2
 
 
 def test_batches_move_as_accelerate_moves_them_and_load_on_the_loops_thread():
