@@ -129,7 +129,7 @@ class Scale(Fill):
 def test_a_backward_sees_its_own_write_to_a_saved_buffer(x, budget, create_graph):
     def forward(x):
         buffer = torch.zeros_like(x)
-        return Fill.apply(Scale.apply(x, buffer).add(1).exp().log().square(), buffer).sum()
+        return chain(Fill.apply(chain(Scale.apply(x, buffer), 2), buffer), 1).sum()
 
     with ferry.offload_activations(budget=budget):
         got = torch.autograd.grad(forward(x), x, create_graph=create_graph)[0]
