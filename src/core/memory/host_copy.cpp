@@ -18,14 +18,41 @@
 namespace ferry::core {
 namespace {
 
-constexpr size_t kParallelBytes = size_t{1} << 20;  // below this, waking a thread costs more than it saves
-[[maybe_unused]] constexpr size_t kUncachedBytes = size_t{4} << 20;
+constexpr size_t kParallelBytes = size_t{1} << 20;     // below this, waking a thread costs more than it saves
+constexpr size_t kSharedCacheBytes = size_t{4} << 20;  // up to this, another process finds the bytes in the CPU's cache
+[[maybe_unused]] constexpr size_t kFewestStreamedBytes = 4096;  // a streaming store to a part of a cache line is slow
 constexpr size_t kTaskBytes = size_t{256} << 10;
 
 void copy_each(std::span<const HostCopy> copies) {
   for (const HostCopy& copy : copies) {
     if (copy.bytes > 0) std::memcpy(copy.to, copy.from, copy.bytes);
   }
+}
+
+// Copies with streaming stores, which bypass the CPU's cache and so do not read each line before they overwrite it.
+// Staging gains most: the link is still reading the last block, so the next one is never the one that is in the cache.
+void stream_each(std::span<const HostCopy> copies) {
+#ifdef __SSE2__
+  for (const HostCopy& copy : copies) {
+    if (copy.bytes < kFewestStreamedBytes) {
+      copy_each({&copy, 1});
+      continue;
+    }
+    auto* to = static_cast<std::byte*>(copy.to);
+    const auto* from = static_cast<const std::byte*>(copy.from);
+    const size_t head = -reinterpret_cast<uintptr_t>(to) % sizeof(__m128i);
+    const size_t end = copy.bytes - (copy.bytes - head) % sizeof(__m128i);
+#pragma GCC unroll 4
+    for (size_t done = head; done < end; done += sizeof(__m128i)) {
+      _mm_stream_si128(reinterpret_cast<__m128i*>(to + done),
+                       _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + done)));
+    }
+    copy_each({{{to, from, head}, {to + end, from + end, copy.bytes - end}}});
+  }
+  _mm_sfence();  // such stores are not ordered with the one that announces them
+#else
+  copy_each(copies);
+#endif
 }
 
 size_t total_bytes_of(std::span<const HostCopy> copies) {
@@ -109,29 +136,12 @@ void copy_on_host(std::span<const HostCopy> copies) {
   }
   starts.push_back(pieces.size());
   parallel_for(starts.size() - 1, [&](size_t task) {
-    copy_each(std::span(pieces).subspan(starts[task], starts[task + 1] - starts[task]));
+    stream_each(std::span(pieces).subspan(starts[task], starts[task + 1] - starts[task]));
   });
 }
 
 void copy_for_another_process(std::span<const HostCopy> copies) {
-#ifdef __SSE2__
-  if (total_bytes_of(copies) < kUncachedBytes) return copy_each(copies);
-  for (const HostCopy& copy : copies) {
-    auto* to = static_cast<std::byte*>(copy.to);
-    const auto* from = static_cast<const std::byte*>(copy.from);
-    const size_t head = std::min(copy.bytes, -reinterpret_cast<uintptr_t>(to) % sizeof(__m128i));
-    size_t done = head;
-#pragma GCC unroll 4
-    for (; done + sizeof(__m128i) <= copy.bytes; done += sizeof(__m128i)) {
-      _mm_stream_si128(reinterpret_cast<__m128i*>(to + done),
-                       _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + done)));
-    }
-    copy_each({{{to, from, head}, {to + done, from + done, copy.bytes - done}}});
-  }
-  _mm_sfence();  // such stores are not ordered with the one that announces them
-#else
-  copy_each(copies);
-#endif
+  total_bytes_of(copies) < kSharedCacheBytes ? copy_each(copies) : stream_each(copies);
 }
 
 void convert_on_host(void* to, at::ScalarType to_dtype, const void* from, at::ScalarType from_dtype, int64_t count) {

@@ -1,4 +1,4 @@
-// Copies within host memory, spread over several threads when they are large.
+// Copies within host memory, spread over several threads and written past the CPU's cache when they are large.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -15,8 +15,7 @@ struct HostCopy {
 
 void copy_on_host(std::span<const HostCopy> copies);
 
-// The same on one thread, for bytes that another process will read. If they are too many for the CPU's cache they are
-// written past it, which spares reading the old contents of each cache line first.
+// The same on one thread, for bytes that another process will read.
 void copy_for_another_process(std::span<const HostCopy> copies);
 
 // Copies `count` consecutive elements, casting as `Tensor.to` does.

@@ -9,6 +9,8 @@
 #include <chrono>
 #include <cstdlib>
 #include <fstream>
+#include <mutex>
+#include <thread>
 
 #include "core/runtime/process.h"
 
@@ -17,10 +19,9 @@ namespace {
 
 constexpr int kMostHelpers = 3;  // four threads fill memory about as fast as a link drains it
 
-// Sleeping and being woken takes about this long. Without a spin, it would happen twice per block of a large tensor.
-constexpr std::chrono::microseconds kLongestSpin{50};
-
-std::atomic<uint64_t> calls_for_help{0};
+// Long enough for another thread's last task and the driver calls between two blocks of a large tensor. Without a spin,
+// the caller and its helpers would sleep and be woken for each block.
+constexpr std::chrono::microseconds kLongestSpin{200};
 
 void spin_until(c10::function_ref<bool()> is_over) {
   const auto deadline = std::chrono::steady_clock::now() + kLongestSpin;
@@ -38,10 +39,6 @@ int processors_per_rank() {
   return static_cast<int>(processors / std::max(ranks == nullptr ? 1 : std::strtol(ranks, nullptr, 10), 1L));
 }
 
-struct Helpers {
-  c10::ThreadPool threads{kMostHelpers};
-};
-
 // A helper thread may start long after the caller has returned. No index is left then, so it never calls `work`.
 struct ParallelLoop {
   ParallelLoop(size_t count, c10::function_ref<void(size_t)> work) : count(count), work(work), unfinished(count) {}
@@ -53,17 +50,51 @@ struct ParallelLoop {
     }
   }
 
-  // Spins briefly afterwards, because the next loop usually follows at once.
-  void help_and_linger() {
-    const uint64_t calls = calls_for_help;
-    take_part();
-    spin_until([calls] { return calls_for_help != calls; });
-  }
-
   const size_t count;
   const c10::function_ref<void(size_t)> work;
   std::atomic<size_t> next{0};
   std::atomic<uint32_t> unfinished;
+};
+
+// A helper that has finished a loop lingers, and joins the next one without being woken.
+class Helpers {
+ public:
+  void call(int count, const std::shared_ptr<ParallelLoop>& loop) {
+    {
+      const std::scoped_lock lock(mutex_);
+      newest_ = loop;
+      ++calls_;
+      count -= std::exchange(lingering_, 0);
+    }
+    for (; count > 0; --count) threads_.run([this, loop] { help(loop); });
+  }
+
+ private:
+  void help(std::shared_ptr<ParallelLoop> loop) {
+    for (; loop; loop = linger()) loop->take_part();
+  }
+
+  // Returns the next loop, if one starts soon.
+  std::shared_ptr<ParallelLoop> linger() {
+    std::unique_lock lock(mutex_);
+    const uint64_t calls = calls_;
+    ++lingering_;
+    lock.unlock();
+    spin_until([&] {
+      std::this_thread::yield();  // the caller or a loader's worker may be waiting for this core
+      return calls_ != calls;
+    });
+    lock.lock();
+    if (calls_ != calls) return newest_;
+    --lingering_;
+    return nullptr;
+  }
+
+  std::mutex mutex_;
+  std::shared_ptr<ParallelLoop> newest_;
+  std::atomic<uint64_t> calls_{0};
+  int lingering_ = 0;
+  c10::ThreadPool threads_{kMostHelpers};
 };
 
 }  // namespace
@@ -79,11 +110,9 @@ void parallel_for(size_t count, c10::function_ref<void(size_t)> work) {
   const auto shared = std::make_shared<ParallelLoop>(count, work);
   const int wanted = std::min(parallel_threads() - 1, static_cast<int>(count / 4));
   try {
-    for (int helper = 0; helper < wanted; ++helper)
-      per_process<Helpers>().threads.run([shared] { shared->help_and_linger(); });
+    if (wanted > 0) per_process<Helpers>().call(wanted, shared);
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): without threads, the caller does it all
   }
-  ++calls_for_help;
   shared->take_part();
   spin_until([&] { return shared->unfinished == 0; });
   for (uint32_t left = shared->unfinished; left > 0; left = shared->unfinished) shared->unfinished.wait(left);
