@@ -18,9 +18,6 @@ struct DeleteWithoutGil {
 };
 using SavedHolder = std::unique_ptr<core::SavedActivation, DeleteWithoutGil>;
 
-// False for a parameter and for any other subclass.
-bool is_exactly_tensor(py::handle object) { return py::type::handle_of(object).ptr() == THPVariableClass; }
-
 SavedHolder pack_saved(py::handle object, core::ActivationBudget budget) {
   TORCH_CHECK_TYPE(THPVariable_Check(object.ptr()), "Expected a tensor, but got a ", Py_TYPE(object.ptr())->tp_name);
   const at::Tensor& tensor = THPVariable_Unpack(object.ptr());

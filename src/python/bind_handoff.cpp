@@ -15,10 +15,6 @@ constexpr size_t kBytesWorthTheGil = size_t{1} << 20;
 // From this size on, a copy takes about as long as torch needs to pass a descriptor.
 constexpr size_t kBytesWorthADescriptor = size_t{1} << 20;
 
-bool is_exactly_tensor(PyObject* object) {
-  return Py_IS_TYPE(object, reinterpret_cast<PyTypeObject*>(THPVariableClass));
-}
-
 // Raises RecursionError where Python's own recursion would.
 struct RecursionGuard {
   RecursionGuard() {

@@ -51,11 +51,11 @@ py::object run_forward(WeightStreamer& streamer, bool whole, const py::object& f
   return result;
 }
 
-py::object with_weights(WeightStreamer& streamer, const Indices& units, bool direct, const py::object& function) {
+py::object with_weights(WeightStreamer& streamer, const Indices& units, bool exposed, const py::object& function) {
   if (streamer.has_lent(units)) return function();
   py::object result;
   const WithoutGil released;
-  streamer.with_weights(units, direct, [&](core::WeightLoan& loan) {
+  streamer.with_weights(units, exposed, [&](core::WeightLoan& loan) {
     const WithGil gil;
     result = function();
     // Dropped later, each tensor would take the GIL anew.
@@ -64,8 +64,8 @@ py::object with_weights(WeightStreamer& streamer, const Indices& units, bool dir
   return result;
 }
 
-py::object lent(const WeightStreamer& streamer, size_t weight, const py::type& type, bool direct_only) {
-  core::LoanedWeight* found = streamer.find(weight, direct_only);
+py::object lent(const WeightStreamer& streamer, size_t weight, const py::type& type, bool exposed_only) {
+  core::LoanedWeight* found = streamer.find(weight, exposed_only);
   if (found == nullptr) return py::none();
   return checked(THPVariable_Wrap(found->tensor(), reinterpret_cast<PyTypeObject*>(type.ptr())));
 }

@@ -1,8 +1,15 @@
 #pragma once
 
+#include <torch/csrc/autograd/python_variable.h>
+
 #include "python/interpreter.h"
 
 namespace ferry::python {
+
+// False for a parameter and for any other subclass.
+inline bool is_exactly_tensor(py::handle object) {
+  return Py_IS_TYPE(object.ptr(), reinterpret_cast<PyTypeObject*>(THPVariableClass));
+}
 
 void bind_to(py::module_& module);
 void bind_transfer(py::module_& module);

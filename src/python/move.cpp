@@ -138,7 +138,7 @@ bool Move::is_done() {
 
 bool Move::wait_until(Clock::time_point deadline) {
   if (!flight_) return true;
-  if (!flight_->may_block()) return flight_->wait_until(deadline);
+  if (!flight_->has_downloads()) return flight_->wait_until(deadline);
   const WithoutGil released;
   return flight_->wait_until(deadline);
 }

@@ -94,9 +94,9 @@ class _Forward:
             args, kwargs = _C.overlapped_to((args, kwargs), call_plan.device, self._state.skip_keys)
         if not call_plan.units:
             return self._forward(module, args, kwargs)
-        direct = not self._may_need_backward(module, (args, kwargs))  # Note [Training]
+        exposed = not self._may_need_backward(module, (args, kwargs))  # Note [Training]
         return streamer.with_weights(
-            call_plan.units, direct, lambda: _clone_views(self._forward(module, args, kwargs), streamer)
+            call_plan.units, exposed, lambda: _clone_views(self._forward(module, args, kwargs), streamer)
         )
 
     def _may_need_backward(self, module: nn.Module, inputs: Any) -> bool:

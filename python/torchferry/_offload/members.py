@@ -42,7 +42,7 @@ class TensorTable(dict[str, Any]):
     def __setitem__(self, name: str, value: Any) -> None:
         # A forward that ties weights must store the parameter, which outlasts the loan.
         weight = value._ferry_source.weight if isinstance(value, LentWeight) else None
-        if isinstance(weight, StreamedWeight) and weight.lent(direct_only=True) is value:
+        if isinstance(weight, StreamedWeight) and weight.lent(exposed_only=True) is value:
             value = weight.placeholders[0]
         elif self._first_ids.get(name) in self.attachment.streamed and self._is_new_quantized_weight(value):
             # Merging a LoRA replaces every quantized weight, and the device cannot hold them all.

@@ -71,7 +71,7 @@ class LentWeight(_Watched):
         if values.shape != self.shape:
             raise RuntimeError(f"The offloaded weight {weight.name!r} cannot change its shape inside a forward.")
         private.set_tensor_data(self, values.clone() if isinstance(values, OffloadedWeight) else values)
-        if isinstance(weight, StreamedWeight) and weight.lent(direct_only=False) is self:
+        if isinstance(weight, StreamedWeight) and weight.lent(exposed_only=False) is self:
             _set_placeholder_dtype(weight, values.dtype)
 
 
@@ -170,7 +170,7 @@ def lent_form(part: torch.Tensor) -> torch.Tensor:
     if not isinstance(part, OffloadedWeight):
         return part
     weight, _, views = part._ferry_source
-    if views or not isinstance(weight, StreamedWeight) or (lent := weight.lent(direct_only=True)) is None:
+    if views or not isinstance(weight, StreamedWeight) or (lent := weight.lent(exposed_only=True)) is None:
         return part
     if not vars(lent):
         vars(lent).update(vars(part))

@@ -63,18 +63,18 @@ class StreamedWeight(_Weight):
         """Whether autograd may be about to save what this thread makes of the weight."""
         if not torch.is_grad_enabled() or not self.streamer.is_running():
             return False
-        return self._trains or (self.lent(direct_only=False) is not None and self.lent(direct_only=True) is None)
+        return self._trains or (self.lent(exposed_only=False) is not None and self.lent(exposed_only=True) is None)
 
     @property
     def origin(self) -> "StreamedWeight":
         """The weight that must be lent before `on_device`."""
         return self
 
-    def lent(self, direct_only: bool) -> torch.Tensor | None:
-        return self.streamer.lent(self.index, self.lent_class, direct_only)
+    def lent(self, exposed_only: bool) -> torch.Tensor | None:
+        return self.streamer.lent(self.index, self.lent_class, exposed_only)
 
     def on_device(self, writing: bool) -> torch.Tensor:
-        tensor = self.lent(direct_only=False)
+        tensor = self.lent(exposed_only=False)
         assert tensor is not None
         if writing:  # torch does not count writes that are made inside __torch_dispatch__
             torch.autograd.graph.increment_version(tensor)

@@ -6,7 +6,7 @@
 namespace ferry::core {
 namespace {
 
-constexpr size_t kFewestMarksAhead = 2;
+constexpr size_t kMarksAlwaysAllowed = 2;
 constexpr size_t kBytesPerMark = size_t{2} << 20;  // smaller uploads share an event
 
 // The uploads that one stream has not been seen to reach.
@@ -49,7 +49,7 @@ void limit_lead(Lane& lane) {
   {
     const std::scoped_lock lock(leads.mutex);
     Lead& lead = leads.of_stream[lane.current_stream()];
-    for (; lead.marks.size() > kFewestMarksAhead && lead.marked_bytes > kLongestLead; lead.marks.pop_front()) {
+    for (; lead.marks.size() > kMarksAlwaysAllowed && lead.marked_bytes > kLongestLead; lead.marks.pop_front()) {
       lead.marked_bytes -= lead.marks.front().bytes;
       newest_to_reach = std::move(lead.marks.front().event);
     }

@@ -46,9 +46,9 @@ void UnitLoader::queue(UnitLoad& load) const {
   try {
     const ProfilerScope scope("ferry::load_weights");
     const c10::StreamGuard guard(lane_.weight_stream);
-    for (const Event& read : std::exchange(load.last_reads, {})) read.block(lane_.weight_stream);
+    for (const Event& read : std::exchange(load.displaced_reads, {})) read.block(lane_.weight_stream);
     if (load.unwanted) return;
-    store_->send(load.unit, {*memory, lane_.keys, load.offset}, load.snapshot, load.unwanted);
+    store_->send(load.unit, {*memory, lane_.keys, load.offset}, load.through_staging, load.unwanted);
     load.arrived.record(lane_, lane_.weight_stream);
   } catch (...) {
     load.error = std::current_exception();

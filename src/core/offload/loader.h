@@ -13,8 +13,8 @@ struct UnitLoad {
   size_t unit = 0;
   Arena memory;
   size_t offset = 0;
-  std::vector<Event> last_reads;  // of the slots that this load overwrites
-  bool snapshot = false;          // see Note [Shared weights]
+  std::vector<Event> displaced_reads;  // the last reads of the slots that this load overwrites
+  bool through_staging = false;        // even from a pinned slab: Note [Shared weights]
   std::atomic<bool> unwanted{false};
 
   std::shared_future<void> queued;  // ready once the copies are queued or have failed; then the next two are final

@@ -168,13 +168,13 @@ bool WeightScheduler::try_borrow(std::span<const size_t> units, bool may_overflo
 
 // Waits until the loan's copies are queued. Releases the loan and returns false if a load has to be tried again.
 bool WeightScheduler::await_loads(Lock& lock, WeightLoan& loan) {
-  const uint64_t pass = pass_;
+  const uint64_t generation = generation_;
   for (const SlotTable::Slot& slot : loan.slots) wait_until_queued(lock, slot->load->queued);
   for (const SlotTable::Slot& slot : loan.slots) {
     if (slot->valid && !slot->load->error) continue;
     SlotTable::invalidate(*slot);
     // The last borrower takes the error out, or its traceback would hide a cycle from Python's garbage collector.
-    if (slot->load->error && slot->pass >= pass) {
+    if (slot->load->error && slot->generation >= generation) {
       std::rethrow_exception(slot->borrowers == 1 ? std::exchange(slot->load->error, nullptr) : slot->load->error);
     }
     release(loan);
@@ -217,7 +217,7 @@ void WeightScheduler::give_back(WeightLoan loan, bool run_ahead) {
 
 void WeightScheduler::begin_forward() {
   Lock held = lock();
-  ++pass_;
+  ++generation_;
   reload_shared(held);
 }
 
@@ -226,7 +226,7 @@ void WeightScheduler::end_forward(bool whole) {
   const bool expects_backward = has_seen_backward_ && c10::GradMode::is_enabled();
   order_.end_forward(whole && !expects_backward);
   if (whole && table_ && !lane_->is_capturing()) load_ahead();
-  ++pass_;
+  ++generation_;
 }
 
 // Note [Shared weights]
@@ -244,13 +244,13 @@ void WeightScheduler::reload_shared(Lock& lock) {
 }
 
 void WeightScheduler::start_load(WeightSlot& slot) {
-  slot.pass = pass_;
-  slot.load->snapshot = shared_units_.contains(slot.unit);
+  slot.generation = generation_;
+  slot.load->through_staging = shared_units_.contains(slot.unit);
   try {
     loader_->submit(slot.load);
   } catch (...) {
     slot.valid = false;
-    for (Event& read : slot.load->last_reads) slot.last_reads.emplace_back(lane_->weight_stream, std::move(read));
+    for (Event& read : slot.load->displaced_reads) slot.last_reads.emplace_back(lane_->weight_stream, std::move(read));
     throw;
   }
 }

@@ -36,10 +36,11 @@ class WeightScheduler {
   void discard_before(size_t unit);
 
   // Puts the weights of `units` into `loan`, ordered on the caller's stream and valid for as long as they are
-  // referenced. The host waits only for staging and for other threads' loans. If this thread's own loans fill the
-  // slots, the weights get extra memory.
+  // referenced. The host waits only for staging and for other threads' loans. If there is no room, the weights get
+  // extra memory: at once in a backward or inside another loan, and otherwise after a few seconds.
   void lend(std::span<const size_t> units, Pass pass, WeightLoan& loan);
-  // Lets the slots be refilled after the work that the loan's stream has queued: see Note [Escaped weights].
+  // Moves escaped weights off the slots (Note [Escaped weights]), and lets the slots be refilled after the work that
+  // the loan's stream has queued (Note [Reusing a slot]). With `run_ahead`, starts the next loads.
   void give_back(WeightLoan loan, bool run_ahead);
 
   // These two surround an outermost call. After a `whole` forward, the first units of the next pass are loaded. A load
@@ -97,7 +98,7 @@ class WeightScheduler {
   CallOrder order_;
   std::vector<size_t> in_backward_;  // the units that the backward is working on
   bool has_seen_backward_ = false;
-  uint64_t pass_ = 0;
+  uint64_t generation_ = 0;  // advances when a forward begins, and when it ends
   std::set<size_t> shared_units_;
   std::vector<std::thread::id> borrowers_;  // one for each open loan
   std::vector<WeightLoan> overdue_;         // given back, but their escaped weights found no memory yet

@@ -59,7 +59,7 @@ void SlotTable::displace(size_t begin, size_t end) {
   std::erase_if(slots_, [&](const Slot& slot) {
     if (slot->borrowers > 0 || slot->offset >= end || slot->offset + slot->bytes <= begin) return false;
     invalidate(*slot);
-    for (auto& [stream, event] : slot->last_reads) last_reads_.push_back(std::move(event));
+    for (auto& [stream, event] : slot->last_reads) displaced_reads_.push_back(std::move(event));
     return true;
   });
 }
@@ -71,7 +71,7 @@ SlotTable::Slot SlotTable::claim(size_t unit, size_t bytes, c10::function_ref<bo
   Slot slot = make_slot(unit, memory_, *offset, bytes);
   touch(*slot);
   slots_.insert(std::ranges::partition_point(slots_, [&](const Slot& at) { return at->offset < *offset; }), slot);
-  slot->load->last_reads = std::exchange(last_reads_, {});  // Note [Reusing a slot]
+  slot->load->displaced_reads = std::exchange(displaced_reads_, {});  // Note [Reusing a slot]
   return slot;
 }
 

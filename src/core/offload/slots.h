@@ -18,7 +18,7 @@ struct WeightSlot {
   size_t offset = 0;
   size_t bytes = 0;
   std::shared_ptr<UnitLoad> load;
-  uint64_t pass = 0;  // the number of the pass that started the load
+  uint64_t generation = 0;  // the scheduler's, when it started the load
   uint64_t last_use = 0;
   size_t borrowers = 0;
   bool valid = true;
@@ -61,8 +61,8 @@ class SlotTable {
   void displace(size_t begin, size_t end);
 
   const Arena memory_;
-  std::vector<Slot> slots_;        // by offset
-  std::vector<Event> last_reads_;  // of displaced slots, for the next load to wait for
+  std::vector<Slot> slots_;             // by offset
+  std::vector<Event> displaced_reads_;  // the last reads of displaced slots, for the next load to wait for
   uint64_t clock_ = 0;
 };
 

@@ -287,10 +287,10 @@ void WeightStore::send_bytes(const Place& from, size_t bytes, const Place& to, b
   send_staged(*lane_, lane_->weight_stream, flat_alias(from, bytes), at::kByte, to);
 }
 
-void WeightStore::send(size_t unit, const Place& to, bool snapshot, const std::atomic<bool>& cancelled) const {
+void WeightStore::send(size_t unit, const Place& to, bool through_staging, const std::atomic<bool>& cancelled) const {
   const auto send_from_slabs = [&](size_t start, size_t total, const Place& target) {
     for_each_piece(start, total, [&](const Slab& slab, size_t offset, size_t done, size_t bytes) {
-      send_bytes({*slab.memory, kHostKeys, offset}, bytes, target + done, slab.pinned && !snapshot);
+      send_bytes({*slab.memory, kHostKeys, offset}, bytes, target + done, slab.pinned && !through_staging);
     });
   };
   const std::span<const Weight> weights = weights_of(unit);

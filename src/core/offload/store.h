@@ -97,9 +97,9 @@ class WeightStore {
   // Frees the memory of the units before `unit`. Their weights can no longer be used.
   void discard_before(size_t unit);
 
-  // Queues the copies of a unit on the weight stream, which is current. With `snapshot`, the store may be changed on
-  // return. It stops early once `cancelled` is set.
-  void send(size_t unit, const Place& to, bool snapshot, const std::atomic<bool>& cancelled) const;
+  // Queues the copies of a unit on the weight stream, which is current. With `through_staging`, the store may be
+  // changed on return. It stops early once `cancelled` is set.
+  void send(size_t unit, const Place& to, bool through_staging, const std::atomic<bool>& cancelled) const;
 
  private:
   struct Unit {

@@ -10,8 +10,8 @@ namespace {
 // A forward or a loan that the calling thread is inside of.
 class OpenCall {
  public:
-  OpenCall(const WeightStreamer* streamer, WeightLoan* loan, bool direct)
-      : streamer(streamer), loan(loan), direct(direct) {
+  OpenCall(const WeightStreamer* streamer, WeightLoan* loan, bool exposed)
+      : streamer(streamer), loan(loan), exposed(exposed) {
     all().push_back(this);
   }
   OpenCall(const OpenCall&) = delete;
@@ -26,7 +26,7 @@ class OpenCall {
 
   const WeightStreamer* const streamer;
   WeightLoan* const loan;  // null for a forward
-  const bool direct;
+  const bool exposed;
 };
 
 // Runs `body` and then `finish(whether body returned)`, which may throw too.
@@ -54,7 +54,7 @@ bool WeightStreamer::is_running() const {
                              [&](const OpenCall* call) { return call->streamer == this && !call->loan; });
 }
 
-void WeightStreamer::with_weights(std::span<const size_t> units, bool direct,
+void WeightStreamer::with_weights(std::span<const size_t> units, bool exposed,
                                   c10::function_ref<void(WeightLoan&)> body) {
   std::vector<size_t> missing;
   std::ranges::copy_if(units, std::back_inserter(missing), [&](size_t unit) { return !has_lent({&unit, 1}); });
@@ -65,22 +65,22 @@ void WeightStreamer::with_weights(std::span<const size_t> units, bool direct,
   scheduler.lend(missing, pass, loan);
   bool run_ahead = false;
   const auto borrow = [&] {
-    const OpenCall call(this, &loan, direct);
+    const OpenCall call(this, &loan, exposed);
     body(loan);
     run_ahead = pass != Pass::None;
   };
-  run_and_finish([&] { run_and_finish(borrow, [&](bool) { write_back(loan, direct); }); },
+  run_and_finish([&] { run_and_finish(borrow, [&](bool) { write_back(loan, exposed); }); },
                  [&](bool) { scheduler.give_back(std::move(loan), run_ahead); });
 }
 
 // Every changed slot is dropped first, so that after an error no slot differs from the store.
-void WeightStreamer::write_back(WeightLoan& loan, bool direct) {
+void WeightStreamer::write_back(WeightLoan& loan, bool exposed) {
   for (const LoanedWeight& weight : loan.weights) {
     if (weight.is_changed()) scheduler.invalidate(weight.unit);
   }
   for (LoanedWeight& weight : loan.weights) {
     if (!weight.is_changed()) continue;
-    if (direct) weight.count_write();  // torch has counted those that went through a placeholder
+    if (exposed) weight.count_write();  // torch has counted those that went through a placeholder
     const at::Tensor values = weight.tensor().detach().cpu();
     weight.has_other_data() ? scheduler.replace(weight.index, values) : scheduler.write(weight.index, values);
   }
@@ -95,9 +95,9 @@ bool WeightStreamer::has_lent(std::span<const size_t> units) const {
   });
 }
 
-LoanedWeight* WeightStreamer::find(size_t weight, bool direct_only) const {
+LoanedWeight* WeightStreamer::find(size_t weight, bool exposed_only) const {
   for (const OpenCall* call : OpenCall::all()) {
-    if (call->streamer != this || call->loan == nullptr || (direct_only && !call->direct)) continue;
+    if (call->streamer != this || call->loan == nullptr || (exposed_only && !call->exposed)) continue;
     const auto found = std::ranges::find(call->loan->weights, weight, &LoanedWeight::index);
     if (found != call->loan->weights.end()) return &*found;
   }

@@ -15,12 +15,12 @@ class WeightStreamer {
   // Whether this thread is inside `run_forward`.
   bool is_running() const;
 
-  // Runs `body` with the weights of `units` lent to this thread, which may be autograd's. A `direct` loan hands real
+  // Runs `body` with the weights of `units` lent to this thread, which may be autograd's. An `exposed` loan hands real
   // tensors to the model's code. In any other that code sees placeholders, and only their operations get real tensors.
-  void with_weights(std::span<const size_t> units, bool direct, c10::function_ref<void(WeightLoan&)> body);
+  void with_weights(std::span<const size_t> units, bool exposed, c10::function_ref<void(WeightLoan&)> body);
   bool has_lent(std::span<const size_t> units) const;
-  // Null unless the weight is lent to this thread, and with `direct_only`, by a direct loan.
-  LoanedWeight* find(size_t weight, bool direct_only = false) const;
+  // Null unless the weight is lent to this thread, and with `exposed_only`, by an exposed loan.
+  LoanedWeight* find(size_t weight, bool exposed_only = false) const;
   // Whether `tensor` views a weight of this thread's innermost loan.
   bool is_view(const at::Tensor& tensor) const;
 
@@ -33,7 +33,7 @@ class WeightStreamer {
   WeightScheduler scheduler;
 
  private:
-  void write_back(WeightLoan& loan, bool direct);
+  void write_back(WeightLoan& loan, bool exposed);
 };
 
 }  // namespace ferry::core

@@ -16,8 +16,8 @@
 namespace ferry::core {
 namespace {
 
-// Views that skip more than they use, such as a column of a dataset's table, are packed instead of copied with their
-// gaps.
+// Views that skip more than they use, such as a column of a dataset's table, are made dense instead of copied with
+// their gaps.
 constexpr size_t kMostCopiedPerUsedByte = 2;
 
 struct TensorLayout {
@@ -67,7 +67,7 @@ struct BatchWriter::Entry {
   size_t end;
   size_t range = 0;
   size_t offset = 0;
-  bool packed = false;  // it has lost its gaps
+  bool made_dense = false;  // it has lost its gaps
 };
 
 bool can_hand_off(const at::Tensor& tensor) {
@@ -154,7 +154,7 @@ std::vector<BatchWriter::Range> BatchWriter::write_tensors(std::vector<Entry>& e
       for (Entry* view : views) {
         const at::Tensor& tensor = *view->tensor;
         view->range = ranges.size();
-        view->packed = true;
+        view->made_dense = true;
         pack_on_host(address_of(ranges.emplace_back(allocate(tensor.nbytes()))), tensor.scalar_type(), tensor, 0,
                      tensor.numel());
       }
@@ -188,7 +188,7 @@ std::string BatchWriter::finish(std::string_view structure) {
                               static_cast<int32_t>(tensor.dim())};
     append(table, &layout);
     append(table, tensor.sizes().data(), layout.dims);
-    if (entry.packed && !tensor.is_non_overlapping_and_dense()) {
+    if (entry.made_dense && !tensor.is_non_overlapping_and_dense()) {
       append(table, at::infer_dense_strides(tensor.sizes(), tensor.strides()).data(), layout.dims);
     } else {
       append(table, tensor.strides().data(), layout.dims);

@@ -78,18 +78,14 @@ class ReadAhead final : public detail::Epoch, public Task, public std::enable_sh
     stopped_ = true;
     const auto batches = std::exchange(batches_, {});
     const auto error = std::exchange(error_, nullptr);
-    const detail::Source source = worker_ || fetching_thread_ ? nullptr : std::exchange(source_, nullptr);
-    changed_.notify_all();
-    lock.unlock();
+    announce_end_and_unlock(lock);
   }
 
   void pause() override {
     if (!fork_guard.in_own_process()) return;
     std::unique_lock lock(mutex_);
     paused_ = true;
-    const detail::Source source = worker_ || fetching_thread_ ? nullptr : std::exchange(source_, nullptr);
-    changed_.notify_all();
-    lock.unlock();
+    announce_end_and_unlock(lock);
   }
 
   void join(Clock::time_point deadline) override {
@@ -106,6 +102,13 @@ class ReadAhead final : public detail::Epoch, public Task, public std::enable_sh
 
  private:
   bool has_ended() const { return stopped_ || paused_ || exhausted_; }
+
+  // Also drops the source, unless a thread may be using it.
+  void announce_end_and_unlock(std::unique_lock<std::mutex>& lock) {
+    const detail::Source source = worker_ || fetching_thread_ ? nullptr : std::exchange(source_, nullptr);
+    changed_.notify_all();
+    lock.unlock();
+  }
 
   void serve() {
     std::unique_lock lock(mutex_);

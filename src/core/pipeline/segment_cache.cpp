@@ -116,7 +116,7 @@ class LentRange {
     const std::scoped_lock lock(segment_cache().mutex);
     if (children_forked() != children_before_) {  // Note [Fork with a shared batch]
       segment_->mapping.retire();
-      return;
+      return;  // the range stays in `lent`, so that its pages are never discarded
     }
     const auto next = segment_->lent.erase(segment_->lent.find(offset_));
     if (segment_->closed_by_worker) segment_->discard_gap_before(next);

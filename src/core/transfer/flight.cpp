@@ -84,7 +84,7 @@ Flight::Flight(std::span<const Leaf> leaves, c10::Device target, const Options& 
                                  shared.storage_offset() * shared.itemsize());
   }
   current_leaf = kNoLeaf;
-  if (options.deferred && !leaves.empty()) record_home_stream(leaves);
+  if (options.deferred && !leaves.empty()) keep_results_on_home_stream(leaves);
 }
 
 // A download writes straight into an `out` that has the right layout. Other leaves get results, which `land` copies.
@@ -155,7 +155,7 @@ void Flight::copy_plainly(const Item& item, bool non_blocking, const Results& re
   if (result.is_same(*item.source)) result.reset();
 }
 
-void Flight::record_home_stream(std::span<const Leaf> leaves) {
+void Flight::keep_results_on_home_stream(std::span<const Leaf> leaves) {
   lane_ = Lane::find(target_);
   if (lane_ != nullptr && lane_->is_capturing()) lane_ = nullptr;
   if (lane_ == nullptr) return;
@@ -171,6 +171,10 @@ void Flight::record_home_stream(std::span<const Leaf> leaves) {
     add(source_plan.large);
   }
   if (on_home_stream_.empty()) return;
+  record_home_stream();
+}
+
+void Flight::record_home_stream() {
   home_ = lane_->current_stream();
   ready_.record(*lane_, *home_);
 }
@@ -203,10 +207,7 @@ std::vector<at::Tensor> Flight::land(size_t& current_leaf) {
   }
   current_leaf = kNoLeaf;
   if (upload_ && options_.complete) wait_for_queued_work(*lane_);
-  if (options_.deferred && lane_ != nullptr) {
-    home_ = lane_->current_stream();
-    ready_.record(*lane_, *home_);
-  }
+  if (options_.deferred && lane_ != nullptr) record_home_stream();
   on_home_stream_.clear();
   landed_ = true;
   return std::move(results_);
@@ -222,8 +223,7 @@ void Flight::land_upload(const Results& results) {
   } catch (...) {
     // Some results have been finished on this stream, and the next attempt may come on another.
     on_home_stream_.insert(on_home_stream_.end(), results_.begin(), results_.end());
-    home_ = lane_->current_stream();
-    ready_.record(*lane_, *home_);
+    record_home_stream();
     throw;
   }
 }

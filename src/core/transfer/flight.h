@@ -12,7 +12,8 @@ bool plain_copy_may_not_block(c10::Device source, c10::Device target, const Opti
 void count_plain_copy(c10::Device source, const at::Tensor& result, bool non_blocking);
 
 // A flight is one transfer of a list of tensors. Constructing it queues the copies, and landing it hands over the
-// results. After an error, `current_leaf` is the index of the leaf at fault, or kNoLeaf. It may be dropped at any time.
+// results. After an error, `current_leaf` is the index of the leaf at fault, or kNoLeaf. A flight may be dropped at any
+// time.
 class Flight {
  public:
   // Plans the transfer and queues it. `target` has been through `resolve`. The sources are not needed afterwards, but
@@ -29,10 +30,9 @@ class Flight {
   // Whether every copy has ended.
   bool is_done();
 
-  // Whether `land` may have to wait, which only a download does.
-  bool may_block() const { return !downloads_.empty(); }
+  bool has_downloads() const { return !downloads_.empty(); }
 
-  // Waits until `land` would not block; false at `deadline`. Ctrl-C interrupts it.
+  // Waits until the downloads have ended; false at `deadline`. Ctrl-C interrupts it.
   bool wait_until(Clock::time_point deadline);
 
   // Waits for downloads, and orders the caller's stream after all else. A leaf that stays as it is, or has
@@ -49,7 +49,8 @@ class Flight {
   void copy_plainly(const Item& item, bool non_blocking, const Results& results) const;
   void claim_outs(const Results& results);
   void pin_host_results(std::span<const Leaf> leaves, const Results& results) const;
-  void record_home_stream(std::span<const Leaf> leaves);
+  void keep_results_on_home_stream(std::span<const Leaf> leaves);
+  void record_home_stream();
 
   const c10::Device target_;
   const Options options_;

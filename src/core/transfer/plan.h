@@ -36,6 +36,7 @@ struct Options {
   bool side_stream = false;  // even a small upload overlaps the caller's queued work
   bool deferred = false;     // results are taken later, maybe on another stream, and a download does not wait
   bool snapshot = false;     // a leaf that is on the target already is copied too
+  bool reads_ahead = false;  // the host's lead is limited only on landing, so that further uploads may start
   bool pin_results = false;  // results on the host are in pinned memory
   bool keep_ties = false;    // leaves over the same memory, such as tied weights, get results that share memory
 
@@ -57,7 +58,7 @@ struct Options {
   // For `prefetch`. Only a background thread may wait for the link to read a pinned source.
   static Options snapshotting(bool packed, bool in_background) {
     const PinnedRead pinned = in_background ? PinnedRead::BeforeReturn : PinnedRead::Staged;
-    return {.pinned = pinned, .packed = packed, .deferred = true, .snapshot = true};
+    return {.pinned = pinned, .packed = packed, .deferred = true, .snapshot = true, .reads_ahead = true};
   }
 
   // For `Sink`.

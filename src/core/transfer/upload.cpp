@@ -59,8 +59,7 @@ bool Upload::try_callers_stream(const Results& results) {
 }
 
 void Upload::use_upload_stream(const Options& options, const Results& results) {
-  // Only prefetch uploads snapshots. It waits on landing instead, so that its read-ahead goes on meanwhile.
-  if (!options.snapshot) {
+  if (!options.reads_ahead) {
     limit_lead(lane_);
     lead_limited_on_ = lane_.current_stream();
   }
@@ -131,7 +130,7 @@ void Upload::land(const Results& results) {
       for (const Item& item : group.items) record_stream(lane_, results.of(item).storage(), stream);
       continue;
     }
-    if (arrived_.was_recorded()) record_stream(lane_, buffers_[index], stream);
+    if (!is_on_callers_stream) record_stream(lane_, buffers_[index], stream);
     if (!packed_) scatter(lane_, group, buffers_[index], results);
     buffers_[index] = {};
   }

@@ -8,11 +8,11 @@ namespace ferry::core {
 // Host tensors on their way to a device.
 //
 // Note [Whose pool]
-// A block that was freed on the caller's stream may still be read by its queued compute:
+// Device memory that was freed on the caller's stream may still be read by its queued compute:
 //   caller's stream: [kernel reads A, queued]  free A
 //   upload stream:                             allocate A again, copy into it, at once
 // So whatever the upload stream writes comes from its own pool. The same race then runs the other way once the caller
-// frees a result, and `land` prevents that by recording the caller's stream on each such block.
+// frees a result, and `land` prevents that by recording the caller's stream on each such allocation.
 class Upload {
  public:
   // Queues the copies. The sources may be overwritten on return. The host waits for staging space and for large pinned
@@ -22,8 +22,8 @@ class Upload {
 
   bool has_arrived() const { return arrived_.query(); }
 
-  // Orders the caller's stream after the copies, and finishes the results on it. After an error it may be
-  // called again, and goes on where it stopped.
+  // Orders the caller's stream after the copies, and finishes the results on it. The host may wait here:
+  // Note [The host's lead]. After an error it may be called again, and goes on where it stopped.
   void land(const Results& results);
 
  private:
