@@ -67,7 +67,8 @@ def test_a_download_without_room_for_a_snapshot_happens_at_once(machine, device)
     assert_arrived(transfer.result(), values, "cpu")
 
 
-def test_a_failed_download_keeps_its_snapshot_until_the_copies_end(machine, device):
+@pytest.mark.parametrize("pin_memory", [False, True])
+def test_a_failed_download_keeps_its_snapshot_until_the_copies_end(machine, device, pin_memory):
     if device.type != "sim":
         pytest.skip("only the simulator can make a copy fail")
     from torchferry.sim._testing import Fault, failing
@@ -75,7 +76,7 @@ def test_a_failed_download_keeps_its_snapshot_until_the_copies_end(machine, devi
     resident = placed(make("large"), device)
     with failing(Fault.COPY, nth=2):
         with machine.slow_link():
-            transfer = ferry.to_async(resident, "cpu")
+            transfer = ferry.to_async(resident, "cpu", pin_memory=pin_memory)
             with pytest.raises(TimeoutError):
                 transfer.result(timeout=0.3)
         with pytest.raises(RuntimeError, match=r"\[1\]"):
@@ -132,6 +133,18 @@ def test_memory_is_not_reused_while_the_takers_stream_reads_it(machine, device, 
             for batch in later:
                 kept.append(ferry.to_async(batch, device).result())
                 assert_values(kept[-1], batch)
+    reader.assert_saw(values)
+
+
+def test_memory_from_another_library_is_not_freed_while_the_takers_stream_reads_it(machine, device):
+    values, home = make("large"), machine.current_stream()
+    transfer = ferry.to_async([torch.from_dlpack(torch.to_dlpack(one)) for one in placed(values, device)], device)
+    with machine.on_new_stream(), machine.busy(may_wait=True):
+        reader = Reader(transfer.result())
+        del transfer
+        with machine.on(home):
+            later = make("large")
+            assert_values(placed(later, device), later)
     reader.assert_saw(values)
 
 
