@@ -29,8 +29,7 @@ void copy_each(std::span<const HostCopy> copies) {
   }
 }
 
-// Copies with streaming stores, which bypass the CPU's cache and so do not read each line before they overwrite it.
-// Staging gains most: the link is still reading the last block, so the next one is never the one that is in the cache.
+// Copies with streaming stores, which bypass the CPU's cache.
 void stream_each(std::span<const HostCopy> copies) {
 #ifdef __SSE2__
   for (const HostCopy& copy : copies) {
@@ -116,7 +115,7 @@ void* element_at(const void* memory, at::ScalarType dtype, int64_t index) {
 
 }  // namespace
 
-void copy_on_host(std::span<const HostCopy> copies) {
+void copy_on_host(std::span<const HostCopy> copies, Warmth warmth) {
   if (total_bytes_of(copies) < kParallelBytes) return copy_each(copies);
 
   // Make tasks of about equal size, by splitting large copies and grouping small ones.
@@ -135,19 +134,20 @@ void copy_on_host(std::span<const HostCopy> copies) {
     }
   }
   starts.push_back(pieces.size());
-  parallel_for(starts.size() - 1, [&](size_t task) {
-    stream_each(std::span(pieces).subspan(starts[task], starts[task + 1] - starts[task]));
-  });
+  const auto copy = warmth == Warmth::Cold ? stream_each : copy_each;
+  parallel_for(starts.size() - 1,
+               [&](size_t task) { copy(std::span(pieces).subspan(starts[task], starts[task + 1] - starts[task])); });
 }
 
 void copy_for_another_process(std::span<const HostCopy> copies) {
   total_bytes_of(copies) < kSharedCacheBytes ? copy_each(copies) : stream_each(copies);
 }
 
-void convert_on_host(void* to, at::ScalarType to_dtype, const void* from, at::ScalarType from_dtype, int64_t count) {
+void convert_on_host(void* to, at::ScalarType to_dtype, const void* from, at::ScalarType from_dtype, int64_t count,
+                     Warmth warmth) {
   if (to_dtype == from_dtype) {
     const HostCopy copy{to, from, count * c10::elementSize(to_dtype)};
-    copy_on_host({&copy, 1});
+    copy_on_host({&copy, 1}, warmth);
     return;
   }
   copy_in_parts(count, to_dtype, [&](int64_t first, int64_t part) {
@@ -156,10 +156,11 @@ void convert_on_host(void* to, at::ScalarType to_dtype, const void* from, at::Sc
   });
 }
 
-void pack_on_host(void* to, at::ScalarType dtype, const at::Tensor& source, int64_t first, int64_t count) {
+void pack_on_host(void* to, at::ScalarType dtype, const at::Tensor& source, int64_t first, int64_t count,
+                  Warmth warmth) {
   if (source.is_non_overlapping_and_dense()) {
     return convert_on_host(to, dtype, element_at(source.const_data_ptr(), source.scalar_type(), first),
-                           source.scalar_type(), count);
+                           source.scalar_type(), count, warmth);
   }
   copy_in_parts(count, dtype, [&](int64_t done, int64_t part) {
     copy_row_major(host_elements(element_at(to, dtype, done), dtype, part), in_memory_order(source), first + done);

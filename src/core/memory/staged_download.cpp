@@ -13,6 +13,7 @@ StagedDownload::~StagedDownload() {
 }
 
 void StagedDownload::add(DeviceRange range) {
+  total_bytes_ += range.bytes;
   const auto shared = std::make_shared<DeviceRange>(std::move(range));
   if (shared->is_direct) {
     direct_.push_back(shared);
@@ -79,7 +80,8 @@ void StagedDownload::unpack(const Block& block) const {
       }
     }
   }
-  copy_on_host(verbatim);
+  // Results of a few MiB are likely to get memory that was in use just now, and to be read at once.
+  copy_on_host(verbatim, total_bytes_ > staging_block_bytes() ? Warmth::Cold : Warmth::Cached);
 }
 
 }  // namespace ferry::core

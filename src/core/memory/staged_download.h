@@ -65,6 +65,7 @@ class StagedDownload {
   size_t& current_leaf_;
   std::deque<Block> in_flight_;
   std::vector<std::shared_ptr<DeviceRange>> direct_;
+  size_t total_bytes_ = 0;
   Event direct_copies_;
 };
 

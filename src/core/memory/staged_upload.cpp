@@ -12,7 +12,7 @@ void send_staged(Lane& lane, c10::Stream stream, const at::Tensor& source, at::S
     const size_t bytes = std::min({chunk_bytes, staging_block_bytes(), total - sent});
     Lease lease = Lease::take(Direction::Up, lane, stream, bytes);
     pack_on_host(lease.data(), wire, source, static_cast<int64_t>(sent / element),
-                 static_cast<int64_t>(bytes / element));
+                 static_cast<int64_t>(bytes / element), lease.warmth());
     lease.send(to + sent, bytes);
     sent += bytes;
   }

@@ -88,6 +88,7 @@ struct StagingBlock {
   c10::Stream stream;
   Event last_copy;
   size_t unrecorded_copies = 0;       // after `last_copy`
+  Warmth warmth = Warmth::Cold;       // as of the last rewind
   bool counts_toward_ration = false;  // while it is leased
 };
 
@@ -227,6 +228,7 @@ class StagingPool {
 
   Block lend(Position position, bool rationed) {
     Block block = std::move(*position);
+    if (block->used == 0) block->warmth = position + 1 == idle_.end() ? Warmth::Cached : Warmth::Cold;
     idle_.erase(position);
     begin_lease(rationed);
     block->counts_toward_ration = rationed;
@@ -296,6 +298,7 @@ class StagingPool {
       throw;
     }
     block->rewind();
+    block->warmth = Warmth::Cold;
     return block;
   }
 
@@ -337,6 +340,8 @@ std::optional<Lease> Lease::try_take(Direction direction, Lane& lane, c10::Strea
 Place Lease::place() const { return {block_->memory, kHostKeys, offset_}; }
 
 std::byte* Lease::data() const { return static_cast<std::byte*>(block_->memory.mutable_data()) + offset_; }
+
+Warmth Lease::warmth() const { return block_->warmth; }
 
 void Lease::send(const Place& to, size_t bytes, bool share_event) {
   ++block_->unrecorded_copies;

@@ -13,6 +13,7 @@
 
 #include <optional>
 
+#include "core/memory/host_copy.h"
 #include "core/memory/tensors.h"
 
 namespace ferry::core {
@@ -43,6 +44,8 @@ class Lease {
   ~Lease();
 
   std::byte* data() const;
+  // Cached while staging goes round in a single block. Once the link lags behind, it passes through many cold ones.
+  Warmth warmth() const;
   // With `share_event`, a copy on a default stream gets no event of its own, which saves a driver call. A later one
   // will cover it.
   void send(const Place& to, size_t bytes, bool share_event = false);

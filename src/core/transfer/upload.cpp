@@ -20,7 +20,8 @@ constexpr size_t kCallersStreamBytes = size_t{256} << 10;
 constexpr size_t kFewestChunks = 4;
 constexpr size_t kSmallestChunk = size_t{1} << 20;
 
-void fill(const Group& group, std::byte* staging, const Results& results) {
+void fill(const Group& group, const Lease& lease, const Results& results) {
+  std::byte* staging = lease.data();
   c10::SmallVector<HostCopy, 4> verbatim;
   verbatim.reserve(group.items.size());
   for (const Item& item : group.items) {
@@ -32,7 +33,7 @@ void fill(const Group& group, std::byte* staging, const Results& results) {
       pack_on_host(staging + item.offset, item.wire, source, 0, source.numel());
     }
   }
-  copy_on_host({verbatim.data(), verbatim.size()});
+  copy_on_host({verbatim.data(), verbatim.size()}, lease.warmth());
 }
 
 }  // namespace
@@ -103,7 +104,7 @@ void Upload::use_upload_stream(const Options& options, const Results& results) {
 }
 
 void Upload::send_group(const Group& group, Lease lease, bool share_event, const Results& results) {
-  fill(group, lease.data(), results);
+  fill(group, lease, results);
   results.current_leaf = group.items[0].leaf;
   const c10::Storage& buffer = buffers_.emplace_back(allocate_device(lane_, group.bytes));
   lease.send({buffer, lane_.keys}, group.bytes, share_event);
