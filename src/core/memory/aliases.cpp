@@ -13,7 +13,7 @@ using DeviceAliases = FreeList<at::Tensor, struct OnDevice>;
 
 }  // namespace
 
-void Aliases::clear() {
+[[gnu::flatten]] void Aliases::clear() {
   for (at::Tensor& alias : tensors_) {
     if (alias.use_count() > 1) continue;  // a back end may keep one for later
     alias.unsafeGetTensorImpl()->release_resources();
@@ -22,7 +22,7 @@ void Aliases::clear() {
   tensors_.clear();
 }
 
-at::Tensor& Aliases::add(const Place& place, size_t bytes, caffe2::TypeMeta dtype) {
+[[gnu::flatten]] at::Tensor& Aliases::add(const Place& place, size_t bytes, caffe2::TypeMeta dtype) {
   at::Tensor& alias = tensors_.emplace_back(keys_ == kHostKeys ? HostAliases::take() : DeviceAliases::take());
   if (alias.key_set() != keys_) return alias = flat_alias(place, bytes, dtype.toScalarType());
   c10::TensorImpl& impl = *alias.unsafeGetTensorImpl();

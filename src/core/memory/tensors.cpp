@@ -118,8 +118,8 @@ at::Tensor host_tensor(c10::Storage storage, at::ScalarType dtype, size_t offset
   return as_tensor(std::move(impl));
 }
 
-at::Tensor shaped_like(const at::Tensor& source, at::ScalarType dtype, c10::Storage storage, c10::DispatchKeySet keys,
-                       size_t offset) {
+[[gnu::flatten]] at::Tensor shaped_like(const at::Tensor& source, at::ScalarType dtype, c10::Storage storage,
+                                        c10::DispatchKeySet keys, size_t offset) {
   auto impl = c10::make_intrusive<ResultTensor>(std::move(storage), keys, c10::scalarTypeToTypeMeta(dtype), offset);
   impl->take_shape_of(*source.unsafeGetTensorImpl());
   return as_tensor(std::move(impl));

@@ -86,7 +86,8 @@ void slice(const Lane& lane, const Group& group, const c10::Storage& buffer, con
   }
 }
 
-void scatter(const Lane& lane, const Group& group, const c10::Storage& buffer, const Results& results) {
+[[gnu::flatten]] void scatter(const Lane& lane, const Group& group, const c10::Storage& buffer,
+                              const Results& results) {
   if (group.items.size() == 1) return;  // the buffer is its storage
   size_t bits = 0;
   for (const Item& item : group.items) bits |= item.bytes;

@@ -171,7 +171,8 @@ class Planner {
 
 }  // namespace
 
-Plan make_plan(std::span<const Leaf> leaves, c10::Device target, const Options& options, const DeviceCaps& caps) {
+[[gnu::flatten]] Plan make_plan(std::span<const Leaf> leaves, c10::Device target, const Options& options,
+                                const DeviceCaps& caps) {
   Plan plan;
   Planner planner(plan, target, options, caps, leaves.size());
   for (uint32_t index = 0; index < leaves.size(); ++index) planner.add(leaves[index], index);

@@ -20,7 +20,7 @@ constexpr size_t kCallersStreamBytes = size_t{256} << 10;
 constexpr size_t kFewestChunks = 4;
 constexpr size_t kSmallestChunk = size_t{1} << 20;
 
-void fill(const Group& group, const Lease& lease, const Results& results) {
+[[gnu::flatten]] void fill(const Group& group, const Lease& lease, const Results& results) {
   std::byte* staging = lease.data();
   c10::SmallVector<HostCopy, 4> verbatim;
   verbatim.reserve(group.items.size());
