@@ -14,7 +14,7 @@ from torchferry import _private_torch as private
 from torchferry._checkpoint import leftovers
 from torchferry._checkpoint.contents import Contents, contents_of_mapping
 from torchferry._checkpoint.folders import contents_of_path
-from torchferry._checkpoint.names import Names
+from torchferry._checkpoint.names import Names, named_tensors
 from torchferry._checkpoint.recipe import Recipe
 from torchferry._checkpoint.stored import Stored
 
@@ -57,14 +57,8 @@ def _saved_buffers(module: nn.Module) -> dict[str, Any]:
 
 def _targets(model: nn.Module, table_of: Callable[[nn.Module], dict[str, Any]]) -> list[_Target]:
     targets: dict[int, _Target] = {}
-    for prefix, module in model.named_modules(remove_duplicate=False):
-        for attribute, tensor in table_of(module).items():
-            if tensor is None:
-                continue
-            name = f"{prefix}.{attribute}" if prefix else attribute
-            if nn.parameter.is_lazy(tensor):
-                raise ValueError(f"{name!r} has no shape yet. Run the model once before you offload it.")
-            targets.setdefault(id(tensor), _Target(tensor)).names.append(name)
+    for name, *_, tensor in named_tensors(model, table_of):
+        targets.setdefault(id(tensor), _Target(tensor)).names.append(name)
     return list(targets.values())
 
 

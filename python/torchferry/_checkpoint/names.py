@@ -1,13 +1,27 @@
 """Matches the names of a model's tensors to the keys of a checkpoint."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import nn
 
 from torchferry._checkpoint import conversions
 from torchferry._checkpoint.contents import Contents
 from torchferry._checkpoint.recipe import Recipe
+
+
+def named_tensors(
+    model: nn.Module, table_of: Callable[[nn.Module], dict[str, Any]]
+) -> Iterator[tuple[str, nn.Module, str, torch.Tensor]]:
+    """Yields each name of a tensor in these tables, with the module and the attribute that hold it, and the tensor."""
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        for attribute, tensor in dict.items(table_of(module)):
+            name = f"{prefix}.{attribute}" if prefix else attribute
+            if nn.parameter.is_lazy(tensor):
+                raise ValueError(f"{name!r} has no shape yet. Run the model once before you offload it.")
+            if tensor is not None:
+                yield name, module, attribute, tensor
 
 
 class Names:

@@ -10,7 +10,7 @@ from torch import nn
 
 from torchferry import _private_torch as private
 from torchferry._C import Role, Tier
-from torchferry._checkpoint import Stored
+from torchferry._checkpoint import Stored, named_tensors
 from torchferry._offload import parts
 from torchferry._offload.layout import Home, Layout
 
@@ -77,15 +77,9 @@ class Entry:
 
 def sites_in(model: nn.Module, table_of: Callable[[nn.Module], dict[str, Any]]) -> list[Site]:
     sites: dict[tuple[int, str], Site] = {}
-    for prefix, module in model.named_modules(remove_duplicate=False):
-        for attribute, tensor in dict.items(table_of(module)):
-            if tensor is None:
-                continue
-            name = f"{prefix}.{attribute}" if prefix else attribute
-            if nn.parameter.is_lazy(tensor):
-                raise ValueError(f"{name!r} has no shape yet. Run the model once before you offload it.")
-            site = Site(module, module, table_of, attribute, tensor)
-            sites.setdefault((id(module), attribute), site).names.append(name)
+    for name, module, attribute, tensor in named_tensors(model, table_of):
+        site = Site(module, module, table_of, attribute, tensor)
+        sites.setdefault((id(module), attribute), site).names.append(name)
     return list(sites.values())
 
 
