@@ -19,9 +19,13 @@ _CGROUPS = (
 
 
 def available_memory(root: Path = Path("/")) -> int:
-    """The available memory, divided among the ranks that `torchrun` has started on this machine."""
     available = min(_fields(root / "proc/meminfo")["MemAvailable:"] << 10, *_left_in_cgroups(root), 1 << 62)
-    return max(available, 0) // max(int(os.environ.get("LOCAL_WORLD_SIZE") or 1), 1)
+    return max(available, 0)
+
+
+def default_host_budget() -> int:
+    """Half of the available memory, divided among the ranks that `torchrun` has started on this machine."""
+    return available_memory() // 2 // max(int(os.environ.get("LOCAL_WORLD_SIZE") or 1), 1)
 
 
 def _fields(path: Path) -> dict[str, int]:

@@ -12,7 +12,7 @@ from torchferry._arguments import Device
 from torchferry._checkpoint import Stored
 from torchferry._checkpoint.conversions import converts_on_load
 from torchferry._checkpoint.loaders import Loading, take_deferred
-from torchferry._host_memory import available_memory
+from torchferry._host_memory import default_host_budget
 from torchferry._offload.attach import Options, attach
 from torchferry._offload.blocks import as_module, roots_of
 from torchferry._offload.budget import Budget, parse_budget
@@ -64,7 +64,7 @@ def from_pretrained(
     layout = offload_layout(device, has_host_budget=True)  # the arguments are checked before a long download
     parse_budget(budget)
     host_bytes = parse_budget(host_budget, "host_budget")
-    host_bytes = available_memory() // 2 if host_bytes is None else host_bytes
+    host_bytes = default_host_budget() if host_bytes is None else host_bytes
 
     loading = Loading(host_bytes)
     with loading.deferring():

@@ -250,3 +250,13 @@ def test_many_small_tensors_do_not_all_exist_twice(small_staging, move):
         totals = [torch.stack(move(batch, DEVICE)[-1:]).sum() for batch in batches]
         assert [total.item() for total in totals] == [batch[-1].sum().item() for batch in batches]
     assert torch.sim.max_memory_allocated(DEVICE) - before <= 200 * 2048 + (64 << 10)
+
+
+def test_bytes_at_any_alignment_survive_copies_that_bypass_the_cache():
+    whole = torch.randint(256, (10 << 20,), dtype=torch.uint8)
+    sizes = [4095, 4096, 4097, 4111, 300_001, 900_007, (9 << 20) + 13] * 2
+    batch = [whole[start : start + size] for start, size in enumerate(sizes, 1)]
+    returned = ferry.to(ferry.to(batch, DEVICE), "cpu")
+    out = [torch.zeros(size + start, dtype=torch.uint8)[start:] for start, size in enumerate(sizes, 3)]
+    ferry.to(ferry.to(batch, DEVICE), "cpu", out=out)
+    assert all(map(torch.equal, [*returned, *out], batch * 2))

@@ -92,6 +92,7 @@ def attach(model: nn.Module, options: Options) -> Attachment:
         except BaseException:
             attachment.undo()
             raise
+    attachment.is_complete = True
     return attachment
 
 
@@ -162,7 +163,9 @@ def _place_tensors(attachment: Attachment, entries: list[Entry], plan: Plan, opt
     streamer, on_undo = attachment.streamer, attachment.on_undo
     home = next((entry.tensor.device for entry in entries if not entry.tensor.is_meta), CPU)
     placement.give_own_objects(entries, on_undo)
-    placements = {entry: placement.Placement(entry, options.keeps_stored_values, options.train) for entry in entries}
+    placements = {
+        entry: placement.Placement(entry, attachment, options.keeps_stored_values, options.train) for entry in entries
+    }
     streamed = {entry for unit in plan.units for entry in unit}
     for entry in entries:
         if entry.moves_whole:

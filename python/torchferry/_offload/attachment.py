@@ -21,6 +21,7 @@ class Attachment:
         self.streamer = streamer
         self.device = device  # of the streamed weights
         self.devices = {entry.device for entry in entries} or {device}
+        self.is_complete = False  # until then, undoing it leaves none of a checkpoint's values in the model
         self.exceeds_host_memory = False  # so the weights on disk cannot all be read at once
         # The ids of parameters and buffers that are alive.
         self.placed: set[int] = set()

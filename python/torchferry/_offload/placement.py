@@ -54,19 +54,16 @@ class _Exchange:
 class Placement:
     """One entry, from `offload` until `restore`."""
 
-    def __init__(self, entry: Entry, keeps_stored_values: bool, train: bool) -> None:
+    def __init__(self, entry: Entry, attachment: Attachment, keeps_stored_values: bool, train: bool) -> None:
         self.entry = entry
+        self._attachment = attachment
         self._exchanges: list[_Exchange] = []
-        self._needs_values = False  # the originals have been emptied
-        # Where the values return to. None if the tensors get their earlier contents back.
-        self._home: torch.device | None = CPU if entry.tensor.is_meta else entry.tensor.device
+        self._home = CPU if entry.tensor.is_meta else entry.tensor.device  # where the values return to
+        self._are_originals_empty = False
         # What a model has learned is of use only with its other values. Those on meta may not fit in memory, though.
-        is_frozen_on_meta = (
-            entry.tensor.is_meta and isinstance(entry.tensor, nn.Parameter) and entry.role != _C.Role.TRAINABLE
-        )
-        is_kept = keeps_stored_values or (train and not is_frozen_on_meta)
-        if parts.is_wrapper(entry.tensor) or (entry.stored is not None and not is_kept):
-            self._home = None
+        is_frozen = isinstance(entry.tensor, nn.Parameter) and entry.role != _C.Role.TRAINABLE
+        is_kept = keeps_stored_values or (train and not (is_frozen and entry.tensor.is_meta))
+        self._replaces_originals = entry.stored is not None and is_kept
 
     def make_resident(self) -> None:
         entry = self.entry
@@ -85,14 +82,14 @@ class Placement:
         for tensor in {id(site.tensor): site.tensor for site in self.entry.sites}.values():
             self._exchanges.append(_Exchange(tensor, stand_in_for(tensor)))
             self._exchanges[-1].swap()
-        if self._home is not None:
-            self._needs_values = True
+        if self.entry.stored is None and not parts.is_wrapper(self.entry.tensor):
+            self._are_originals_empty = True
             for exchange in self._exchanges:
                 exchange.fill_original(torch.empty(0, dtype=self.entry.tensor.dtype, device=self._home))
 
     def undo(self) -> None:
         made = [exchange for exchange in self._exchanges if exchange.is_made]
-        if self._needs_values and self._home is not None:
+        if self._are_originals_empty or (self._replaces_originals and self._attachment.is_complete):
             current = made[0].tensor
             if isinstance(current, OffloadedWeight):
                 values = current.on_host().to(self._home, copy=True)
@@ -100,7 +97,7 @@ class Placement:
                 values = to(parts.plain(current), self._home)
             for exchange in made:
                 exchange.fill_original(values)
-            self._needs_values = False
+            self._are_originals_empty = self._replaces_originals = False
         for exchange in made:
             exchange.swap()
         for site in self.entry.sites:

@@ -14,6 +14,10 @@ class Lender:
         # Each loader's own `collate_fn`, and the one that it was lent.
         self._functions: weakref.WeakKeyDictionary[Any, tuple[CollateFn, CollateFn]] = weakref.WeakKeyDictionary()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A spawned worker gets the whole trainer if its dataset or `collate_fn` leads there."""
+        return vars(self) | {"_functions": {}}
+
     def __call__(self, source: Any) -> Any:
         processed = type(self._strategy).process_dataloader(self._strategy, source)
         if (loader := worker_loader(processed)) is not None:

@@ -15,11 +15,16 @@ class _Ration(Iterator[Any]):
     def __init__(self, loader: Any, left: float) -> None:
         self._loader = loader
         self.left = left
+        self.has_ended = False  # the loader has, and might start again if it were asked again
 
     def __next__(self) -> Any:
-        if self.left == 0:
+        if self.left == 0 or self.has_ended:
             raise StopIteration
-        batch = next(self._loader)
+        try:
+            batch = next(self._loader)
+        except StopIteration:
+            self.has_ended = True
+            raise
         self.left -= 1
         return batch
 
@@ -47,6 +52,11 @@ class ReadAhead(Iterator[Any]):
         self._start = start
         self._epoch: tuple[_Ration, Prefetcher[Any]] | None = None
         self._batches: Iterator[Any] | None = None  # None while the prefetcher is paused
+        self._state_of_loader: Callable[[], Any] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A spawned worker gets the whole trainer if its dataset or `collate_fn` leads there."""
+        return vars(self) | dict.fromkeys(("_epoch", "_batches", "_state_of_loader"))
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -65,7 +75,7 @@ class ReadAhead(Iterator[Any]):
             try:
                 return next(self._batches)
             except StopIteration:
-                if ration.left > 0:  # the loader has ended
+                if ration.has_ended:
                     raise
                 ration.left, self._batches = self._likely_batches(), None
 
@@ -74,15 +84,21 @@ class ReadAhead(Iterator[Any]):
         ration = (_StatefulRation if saves_state else _Ration)(self._loader, self._likely_batches())
         prefetcher = self._start(ration)
         if saves_state:
-            self._loader._state_dicts = prefetcher.state_dict
+            self._state_of_loader = prefetcher.state_dict
+            self._loader._state_dicts = self._state_dicts
         return ration, prefetcher
+
+    def _state_dicts(self) -> Any:
+        assert self._state_of_loader is not None
+        return self._state_of_loader()
 
     def _likely_batches(self) -> float:
         """How many batches the loop's limits leave, counting the one that it is asking for."""
         trainer, fetcher = self._trainer, self._fetcher
         count = math.inf if fetcher.length is None else fetcher.length - fetcher.fetched
         if self._trains and trainer.max_steps >= 0:
-            count = min(count, (trainer.max_steps - trainer.global_step) * trainer.accumulate_grad_batches)
+            steps = math.ceil((trainer.max_steps - trainer.global_step) / max(len(trainer.optimizers), 1))
+            count = min(count, steps * trainer.accumulate_grad_batches)
         return max(count, 1)
 
     def pause(self) -> None:

@@ -11,6 +11,7 @@
 #include <fstream>
 #include <mutex>
 #include <thread>
+#include <utility>
 
 #include "core/runtime/process.h"
 
@@ -56,44 +57,39 @@ struct ParallelLoop {
   std::atomic<uint32_t> unfinished;
 };
 
-// A helper that has finished a loop lingers, and joins the next one without being woken.
+// A helper that has finished a loop stays awake for a moment, and joins the next one without being woken.
 class Helpers {
  public:
   void call(int count, const std::shared_ptr<ParallelLoop>& loop) {
-    {
-      const std::scoped_lock lock(mutex_);
-      newest_ = loop;
-      ++calls_;
-      count -= std::exchange(lingering_, 0);
-    }
-    for (; count > 0; --count) threads_.run([this, loop] { help(loop); });
+    const std::scoped_lock lock(mutex_);
+    newest_ = loop;
+    ++calls_;
+    for (; awake_ < count; ++awake_) threads_.run([this] { help(); });
   }
 
  private:
-  void help(std::shared_ptr<ParallelLoop> loop) {
-    for (; loop; loop = linger()) loop->take_part();
+  void help() {
+    uint64_t answered = 0;
+    while (const std::shared_ptr<ParallelLoop> loop = next_loop(answered)) loop->take_part();
   }
 
-  // Returns the next loop, if one starts soon.
-  std::shared_ptr<ParallelLoop> linger() {
-    std::unique_lock lock(mutex_);
-    const uint64_t calls = calls_;
-    ++lingering_;
-    lock.unlock();
+  // Null unless there is a call after the `answered` one, now or soon.
+  std::shared_ptr<ParallelLoop> next_loop(uint64_t& answered) {
     spin_until([&] {
+      if (calls_ != answered) return true;
       std::this_thread::yield();  // the caller or a loader's worker may be waiting for this core
-      return calls_ != calls;
+      return false;
     });
-    lock.lock();
-    if (calls_ != calls) return newest_;
-    --lingering_;
+    const std::scoped_lock lock(mutex_);
+    if (std::exchange(answered, calls_) != calls_) return newest_;
+    --awake_;
     return nullptr;
   }
 
   std::mutex mutex_;
   std::shared_ptr<ParallelLoop> newest_;
   std::atomic<uint64_t> calls_{0};
-  int lingering_ = 0;
+  int awake_ = 0;
   c10::ThreadPool threads_{kMostHelpers};
 };
 

@@ -194,6 +194,40 @@ def test_training_and_validation_may_share_a_file(sized):
     assert seen(Prefetch()) == seen()
 
 
+def test_a_pause_for_validation_does_not_ask_an_ended_loader_again():
+    class Rewinding:
+        batches = None
+
+        def __iter__(self):
+            return self
+
+        def __next__(self):
+            self.batches = self.batches or iter(loader(6))
+            try:
+                return next(self.batches)
+            except StopIteration:
+                self.batches = None
+                raise
+
+    def seen(*callbacks):
+        model = Model()
+        make_trainer(*callbacks, val_check_interval=1, max_epochs=1, max_steps=20).fit(model, Rewinding(), loader(2))
+        return model.seen
+
+    assert seen(Prefetch(depth=4, thread=False)) == seen()
+
+
+class Pickling(Model):
+    def on_train_batch_end(self, *_):
+        self.seen = [len(pickle.dumps(self.trainer))]
+
+
+def test_a_running_trainer_can_be_pickled_for_a_spawned_worker():
+    model = Pickling()
+    make_trainer(Prefetch(), max_epochs=1).fit(model, loader(4, num_workers=1))
+    assert model.seen[0] > 0
+
+
 def test_ctrl_c_does_not_wait_for_a_loader_that_is_stuck():
     stuck, released = threading.Event(), threading.Event()
 

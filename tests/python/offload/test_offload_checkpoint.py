@@ -181,6 +181,20 @@ def test_a_failed_read_names_the_tensor_and_the_next_forward_is_right(reference)
     assert_agree(model, reference)
 
 
+@pytest.mark.parametrize("train", [False, True])
+def test_a_failed_offload_leaves_none_of_the_checkpoints_values(reference, train):
+    def fail_at_the_second_read(name):
+        reads.append(name)
+        if reads.count("layers.5.linear.bias") == 2:
+            raise OSError("unreadable")
+
+    model, checkpoint, reads = Stack().requires_grad_(False), Lazy(reference), []
+    before, checkpoint.on_read = copy.deepcopy(model.state_dict()), fail_at_the_second_read
+    with pytest.raises(OSError, match="unreadable"):
+        ferry.offload(model, DEVICE, checkpoint=checkpoint, train=train)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
 def test_weights_on_disk_cannot_be_changed(folder, reference):
     model = from_checkpoint(folder, 4)
     for change in (lambda: model.load_state_dict(Stack().state_dict()), model.layers[0].linear.weight.zero_):
