@@ -33,7 +33,7 @@ class Names:
         self._converted: dict[str, Recipe] = {}
         self.failures: dict[str, str] = {}  # why the library could not make a tensor
         # Building a model on meta can undo its ties, but transformers still lists them.
-        self._ties: list[tuple[str, str]] = list((getattr(model, "all_tied_weights_keys", None) or {}).items())
+        self._ties: dict[str, str] = dict(getattr(model, "all_tied_weights_keys", None) or {})
         if conversions.is_converted_on_load(model):
             self._convert_if_better(model, needed)
 
@@ -53,12 +53,12 @@ class Names:
 
     def with_declared_ties(self, names: Iterable[str]) -> list[str]:
         names = list(names)
-        sources = {source for target, source in self._ties if target in names or source in names}
-        return [*names, *sorted(sources), *(target for target, source in self._ties if source in sources)]
+        sources = {source for target, source in self._ties.items() if target in names or source in names}
+        return [*names, *sorted(sources), *(target for target, source in self._ties.items() if source in sources)]
 
     def tie_of(self, name: str) -> str:
         """A key that is equal for the names that the model's configuration or the file's metadata ties."""
-        name = dict(self._ties).get(name, name)
+        name = self._ties.get(name, name)
         key = self._keys.get(name, name)
         return self._contents.ties.get(key, key)
 

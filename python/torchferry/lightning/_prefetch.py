@@ -1,5 +1,6 @@
 import functools
 import inspect
+import math
 import warnings
 from typing import Any
 
@@ -87,8 +88,7 @@ class Prefetch(Callback):  # type: ignore[misc]
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         # A loader may be stuck, and Lightning ignores a further Ctrl-C while it shuts down.
         for loop in (trainer.fit_loop, self._validation_loop(trainer), trainer.test_loop, trainer.predict_loop):
-            if (reader := read_ahead_of(loop)) is not None:
-                reader.stop(PATIENCE_SECONDS)
+            self._stop(loop, PATIENCE_SECONDS)
         self._release(trainer)
 
     def _release(self, trainer: Any) -> None:
@@ -120,10 +120,10 @@ class Prefetch(Callback):  # type: ignore[misc]
         fetcher.setup(fetcher.iterator)
 
     @staticmethod
-    def _stop(loop: Any) -> None:
+    def _stop(loop: Any, patience: float = math.inf) -> None:
         """A loop may end early, and the next one may use the same loader."""
         if (reader := read_ahead_of(loop)) is not None:
-            reader.stop()
+            reader.stop(patience)
 
     @staticmethod
     def _validation_loop(trainer: Any) -> Any:

@@ -9,13 +9,13 @@ from torchferry._prefetch import Prefetcher
 from torchferry._source import is_stateful
 
 
-class _Ration(Iterator[Any]):
+class _RestOfEpoch(Iterator[Any]):
     """The next `left` batches of a loader whose epoch has begun. `iter(loader)` would begin it again."""
 
     def __init__(self, loader: Any, left: float) -> None:
         self._loader = loader
         self.left = left
-        self.has_ended = False  # the loader has, and might start again if it were asked again
+        self.has_ended = False  # a loader that has ended may start again if it is asked again
 
     def __next__(self) -> Any:
         if self.left == 0 or self.has_ended:
@@ -29,7 +29,7 @@ class _Ration(Iterator[Any]):
         return batch
 
 
-class _StatefulRation(_Ration):
+class _RestOfStatefulEpoch(_RestOfEpoch):
     def state_dict(self) -> Any:
         return type(self._loader)._state_dicts(self._loader)
 
@@ -38,7 +38,7 @@ class _StatefulRation(_Ration):
 
 
 class ReadAhead(Iterator[Any]):
-    """It reads no more batches than the loop is likely to take, since a stream that goes on later would lose the rest.
+    """Reads no more batches than the loop is likely to take, since a stream that goes on later would lose the rest.
 
     A checkpoint asks the training loop's loader for `_state_dicts`. From the first batch of an epoch to the start of
     the next, the prefetcher answers instead, because the loader may be ahead of the loop.
@@ -50,7 +50,7 @@ class ReadAhead(Iterator[Any]):
         self._fetcher = loop._data_fetcher
         self._loader = self._fetcher.combined_loader
         self._start = start
-        self._epoch: tuple[_Ration, Prefetcher[Any]] | None = None
+        self._epoch: tuple[_RestOfEpoch, Prefetcher[Any]] | None = None
         self._batches: Iterator[Any] | None = None  # None while the prefetcher is paused
         self._state_of_loader: Callable[[], Any] | None = None
 
@@ -69,24 +69,24 @@ class ReadAhead(Iterator[Any]):
 
     def __next__(self) -> Any:
         # Begins here and not in `iter`, after which Lightning still sets the sampler's epoch and a resumed batch count.
-        ration, prefetcher = self._epoch = self._epoch or self._begin()
+        rest, prefetcher = self._epoch = self._epoch or self._begin()
         while True:
             self._batches = self._batches or iter(prefetcher)
             try:
                 return next(self._batches)
             except StopIteration:
-                if ration.has_ended:
+                if rest.has_ended:
                     raise
-                ration.left, self._batches = self._likely_batches(), None
+                rest.left, self._batches = self._likely_batches(), None
 
-    def _begin(self) -> tuple[_Ration, Prefetcher[Any]]:
+    def _begin(self) -> tuple[_RestOfEpoch, Prefetcher[Any]]:
         saves_state = self._trains and any(map(is_stateful, self._loader.flattened))
-        ration = (_StatefulRation if saves_state else _Ration)(self._loader, self._likely_batches())
-        prefetcher = self._start(ration)
+        rest = (_RestOfStatefulEpoch if saves_state else _RestOfEpoch)(self._loader, self._likely_batches())
+        prefetcher = self._start(rest)
         if saves_state:
             self._state_of_loader = prefetcher.state_dict
             self._loader._state_dicts = self._state_dicts
-        return ration, prefetcher
+        return rest, prefetcher
 
     def _state_dicts(self) -> Any:
         assert self._state_of_loader is not None

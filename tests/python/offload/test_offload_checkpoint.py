@@ -16,7 +16,7 @@ from torch import nn
 
 import torchferry as ferry
 from torchferry._checkpoint import match_checkpoint
-from torchferry._host_memory import available_memory
+from torchferry._host_memory import available_memory, default_host_budget
 
 safetensors = pytest.importorskip("safetensors.torch")
 save_file = safetensors.save_file
@@ -498,3 +498,10 @@ def test_what_the_checkpoint_lacks_needs_no_host_budget(folder, reference, masks
         model.layers.append(copy.deepcopy(reference.layers.append(Layer())[-1]))
     model.layers[0].register_buffer("positions", torch.arange(512).view(1, -1), persistent=False)
     assert_agree(ferry.offload(model, DEVICE, budget=int(2.6 * BLOCK), host_budget=0, checkpoint=folder), reference)
+
+
+@pytest.mark.parametrize(("ranks", "budget"), [("", 4096), ("4", 1024)])
+def test_the_default_host_budget_is_half_of_a_ranks_share(monkeypatch, ranks, budget):
+    monkeypatch.setattr("torchferry._host_memory.available_memory", lambda: 8192)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", ranks)
+    assert default_host_budget() == budget
