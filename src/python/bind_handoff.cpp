@@ -1,7 +1,7 @@
 #include <torch/csrc/autograd/python_variable.h>
 
-#include "core/pipeline/handoff.h"
-#include "core/pipeline/segment_cache.h"
+#include "core/handoff/handoff.h"
+#include "core/handoff/segment_cache.h"
 #include "python/bindings.h"
 
 namespace ferry::python {

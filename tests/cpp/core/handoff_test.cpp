@@ -1,5 +1,5 @@
 // One process plays both the worker and the loader, so that the sanitizers see both sides.
-#include "core/pipeline/handoff.h"
+#include "core/handoff/handoff.h"
 
 #include <ATen/ops/arange.h>
 #include <ATen/ops/stack.h>

@@ -1,4 +1,4 @@
-#include "core/pipeline/segment_pool.h"
+#include "core/handoff/segment_pool.h"
 
 #include <sys/mman.h>
 #include <sys/prctl.h>

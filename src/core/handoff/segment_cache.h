@@ -13,7 +13,7 @@
 
 #include <memory>
 
-#include "core/pipeline/segment.h"
+#include "core/handoff/segment.h"
 
 namespace ferry::core {
 

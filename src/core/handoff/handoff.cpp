@@ -1,6 +1,6 @@
 // A ticket is the range of the batch's description, followed by the ids of its segments. A description is the ranges
 // that become storages, then each tensor's TensorLayout with its sizes and strides, and then the structure.
-#include "core/pipeline/handoff.h"
+#include "core/handoff/handoff.h"
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/ExpandUtils.h>
@@ -8,9 +8,9 @@
 
 #include <algorithm>
 
+#include "core/handoff/owning_storage.h"
+#include "core/handoff/segment_cache.h"
 #include "core/memory/host_copy.h"
-#include "core/pipeline/owning_storage.h"
-#include "core/pipeline/segment_cache.h"
 #include "core/transfer/plan.h"
 
 namespace ferry::core {

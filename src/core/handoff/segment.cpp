@@ -1,4 +1,4 @@
-#include "core/pipeline/segment.h"
+#include "core/handoff/segment.h"
 
 #include <c10/util/error.h>
 #include <fcntl.h>

@@ -8,7 +8,7 @@
 
 #include <string>
 
-#include "core/pipeline/segment_pool.h"
+#include "core/handoff/segment_pool.h"
 
 namespace ferry::core {
 

@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "core/pipeline/segment.h"
+#include "core/handoff/segment.h"
 
 namespace ferry::core {
 

@@ -1,4 +1,4 @@
-#include "core/pipeline/segment_cache.h"
+#include "core/handoff/segment_cache.h"
 
 #include <pthread.h>
 
@@ -7,7 +7,7 @@
 #include <map>
 #include <thread>
 
-#include "core/pipeline/owning_storage.h"
+#include "core/handoff/owning_storage.h"
 #include "core/runtime/worker.h"
 
 namespace ferry::core {
