@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(ferry VERSION 0.1.0 LANGUAGES CXX)
+project(ferry VERSION 0.2.0 LANGUAGES CXX)
 
 option(FERRY_PYTHON "Build the Python extension modules" OFF)
 option(FERRY_TESTS "Build the C++ tests" OFF)

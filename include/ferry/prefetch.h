@@ -8,8 +8,10 @@
 namespace ferry {
 
 struct PrefetchOptions {
-  size_t depth = 2;    // how many batches to stay ahead
-  bool thread = true;  // false pulls the source on the caller's thread; the copies still overlap compute
+  size_t depth = 2;  // how many batches a source that is run ahead stays ahead
+  // Unset, the source advances when the loop does, and each batch crosses on a side stream. With true it runs ahead on
+  // a background thread, and with false on the caller's.
+  std::optional<bool> thread{};
   Options move{};
 };
 
@@ -74,7 +76,8 @@ class Prefetcher {
       if (*at == std::end(source_)) return nullptr;
       return std::make_unique<Pending>(detail::owned(**at), *this);
     };
-    epoch_ = detail::Epoch::start(std::move(pull), device_, options_.depth, options_.thread, totals_);
+    const size_t depth = options_.thread.has_value() ? options_.depth : 0;
+    epoch_ = detail::Epoch::start(std::move(pull), device_, depth, options_.thread.value_or(false), totals_);
     return iterator(epoch_);
   }
   std::default_sentinel_t end() const { return {}; }
@@ -94,7 +97,9 @@ class Prefetcher {
     Pending(Batch batch, const Prefetcher& owner) : move(std::move(batch)), owner(owner) {}
 
     void start() override {
-      const auto timing = owner.options_.thread ? detail::Timing::InBackground : detail::Timing::LaterFromSnapshot;
+      using enum detail::Timing;
+      const std::optional<bool> thread = owner.options_.thread;
+      const detail::Timing timing = !thread.has_value() ? Overlapped : *thread ? InBackground : LaterFromSnapshot;
       move.start(owner.device_, owner.options_.move, timing);
     }
     void finish() override { move.finish(); }
@@ -115,7 +120,7 @@ class Prefetcher {
   std::shared_ptr<detail::Epoch> epoch_;
 };
 
-// Iterates over `source`, such as a torch::data loader, with the copies of the next batches under way. A temporary is
+// Iterates over `source`, such as a torch::data loader, with copies that overlap compute. A temporary is
 // kept, and any other source must outlive the result.
 template <class Source>
 Prefetcher<Source> prefetch(Source&& source, c10::Device device, PrefetchOptions options = {}) {

@@ -22,14 +22,20 @@ class Sink {
   Sink& operator=(const Sink&) = delete;
   ~Sink() { writer_->close_and_report(); }
 
-  // Snapshots the batch on the caller's stream, CPU tensors included. The host waits only if `depth` are pending.
+  // Snapshots the batch on the caller's stream, CPU tensors included. The host waits if `depth` are pending, and for
+  // the download if the snapshots would take more than a small share of the device's free memory.
   void put(Batch batch) {
     writer_->put([&]() -> detail::Writer::Write {
       const auto move = std::make_shared<detail::MoveOf<Batch>>(std::move(batch));
       move->start(c10::kCPU, options_, detail::Timing::Saving);
-      return [this, move] {
-        move->finish();
-        write_(std::move(move->batch));
+      return [this, move](size_t item) {
+        try {
+          move->finish();
+          write_(std::move(move->batch));
+        } catch (c10::Error& error) {
+          error.add_context(c10::str("in the write of item ", item));
+          throw;
+        }
       };
     });
     writer_->flush_if_exiting();

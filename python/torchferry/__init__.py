@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from torchferry import _version_check  # noqa: F401  # isort: split
 from torchferry._activations import offload_activations
+from torchferry._build import VERSION as __version__
 from torchferry._collate import collate
 from torchferry._inputs import place_inputs
 from torchferry._move import to
@@ -28,6 +29,7 @@ __all__ = [
     "Sink",
     "Stats",
     "Transfer",
+    "__version__",
     "collate",
     "dispatch",
     "from_pretrained",

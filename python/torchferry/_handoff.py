@@ -1,8 +1,11 @@
 """A batch on its way from a loader's worker: pickled as the loader would, but with its tensors in shared memory."""
 
+import functools
 import io
+import multiprocessing
 import pickle
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -14,7 +17,13 @@ from torchferry import _C
 from torchferry._private_torch import collate_tensor_fn, default_collate_fn_map, reduce_tensor_subclass
 
 batches_received = 0
+_receiving_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 _current = threading.local()
+
+# Unpickling their objects writes to no tensor.
+_TRUSTED_PACKAGES = ("builtins", "collections", "copyreg", "numpy", "torch", "torchferry", "torchvision", "types")
+# The methods through which unpickling, and a loader's pin thread, show an object's contents to its class.
+_HOOKS = ("__new__", "__reduce__", "__reduce_ex__", "__setstate__", "__setitem__", "append", "extend", "pin_memory")
 
 
 class _Pickler(ForkingPickler):
@@ -26,14 +35,43 @@ class _Pickler(ForkingPickler):
 
     def reducer_override(self, obj: Any) -> Any:
         cls = type(obj)
+        if cls in (torch.Tensor, torch.nn.Parameter) and (obj.is_conj() or obj.is_neg()):
+            return _reduce_with_signs(obj)
         if not issubclass(cls, torch.Tensor) or cls.__reduce_ex__ is not torch.Tensor.__reduce_ex__:
             return NotImplemented
         is_ordinary = cls not in self.dispatch_table and _C.can_hand_off(obj)
         return reduce_tensor_subclass(obj) if is_ordinary else NotImplemented
 
 
+def _reduce_with_signs(tensor: torch.Tensor) -> Any:
+    """Torch's reducer would send the memory of a lazily conjugated or negated tensor, and drop the sign."""
+    if tensor.requires_grad and not tensor.is_leaf:
+        return NotImplemented  # torch refuses it
+    values = tensor.detach().resolve_conj().resolve_neg()
+    rebuild = torch.nn.Parameter if isinstance(tensor, torch.nn.Parameter) else torch.Tensor.requires_grad_
+    return rebuild, (values, tensor.requires_grad)
+
+
+def _is_trusted(definition: Any) -> bool:
+    return str(getattr(definition, "__module__", "builtins")).partition(".")[0] in _TRUSTED_PACKAGES
+
+
+@functools.lru_cache(maxsize=256)
+def _runs_user_code(cls: type) -> bool:
+    """Whether unpickling an instance may. A named tuple's own `__new__` is generated."""
+    own = (vars(base) for base in cls.__mro__ if not _is_trusted(base) and "_fields" not in vars(base))
+    return any(hook in members for members in own for hook in _HOOKS)
+
+
 class _Unpickler(pickle.Unpickler):
-    """Unlike its base, it can be given a `persistent_load` in every release of Python."""
+    """Notes whether the user's code has seen the tensors, whose copy may have begun."""
+
+    has_run_user_code = False
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        self.has_run_user_code |= _runs_user_code(found) if isinstance(found, type) else not _is_trusted(found)
+        return found
 
 
 class _Ticket:
@@ -46,20 +84,34 @@ class _Ticket:
         return _receive, (self._ticket,)
 
 
-def send(collate_fn: Callable[[Any], Any], samples: Any) -> _Ticket:
-    """Collate the samples, and write the batch into shared memory."""
+def send(collate_fn: Callable[[Any], Any], samples: Any, loader: int, worker: int, workers: int) -> _Ticket:
+    """Collate the samples, write the batch into shared memory, and announce it to the loader's process."""
     writer, structure = _C.BatchWriter(), io.BytesIO()
     _Pickler(structure, writer).dump(_collate_into(writer, collate_fn, samples))
-    return _Ticket(writer.finish(structure.getvalue()))
+    parent: Any = multiprocessing.parent_process()
+    return _Ticket(writer.finish(structure.getvalue(), loader, worker, workers, parent.pid))
 
 
 def _receive(ticket: bytes) -> Any:
     global batches_received
-    tensors, structure = _C.read_batch(ticket)
+    tensors, structure, number = _C.deliver(ticket)
     batches_received += 1
+    _receiving_threads.add(threading.current_thread())
     unpickler = _Unpickler(io.BytesIO(structure))
     unpickler.persistent_load = tensors.__getitem__  # type: ignore[method-assign]
-    return unpickler.load()
+    batch = unpickler.load()
+    if unpickler.has_run_user_code:
+        _C.mark_exposed(number)
+    return batch
+
+
+def may_have_received_since(count: int) -> bool:
+    """Whether a batch that a loader has yielded since `batches_received` was `count` may have had the hand-off.
+
+    A loader's pin thread may have received it before then.
+    """
+    others = (thread for thread in threading.enumerate() if thread.daemon and thread is not threading.current_thread())
+    return batches_received != count or any(thread in _receiving_threads for thread in others)
 
 
 def _collate_into(writer: _C.BatchWriter, collate_fn: Callable[[Any], Any], samples: Any) -> Any:

@@ -13,8 +13,9 @@ from torch.nn.utils.rnn import PackedSequence
 
 Build = Callable[[list[Any]], Any]
 Children = list[Any] | dict[Any, Any]
-Parts = tuple[Children, Build] | tuple[Children, Build, bool]
-"""An object's children, the function that rebuilds it from the moved ones, and whether to do so even if none moves."""
+Parts = tuple[Children, Build] | tuple[Children, Build, bool] | tuple[Children, Build, bool, Any]
+"""An object's children, the function that rebuilds it from the moved ones, whether to do so even if none moves, and
+what else that function takes from the object, in which an `out` must agree with it."""
 
 Answer = Parts | Literal[True] | None
 """What an adapter tells the walk: the object's parts, True to call its own `to`, or None for the default rules."""
@@ -28,7 +29,7 @@ def _packed_sequence(packed: PackedSequence, device: torch.device, snapshot: boo
     sizes = children.pop("batch_sizes")  # they stay on the host
     if snapshot:
         sizes = sizes.clone()
-    return children, lambda moved: cls(moved[0], sizes, *moved[1:])
+    return children, lambda moved: cls(moved[0], sizes, *moved[1:]), False, sizes
 
 
 def _graph(graph: Any, device: torch.device, snapshot: bool) -> Parts:
@@ -45,10 +46,11 @@ def _graph(graph: Any, device: torch.device, snapshot: bool) -> Parts:
             store.update(content)
         return result
 
+    slices = [vars(graph).get(name) for name in ("_num_graphs", "_slice_dict", "_inc_dict")]  # of a batch of graphs
     if len(stores) > 1:
-        return {store._key: content for store, content in zip(stores, contents, strict=True)}, build
+        return {store._key: content for store, content in zip(stores, contents, strict=True)}, build, False, slices
     keys = list(contents[0])
-    return contents[0], lambda moved: build([dict(zip(keys, moved, strict=True))])
+    return contents[0], lambda moved: build([dict(zip(keys, moved, strict=True))]), False, slices
 
 
 def _tensordict(batch: Any, device: torch.device, snapshot: bool) -> Parts:
@@ -85,7 +87,34 @@ def _tensorclass(batch: Any, device: torch.device, snapshot: bool) -> Answer:
     if not isinstance(parts, tuple):
         return True
     cls, others, build_inner = type(batch), dict(batch._non_tensordict), parts[1]
-    return parts[0], lambda moved: cls._from_tensordict(build_inner(moved), others, safe=False), batch.device != device
+
+    def build(moved: list[Any]) -> Any:
+        return cls._from_tensordict(build_inner(moved), others, safe=False)
+
+    return parts[0], build, batch.device != device, others
+
+
+def _is_cache(obj: object) -> bool:
+    return any(base.__module__ == "transformers.cache_utils" for base in type(obj).__mro__)
+
+
+def key_value_cache(cache: object) -> Parts | None:
+    """The parts of one of transformers' caches, or of its layers, for a snapshot. None for any other object."""
+    if not _is_cache(cache):
+        return None
+    kinds = (torch.Tensor, list, tuple, dict)  # the rest, such as a configuration, is shared with the copy
+    children = {name: value for name, value in vars(cache).items() if isinstance(value, kinds) or _is_cache(value)}
+    result, names = copy.copy(cache), list(children)
+    vars(result).update(dict.fromkeys(names))  # a pending move must keep no source alive
+
+    def build(moved: list[Any]) -> Any:
+        vars(result).update(zip(names, moved, strict=True))
+        keys = getattr(result, "keys", None)
+        if isinstance(keys, torch.Tensor) and keys.is_cpu and "device" in vars(result):
+            vars(result)["device"] = keys.device
+        return result
+
+    return children, build, True
 
 
 _BY_BASE: dict[tuple[str, str], Adapter] = {

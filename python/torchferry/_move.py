@@ -29,13 +29,14 @@ def to(
         obj: A tensor, or any nesting of tuples, lists, deques, mappings, dataclasses and registered types.
         device: Whatever `torch.device` takes. Without an index it is the calling thread's current device.
         dtype: A floating-point type for all floating-point tensors, or `{key: dtype}` for those under the keys.
-        non_blocking: How an upload behaves. With `None` it never waits for compute, and the sources may be
-            overwritten on return. With `True` the device reads pinned sources after the caller's queued work, and
-            the caller leaves them alone until then. With `False` it is complete on return.
+        non_blocking: How an upload behaves. With `None` the sources may be overwritten on return, and it waits for
+            compute only if a queued copy may still write a pinned one. With `True` the device reads pinned sources
+            after the caller's queued work, and the caller leaves them alone until then. With `False` it is complete
+            on return.
         skip_keys: Keys and field names whose values stay as they are, at any depth.
         packed: Let small results be slices of one buffer, which is faster. Clone one before saving or resizing it.
         out: A structure with tensors on `device` at the same paths, of the same shapes and dtypes. They are filled
-            after the work that is queued on the caller's stream, and `out` is returned.
+            after the work that is queued on the caller's stream. `out` also gets the other values, and is returned.
         pin_memory: For a move to the CPU, put the results in pinned memory, which the device writes directly.
 
     Raises:

@@ -31,6 +31,8 @@ TO_COPY = torch.ops.aten._to_copy.default
 TABLES, APPLY, SAVE_TO_STATE_DICT = ("_parameters", "_buffers"), "_apply", "_save_to_state_dict"
 IS_PARAMETER = "_is_param"  # the attribute that makes any tensor an instance of nn.Parameter
 
+LOADER_METHODS = ("__iter__", "_get_iterator")  # through which a subclass of DataLoader can get at the batches
+
 
 def _traced_container_has_attributes() -> bool:
     """Runs while dynamo traces `has_attributes`, and guards the compiled code on the answer."""
@@ -235,8 +237,3 @@ def replace_nccl_with_gloo(announce: Callable[[], None]) -> None:
         return create(*call.args, **call.kwargs)
 
     c10d._new_process_group_helper = create_with_gloo
-
-
-def collate_fn_of(iterator: object) -> Any:
-    """The `collate_fn` with which a DataLoader's own iterator has started its workers; None for any other iterator."""
-    return getattr(iterator, "_collate_fn", None) if is_loader_iterator(iterator) else None

@@ -6,13 +6,15 @@ from typing import Any
 from torchferry import _C
 from torchferry._arguments import DType, SkipKeys, at_least
 from torchferry._exit import register_exit_handler
+from torchferry._preserve import preserve
 
 
 class Sink:
     """Downloads objects in the background, and calls `write(obj_on_cpu, *args)` for each, in order, on its own thread.
 
-    An error in `write` is raised by the next `put`, `flush` or `close`, and later writes still run. What was accepted
-    is written even if the sink is dropped or the program exits.
+    `write` gets the values that the object had at `put`, detached from autograd. An error in `write` names its item and
+    is raised by the next `put`, `flush` or `close`, and later writes still run. What was accepted is written even if
+    the sink is dropped or the program exits.
 
     Args:
         write: Gets final values. It must be an ordinary function, and not a coroutine or a generator.
@@ -48,12 +50,15 @@ class Sink:
         ):
             raise TypeError(f"Calling {write!r} would not run its body. Pass a function that runs it to its end.")
         self._write = write
-        self._request = _C.sink_request(dtype, skip_keys, bool(pin_memory))
+        self._request = _C.sink_request(dtype, skip_keys, bool(pin_memory), preserve)
         self._writer = _C.Writer(at_least(1, "depth", depth))
         register_exit_handler("Sink")
 
     def put(self, obj: Any, *args: Any) -> None:
-        """Snapshot the tensors and containers of `obj`, and queue its write. If this raises, `obj` was not accepted."""
+        """Snapshot `obj`, and queue its write. If this raises, `obj` was not accepted.
+
+        If the snapshots would take more than a small share of the device's free memory, this waits for the download.
+        """
         self._writer.put(self._request, obj, self._write, args)
 
     def flush(self) -> None:

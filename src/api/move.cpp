@@ -11,10 +11,11 @@ void require_floating(c10::ScalarType dtype) {
                     ". Only floating-point tensors are cast.");
 }
 
-bool takes_snapshot(Timing timing) { return timing != Timing::Now && timing != Timing::Later; }
+bool takes_snapshot(Timing timing) { return timing >= Timing::LaterFromSnapshot; }
 
 core::Options engine_options(const Options& options, Timing timing) {
   if (timing == Timing::Now) return core::Options::immediate(options.packed, options.non_blocking);
+  if (timing == Timing::Overlapped) return core::Options::overlapped(options.packed);
   if (timing == Timing::Later) return core::Options::asynchronous(options.packed);
   if (timing == Timing::Saving) return core::Options::saving();
   return core::Options::snapshotting(options.packed, timing == Timing::InBackground);

@@ -45,7 +45,8 @@ endforeach()
 
 ferry_module(_sim "sim_backend;sim_checker;ferry_model" sim/*.cpp ../sim/cuda/*.cpp)
 
-file(CONFIGURE OUTPUT "${FERRY_PACKAGE_DIR}/_build.py" CONTENT "TORCH_VERSION = \"${torch_version}\"\n")
+file(CONFIGURE OUTPUT "${FERRY_PACKAGE_DIR}/_build.py"
+  CONTENT "VERSION = \"${PROJECT_VERSION}\"\nTORCH_VERSION = \"${torch_version}\"\n")
 if(SKBUILD)
   install(FILES "${FERRY_PACKAGE_DIR}/_build.py" DESTINATION torchferry)
 endif()

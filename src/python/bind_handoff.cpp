@@ -1,6 +1,7 @@
 #include <torch/csrc/autograd/python_variable.h>
 
-#include "core/handoff/handoff.h"
+#include "core/handoff/inbox.h"
+#include "core/handoff/loader_watch.h"
 #include "core/handoff/segment_cache.h"
 #include "python/bindings.h"
 
@@ -86,24 +87,37 @@ py::object persistent_id_of(const std::shared_ptr<BatchWriter>& writer) {
   return checked(PyCFunction_New(&method, self.ptr()));
 }
 
-py::bytes finish(BatchWriter& writer, std::string_view structure) {
+py::bytes finish(BatchWriter& writer, std::string_view structure, uint64_t loader, int worker, int workers,
+                 int receiver) {
   std::string ticket;
   {
     const WithoutGil released;
-    ticket = writer.finish(structure);
+    ticket = core::announce(writer.finish(structure), {loader, worker, workers}, receiver);
   }
   return ticket;
 }
 
-// (tensors, structure)
-py::tuple read_batch(std::string_view ticket) {
-  core::ReceivedBatch batch = core::read_batch(ticket);
+// (tensors, structure, batch)
+py::tuple deliver(std::string_view ticket) {
+  core::Delivery batch;
+  {
+    const WithoutGil released;
+    batch = core::deliver(ticket);
+  }
   const CollectorPause pause(true);
   py::list tensors(batch.tensors.size());
   for (size_t index = 0; index < batch.tensors.size(); ++index) {
     PyList_SET_ITEM(tensors.ptr(), index, checked(THPVariable_Wrap(std::move(batch.tensors[index]))).release().ptr());
   }
-  return py::make_tuple(std::move(tensors), py::bytes(batch.structure));
+  return py::make_tuple(std::move(tensors), py::bytes(batch.structure), batch.batch);
+}
+
+// (next(iterator), whether a DataLoader with workers has taken a step meanwhile)
+py::tuple next_watching_loaders(const py::iterator& iterator) {
+  core::LoaderWatch watch;
+  PyObject* batch = unkillable([&iterator] { return PyIter_Next(iterator.ptr()); });
+  if (batch == nullptr && PyErr_Occurred() == nullptr) throw py::stop_iteration();
+  return py::make_tuple(checked(batch), watch.saw_step());
 }
 
 }  // namespace
@@ -113,10 +127,16 @@ void bind_handoff(py::module_& module) {
       .def(py::init())
       .def("empty", &BatchWriter::empty)
       .def("stack", stack)
-      .def("collate", collate)
+      .def("collate",
+           [](BatchWriter& writer, py::handle samples, py::handle default_collate) {
+             writer.expect_no_temporaries();
+             return collate(writer, samples, default_collate);
+           })
       .def("persistent_id", persistent_id_of)
       .def("finish", finish);
-  module.def("read_batch", read_batch);
+  module.def("deliver", deliver);
+  module.def("mark_exposed", core::mark_exposed, py::call_guard<WithoutGil>());
+  module.def("next_watching_loaders", next_watching_loaders);
   module.def("can_hand_off", core::can_hand_off);
   module.def("can_share_segments", core::can_share_segments);
   module.def("release_closed_segments", core::release_closed_segments, py::call_guard<WithoutGil>());

@@ -6,6 +6,28 @@ namespace {
 
 using WriterHandle = Handle<detail::Writer>;
 
+void call_write(const py::object& write, const py::tuple& arguments) {
+  const py::object returned = checked(unkillable([&] { return PyObject_Call(write.ptr(), arguments.ptr(), nullptr); }));
+  if (!PyCoro_CheckExact(returned.ptr())) return;
+  returned.attr("close")();
+  TORCH_CHECK_TYPE(false, "A sink's write returned a coroutine, which nobody would await. Run it with asyncio.run.");
+}
+
+// Such as: in the write of item 2, with 'shard-2'
+std::string describe_write(size_t item, const py::tuple& arguments) {
+  constexpr int kLongestArgument = 200;
+  std::string text = c10::str("in the write of item ", item);
+  try {
+    const py::object shortener = py::module_::import("reprlib").attr("Repr")();
+    for (const char* limit : {"maxstring", "maxother"}) shortener.attr(limit) = kLongestArgument;
+    for (size_t index = 0; index < arguments.size(); ++index) {
+      text += (index == 0 ? ", with " : ", ") + shortener.attr("repr")(arguments[index]).cast<std::string>();
+    }
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): it must not hide the write's own error
+  }
+  return text;
+}
+
 // `write` comes with each call and is not kept here, so that the garbage collector can see who holds it.
 void put(const WriterHandle& writer, const Request& request, const py::object& object, const py::object& write,
          const py::tuple& arguments) {
@@ -22,29 +44,27 @@ void put(const WriterHandle& writer, const Request& request, const py::object& o
     const auto state = dropped_with_gil(new State{{request, object}, write, arguments});
     state->snapshot.start().call_own_to();
     checked(PyErr_CheckSignals());
-    return [state] {
+    return [state](size_t item) {
       const WithGil writing;
-      const py::tuple all = py::make_tuple(state->snapshot.move->finish()) + state->arguments;
-      const py::object returned =
-          checked(unkillable([&] { return PyObject_Call(state->write.ptr(), all.ptr(), nullptr); }));
-      if (!PyCoro_CheckExact(returned.ptr())) return;
-      returned.attr("close")();
-      TORCH_CHECK_TYPE(false,
-                       "A sink's write returned a coroutine, which nobody would await. Run it with asyncio.run.");
+      try {
+        call_write(state->write, py::make_tuple(state->snapshot.move->finish()) + state->arguments);
+      } catch (const std::exception&) {
+        throw_with_remark(std::current_exception(), describe_write(item, state->arguments));
+      }
     };
   };
   // A `__del__` may put while the interpreter is being torn down, when no other thread can run Python any more.
-  if (Py_IsInitialized() == 0) return prepare()();
+  if (Py_IsInitialized() == 0) return prepare()(0);
   writer.scheduler->put(prepare);
   if (!core::is_exiting()) return;
   released.emplace();
   writer.scheduler->flush_if_exiting();
 }
 
-Request sink_request(py::handle dtype, py::handle skip_keys, bool pin_memory) {
-  Request request = snapshot_request(py::str("cpu"), dtype, skip_keys, /*packed=*/false, /*in_background=*/false);
-  request.options = core::Options::saving().pinning_results(pin_memory);
-  request.copies_before_own_to = true;
+Request sink_request(py::handle dtype, py::handle skip_keys, bool pin_memory, py::object preserve) {
+  Request request = for_snapshots(Request(py::str("cpu"), dtype, skip_keys, {}),
+                                  core::Options::saving().pinning_results(pin_memory), std::move(preserve));
+  request.for_sink = true;
   return request;
 }
 

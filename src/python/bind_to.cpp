@@ -70,8 +70,7 @@ void bind_to(py::module_& module) {
   });
   module.def("resolve", [](py::handle device) { return Request(device, {}, {}, {}).device_object(); });
   module.def("overlapped_to", [](py::handle object, py::handle device, py::handle skip_keys) {
-    const auto options = core::Options::drop_in(core::PinnedRead::BeforeReturn, /*side_stream=*/true);
-    return move_now(object, Request(device, {}, skip_keys, options));
+    return move_now(object, Request(device, {}, skip_keys, core::Options::overlapped(/*packed=*/false)));
   });
 
   py::enum_<Policy::OwnTo>(module, "OwnTo")

@@ -13,7 +13,8 @@ inline bool is_exactly_tensor(py::handle object) {
 
 void bind_to(py::module_& module);
 void bind_transfer(py::module_& module);
-void bind_prefetch(py::module_& module);
+void bind_copy_ahead(py::module_& module);
+void bind_run_ahead(py::module_& module);
 void bind_sink(py::module_& module);
 void bind_handoff(py::module_& module);
 void bind_checkpoint(py::module_& module);

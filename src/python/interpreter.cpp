@@ -63,8 +63,10 @@ void add_remark(const py::object& exception, const std::string& remark) {
   } else if (prints_arguments && arguments.size() == 1 && py::isinstance<py::str>(arguments[0])) {
     const py::str message = arguments[0];
     if (!message.contains(remark)) exception.attr("args") = py::make_tuple(py::str("{} ({})").format(message, remark));
-  } else if (py::hasattr(exception, "add_note")) {
-    exception.attr("add_note")(remark);
+  } else {  // what `add_note` does from Python 3.11 on
+    py::list notes(py::getattr(exception, "__notes__", py::list()));
+    notes.append(remark);
+    exception.attr("__notes__") = notes;
   }
 }
 

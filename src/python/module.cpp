@@ -39,7 +39,8 @@ PYBIND11_MODULE(_C, module) {
   bind_settings(module);
   bind_to(module);
   bind_transfer(module);
-  bind_prefetch(module);
+  bind_copy_ahead(module);
+  bind_run_ahead(module);
   bind_sink(module);
   bind_handoff(module);
   bind_checkpoint(module);

@@ -4,15 +4,17 @@
 #include <torch/csrc/autograd/python_variable.h>
 
 #include <algorithm>
+#include <unordered_map>
 
 #include "core/transfer/download_watch.h"
 #include "python/walk/match.h"
 
 namespace ferry::python {
 
-Move::Move(py::handle object, const Request& request) : request_(request) {
+Move::Move(py::handle object, const Request& request, FindResults find_results) : request_(request) {
   flatten(object, request, tree_);
   move_foreign_tensors();
+  if (find_results) use_results(find_results);
   if (needs_engine()) {
     size_t current_leaf = core::kNoLeaf;
     try {
@@ -25,6 +27,7 @@ Move::Move(py::handle object, const Request& request) : request_(request) {
     }
   }
   if (!request.options.deferred) return;
+  if (request.preserve) hold_tensors_that_stay();
   release_sources(tree_,
                   [this](size_t leaf) { return tree_.tensors[leaf].result || (flight_ && flight_->replaces(leaf)); });
 }
@@ -33,6 +36,31 @@ Move::~Move() {
   if (!flight_ || flight_->has_landed()) return;
   const WithoutGil released;  // freeing device memory may call the driver
   flight_.reset();
+}
+
+void Move::use_results(FindResults find_results) {
+  std::vector<at::Tensor> found;
+  {
+    const WithoutGil released;
+    found = find_results({tree_.leaves.data(), tree_.leaves.size()});
+  }
+  for (size_t index = 0; index < found.size(); ++index) tree_.leaves[index].already_moved |= found[index].defined();
+  const CollectorPause pause(found.size() > 1);
+  wrap(found);
+}
+
+// A clone that stays on another device than the target is ordered on this thread's stream, and may be taken on another.
+void Move::hold_tensors_that_stay() {
+  std::unordered_map<c10::Device, std::vector<core::Leaf>> leaves_on;
+  for (size_t index = 0; index < tree_.tensors.size(); ++index) {
+    if (!tree_.tensors[index].stays) continue;
+    const c10::Device device = tree_.leaves[index].tensor->device();
+    if (!device.is_cpu() && device != request_.device) leaves_on[device].push_back(tree_.leaves[index]);
+  }
+  size_t current_leaf = core::kNoLeaf;
+  for (const auto& [device, leaves] : leaves_on) {
+    staying_.emplace_front(leaves, device, core::Options::asynchronous(/*packed=*/false), current_leaf);
+  }
 }
 
 bool Move::needs_engine() const {
@@ -58,7 +86,7 @@ void Move::move_foreign_tensors() {
     } catch (const std::exception&) {
       rethrow_with_path(tree_, slot.edge);
     }
-    if (request_.options.pin_results)
+    if (request_.options.pin_results && !slot.stays)
       moved = (moved.is_none() ? tree_.edges[slot.edge].value : moved).attr("pin_memory")();
     leaf.already_moved = true;
     if (moved.is_none() || moved.is(tree_.edges[slot.edge].value)) continue;
@@ -95,6 +123,7 @@ py::object Move::call_users_to(c10::function_ref<py::object()> call) const {
 
 py::object Move::call_tensor_to(const TensorSlot& slot, const core::Leaf& leaf) const {
   const py::object& tensor = tree_.edges[slot.edge].value;
+  if (slot.stays) return tensor.attr("clone")();
   if (request_.call_to) return request_.call_to(tensor);
 
   const c10::Device source = leaf.tensor->device();
@@ -122,7 +151,7 @@ void Move::call_own_to() {
       py::object moved = call_users_to([&] {
         if (request_.call_to) return request_.call_to(object);
         return py::module_::import("torchferry._own_to")
-            .attr(request_.copies_before_own_to ? "snapshot" : "move")(object, request_.device_object());
+            .attr(request_.for_sink ? "snapshot" : "move")(object, request_.device_object());
       });
       if (!moved.is_none()) node.result = std::move(moved);
     } catch (const std::exception&) {
@@ -156,6 +185,8 @@ void Move::wrap(std::vector<at::Tensor>& results) {
 
 py::object Move::finish(std::vector<at::Tensor>* landed) {
   call_own_to();
+  for (size_t current_leaf = core::kNoLeaf; !staying_.empty(); staying_.pop_front())
+    staying_.front().land(current_leaf);
   if (flight_ && !flight_->has_landed()) {
     size_t current_leaf = core::kNoLeaf;
     try {
@@ -194,7 +225,7 @@ void move_into(py::handle object, py::handle out, const Request& request) {
   Tree outs;
   flatten(object, request, sources);
   flatten(out, request, outs);
-  const Matches matches = match_tensors(sources, outs);
+  const Matches matches = match_trees(sources, outs);
   size_t current_leaf = core::kNoLeaf;
   try {
     const WithoutGil released;
@@ -202,6 +233,7 @@ void move_into(py::handle object, py::handle out, const Request& request) {
   } catch (const std::exception&) {
     rethrow_with_path(sources, current_leaf < matches.edges.size() ? matches.edges[current_leaf] : Tree::kNoEdge);
   }
+  matches.assign();
 }
 
 }  // namespace ferry::python

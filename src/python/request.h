@@ -19,7 +19,8 @@ struct Policy {
   int max_depth = core::kMaxDepth;
   // Asked about each object of a class that is not built in, unless its own `to` moves it. It answers None to leave the
   // object to the walk, True to have its own `to` called, or (a list or dict of children, build(list of children)). A
-  // third element, if true, has the object rebuilt even if no child moves.
+  // third element, if true, has the object rebuilt even if no child moves. A fourth holds the values that `build` takes
+  // from the object besides its children.
   py::object adapter;
 };
 
@@ -38,9 +39,14 @@ struct Request {
   core::Options options;
   Policy policy;
   py::object call_to;  // if set, it moves whatever the engine does not, tensors with a patched `to` included
-  bool copies_before_own_to = false;  // so that a `to` that works in place, as a module's does, changes only the copy
-  bool use_engine = true;             // false leaves every tensor to Python
-  bool device_is_real = true;         // a fake-tensor mode may name one that is not there
+  // If set, values that do not move are copied too, since their source may change them. It is asked about each object
+  // that the walk does not enter, and answers as `Policy::adapter` does, or False if it cannot make a copy.
+  py::object preserve;
+  bool for_sink = false;  // an own `to` is called on a copy, and the tensors in what `preserve` opens move too
+  bool runs_user_code =
+      true;                // false passes over the objects that only the user's code could open, and warns of nothing
+  bool use_engine = true;  // false leaves every tensor to Python
+  bool device_is_real = true;  // a fake-tensor mode may name one that is not there
 };
 
 // The dtype that a torch.dtype stands for; Undefined for None.

@@ -30,11 +30,11 @@ struct Handle {
   std::shared_ptr<Scheduler> scheduler;
 };
 
-// The arguments of moves whose sources, containers included, may be refilled as soon as they have started.
-inline Request snapshot_request(py::handle device, py::handle dtype, py::handle skip_keys, bool packed,
-                                bool in_background) {
-  Request request(device, dtype, skip_keys, core::Options::snapshotting(packed, in_background));
+// The same request for sources that may be refilled, containers included, as soon as their moves have started.
+inline Request for_snapshots(Request request, core::Options options, py::object preserve) {
+  request.options = options;
   request.policy.copies = Policy::Copies::All;
+  if (!preserve.is_none()) request.preserve = std::move(preserve);
   return request;
 }
 

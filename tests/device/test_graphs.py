@@ -63,7 +63,7 @@ def test_a_thread_local_capture_survives_a_running_prefetch(machine, device, gra
         sent.set()
 
     machine.warm_up(lambda: (list(ferry.prefetch(batches, device)), static * 2))
-    epoch = iter(ferry.prefetch(source(), device, depth=4))
+    epoch = iter(ferry.prefetch(source(), device, depth=4, thread=True))
     with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         doubled = static * 2
         capturing.set()

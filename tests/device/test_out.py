@@ -86,3 +86,13 @@ def test_a_large_download_into_pinned_memory_needs_no_staging(device, small_stag
     resident, before = placed(values, device), ferry.stats()
     assert_values(DOWNLOADS[way](resident, pin_memory=True), values)
     assert ferry.stats().copies - before.copies == 1 and ferry.stats().staging_bytes == 0
+
+
+@pytest.mark.parametrize("kind", ["few", "large"])
+def test_a_download_into_a_pinned_out_follows_its_readers_on_another_device(machine, device, peer, kind):
+    old, new = make(kind), make(kind)
+    relay, resident = [tensor.pin_memory() for tensor in old], placed(new, peer)
+    with machine.busy(may_wait=True):
+        earlier = [tensor.to(device, non_blocking=True) for tensor in relay]
+        ferry.to(resident, "cpu", out=relay)
+    assert_values([*earlier, *relay], [*old, *new])

@@ -3,14 +3,15 @@ import threading
 
 import pytest
 import torch
-from batches import Reader, assert_arrived, assert_values, both_layouts, every_size, make, overwrite, placed
+from batches import Reader, assert_arrived, assert_values, both_layouts, every_size, make, overwrite, pinned, placed
+from torch.utils.data import DataLoader
 
 import torchferry as ferry
 
-both_ways = pytest.mark.parametrize("thread", [True, False], ids=["thread", "inline"])
+every_way = pytest.mark.parametrize("thread", [None, True, False], ids=["in step", "thread", "inline"])
 
 
-@both_ways
+@every_way
 @pytest.mark.parametrize("kind", ["many", "large", "large-pinned"])
 def test_the_source_may_refill_its_buffers(machine, device, kind, thread):
     batches, buffers, refilled = [make(kind) for _ in range(4)], make(kind), threading.Event()
@@ -30,7 +31,7 @@ def test_the_source_may_refill_its_buffers(machine, device, kind, thread):
         assert_arrived(moved, values, device)
 
 
-@both_ways
+@every_way
 @every_size
 def test_each_batch_is_ordered_on_the_stream_that_takes_it(machine, device, kind, thread):
     batches, readers = [make(kind) for _ in range(3)], []
@@ -43,7 +44,7 @@ def test_each_batch_is_ordered_on_the_stream_that_takes_it(machine, device, kind
         reader.assert_saw(values)
 
 
-@both_ways
+@every_way
 def test_the_loop_does_not_wait_for_compute(machine, device, thread):
     batches = [make() for _ in range(4)]
     loader = ferry.prefetch(batches, device, thread=thread)
@@ -75,14 +76,14 @@ def test_it_runs_ahead_of_a_busy_device_as_far_as_its_depth(machine, device):
             yield values
 
     with machine.busy(may_wait=True):
-        epoch = iter(ferry.prefetch(source(), device, depth=3))
+        epoch = iter(ferry.prefetch(source(), device, depth=3, thread=True))
         first = next(epoch)
         assert all(pulls.acquire(timeout=10) for _ in range(1 + 3))
         assert not pulls.acquire(timeout=0.1)
     assert_values(first, values)
 
 
-@both_ways
+@every_way
 def test_a_source_on_the_device_is_downloaded_after_its_queued_work(machine, device, thread):
     batches = [make() for _ in range(3)]
     residents, buffers = [placed(values, device) for values in batches], placed(make(), device)
@@ -98,7 +99,7 @@ def test_a_source_on_the_device_is_downloaded_after_its_queued_work(machine, dev
         assert_arrived(moved, values, "cpu")
 
 
-@both_ways
+@every_way
 def test_an_error_arrives_after_the_batches_before_it(device, thread):
     values = make()
 
@@ -129,3 +130,27 @@ def test_abandoned_epochs_give_their_memory_back(machine, device):
         next(iter(loader))
     loader.close()
     assert machine.module.memory_allocated(device) <= before
+
+
+@every_size
+@both_layouts
+def test_batches_from_workers_are_ordered_on_the_stream_that_takes_them(machine, device, kind, packed):
+    batches, readers = [make(kind) for _ in range(6)], []
+    epoch = iter(ferry.prefetch(DataLoader(batches, None, num_workers=1), device, packed=packed))
+    with machine.slow_link(may_wait=True):
+        for _ in batches:
+            with machine.on_new_stream():
+                readers.append(Reader(next(epoch)))
+    for reader, values in zip(readers, batches, strict=True):
+        reader.assert_saw(values)
+
+
+@pytest.mark.parametrize("kind", ["few", "large"])
+def test_a_coming_batch_of_a_list_may_be_downloaded_into(machine, device, kind):
+    values, buffers = make(kind), pinned(make(kind))
+    resident, epoch = placed(values, device), iter(ferry.prefetch([[], buffers], device))
+    next(epoch)
+    with machine.busy(may_wait=True):
+        overwrite(buffers, resident)
+        moved = next(epoch)
+    assert_arrived(moved, values, device)

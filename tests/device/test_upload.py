@@ -145,3 +145,25 @@ def test_running_out_of_memory_names_the_leaf_and_leaves_no_copy_running(machine
             assert any(upload_stream.query() for _ in range(20)), "the pinned source is still being read"
     values = make()
     assert_arrived(ferry.to(values, device), values, device)
+
+
+READS = {
+    "to": ferry.to,
+    "to_async": lambda batch, device: ferry.to_async(batch, device).result(),
+    "prefetch": lambda batch, device: next(iter(ferry.prefetch([batch], device))),
+}
+# Torch's pinned allocator knows nothing of a copy into another storage over the same memory.
+ALIASES = {"own storage": lambda tensor: tensor, "foreign storage": lambda tensor: torch.from_dlpack(tensor.numpy())}
+
+
+@pytest.mark.parametrize("read", READS.values(), ids=READS)
+@pytest.mark.parametrize("alias", ALIASES.values(), ids=ALIASES)
+@pytest.mark.parametrize(("kind", "copies"), [("one", 1), ("few", 10), ("large", 1)])
+def test_a_pinned_source_is_read_after_its_queued_download(machine, device, kind, copies, alias, read):
+    """Note [Queued copies of pinned memory]"""
+    values = [tensor for _ in range(copies) for tensor in make(kind)]
+    resident, parked = placed(values, device), [alias(tensor) for tensor in pinned(map(torch.zeros_like, values))]
+    with machine.busy(may_wait=True):
+        overwrite(parked, resident)
+        moved = read(parked, device)
+    assert_arrived(moved, values, device)

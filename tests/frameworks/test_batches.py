@@ -143,7 +143,7 @@ def test_prefetch_snapshots_a_batch_that_is_refilled(make, device):
             x_of(batch).fill_(step)
             yield batch
 
-    assert [x_of(batch).max().item() for batch in list(ferry.prefetch(source(), device))] == [0, 1, 2, 3]
+    assert [x_of(batch).max().item() for batch in list(ferry.prefetch(source(), device, thread=True))] == [0, 1, 2, 3]
 
 
 @pytest.mark.parametrize("make", [graph, rollout])

@@ -23,7 +23,8 @@ MOVERS = {
     "to": lambda obj: ferry.to(obj, DEVICE),
     "packed": lambda obj: ferry.to(obj, DEVICE, packed=True),
     "to_async": lambda obj: ferry.to_async(obj, DEVICE).result(),
-    "prefetch": lambda obj: next(iter(ferry.prefetch([obj], DEVICE))),
+    "prefetch": lambda obj: next(iter(ferry.prefetch([obj], DEVICE, thread=True))),
+    "copied ahead": lambda obj: list(ferry.prefetch([None, obj], DEVICE))[1],
     "sink": through_sink,
 }
 

@@ -36,7 +36,7 @@ TRANSFERS = {
     "peer": ("sim:2", lambda batch: ferry.to(batch, DEVICE)),
     "async upload": ("cpu", lambda batch: ferry.to_async(batch, DEVICE).result()),
     "async download": (DEVICE, lambda batch: ferry.to_async(batch, "cpu").result()),
-    "prefetch": ("cpu", second_of_epoch),
+    "prefetch on a thread": ("cpu", lambda batch: second_of_epoch(batch, thread=True)),
     "prefetch without a thread": ("pinned", lambda batch: second_of_epoch(batch, thread=False)),
     "sink": (DEVICE, sunk),
 }
@@ -72,6 +72,24 @@ def test_a_failure_at_each_step_is_reported_and_survived(start, transfer, fault)
         ferry.set_staging_limit(128 << 20)
     takes_such_a_step = (start, fault) != ("sim:2", Fault.PINNED_ALLOCATION)  # nothing is staged between devices
     assert (nth > 1) == takes_such_a_step
+
+
+@pytest.mark.parametrize("fault", Fault.__members__.values(), ids=Fault.__members__)
+def test_an_early_copy_that_fails_is_made_again_when_its_batch_is_taken(fault):
+    before = allocated()
+    try:
+        for nth in itertools.count(1):
+            ferry.set_staging_limit((2 << 20) + nth)
+            with failing(fault, nth) as fired:
+                _, batch = ferry.prefetch([None, mixed(4)], DEVICE)
+            assert_holds(batch, 4)
+            del batch
+            eventually(lambda: allocated() == before)
+            if not fired():
+                break
+    finally:
+        ferry.set_staging_limit(128 << 20)
+    assert nth > 1
 
 
 def test_running_out_of_memory_names_the_leaf():

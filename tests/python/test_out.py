@@ -1,10 +1,13 @@
 """What `out` accepts and refuses. The ordering is in the device tests."""
 
+import collections
 import dataclasses
 
+import numpy
 import pytest
 import torch
 from support import DEVICE, LARGE, counted, numbers
+from torch.nn.utils.rnn import PackedSequence
 
 import torchferry as ferry
 
@@ -19,10 +22,54 @@ def batch(first):
     return {"x": [numbers(3, first), torch.empty(0)], "target": Target(numbers(LARGE, first), str(first))}
 
 
-def test_tensors_are_matched_by_path_and_other_values_stay():
+def test_tensors_are_matched_by_path_and_other_values_follow():
     static = ferry.to(batch(0), DEVICE)
     ferry.to(dict(reversed(batch(5).items())), DEVICE, out=static)
-    assert static["x"][0].tolist() == [5, 6, 7] and static["target"].boxes[0] == 5 and static["target"].name == "0"
+    assert static["x"][0].tolist() == [5, 6, 7] and static["target"].boxes[0] == 5 and static["target"].name == "5"
+
+
+def test_other_values_replace_those_of_out_and_no_earlier_batch_changes():
+    def make(step):
+        extra = {"flag": True} if step else {}
+        inner = collections.OrderedDict(x=numbers(2, step), ids=[str(step)] * step)
+        return collections.UserDict(pair=[inner, step], raw=numbers(2, step), shape=(2, 3), **extra)
+
+    first = make(0)
+    static = ferry.to(first, DEVICE, skip_keys="raw")
+    assert ferry.to(make(2), DEVICE, skip_keys="raw", out=static) is static
+    inner, step = static["pair"]
+    assert (inner["x"].tolist(), inner["ids"], step, static["flag"]) == ([2, 3], ["2", "2"], 2, True)
+    assert static["raw"].is_cpu and static["raw"].tolist() == [2, 3]
+    assert first["pair"][0]["ids"] == [] and first["raw"].tolist() == [0, 1]
+
+
+class Tagged:
+    def __init__(self, tensor, tag):
+        self.tensor, self.tag = tensor, tag
+
+
+ferry.register(Tagged, lambda obj: ([obj.tensor], obj.tag), lambda parts, tag: Tagged(*parts, tag))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x, n: (x, n),
+        lambda x, n: (x, [numpy.array([1, n])]),
+        lambda x, n: [x, *range(n)],
+        lambda x, n: {"x": x} | ({"note": 1} if n == 1 else {}),
+        lambda x, n: Tagged(x, n),
+        lambda x, n: PackedSequence(x, torch.tensor([2, 2] if n == 1 else [3, 1])),
+    ],
+    ids=["tuple", "array in a tuple", "longer list", "fewer keys", "registered", "packed sequence"],
+)
+def test_a_value_that_out_cannot_take_is_an_error_before_anything_is_written(make):
+    static = ferry.to(make(numbers(4, 1), 1), DEVICE)
+    ferry.to(make(numbers(4, 2), 1), DEVICE, out=static)
+    with pytest.raises(ValueError, match="batch"):
+        ferry.to(make(numbers(4, 3), 2), DEVICE, out=static)
+    tensor = static.tensor if isinstance(static, Tagged) else static["x" if isinstance(static, dict) else 0]
+    assert tensor.tolist() == [2, 3, 4, 5]
 
 
 @pytest.mark.parametrize(("source", "target"), [("cpu", DEVICE), (DEVICE, "cpu"), (DEVICE, DEVICE), ("cpu", "cpu")])

@@ -1,3 +1,5 @@
+"""`prefetch`, mostly with a source that is run ahead. test_prefetch_in_step.py has the default."""
+
 import collections
 import contextlib
 import dataclasses
@@ -15,7 +17,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import torchferry as ferry
 
+pytestmark = pytest.mark.filterwarnings("ignore:torchferry cannot take a snapshot")
 both_ways = pytest.mark.parametrize("thread", [True, False])
+every_way = pytest.mark.parametrize("thread", [None, True, False])
 
 
 class Watched:
@@ -59,7 +63,7 @@ def test_a_source_may_refill_its_containers_and_device_buffers(thread, device):
 @pytest.mark.parametrize("persistent", [False, True])
 def test_a_loader_with_workers_gives_whole_epochs_after_a_broken_one(persistent):
     loader = DataLoader(TensorDataset(numbers(40)), batch_size=4, num_workers=2, persistent_workers=persistent)
-    batches = ferry.prefetch(loader, DEVICE)
+    batches = ferry.prefetch(loader, DEVICE, thread=True)
     stale = iter(batches)
     next(stale)
     for _ in range(2):
@@ -126,7 +130,7 @@ def test_an_interrupt_on_the_callers_thread_does_not_wait_its_turn():
         next(iter(ferry.prefetch(source(), DEVICE, thread=False)))
 
 
-@both_ways
+@every_way
 def test_break_closes_the_source_and_frees_the_batches(thread):
     before, source = allocated(), Watched()
     batches = ferry.prefetch(source, DEVICE, thread=thread)
@@ -146,7 +150,7 @@ def test_break_does_not_wait_for_a_stuck_source():
             pulls.append(resume.wait(60))
             yield numbers()
 
-    batches = ferry.prefetch(source(), DEVICE)
+    batches = ferry.prefetch(source(), DEVICE, thread=True)
     for _ in batches:
         assert stuck.wait(20)
         break
@@ -165,7 +169,7 @@ def test_the_thread_has_the_callers_modes_and_stream_and_own_to_has_the_consumer
 
     stream = torch.sim.Stream(DEVICE)
     with torch.inference_mode(), torch.sim.stream(stream):
-        ((puller, grad, its_stream, mover, tensor),) = ferry.prefetch(source(), DEVICE)
+        ((puller, grad, its_stream, mover, tensor),) = ferry.prefetch(source(), DEVICE, thread=True)
     assert puller != mover == threading.get_ident()
     assert (grad, its_stream, tensor.is_inference()) == (False, stream, True)
 
@@ -179,7 +183,7 @@ def test_without_a_thread_random_numbers_are_reproducible():
     assert run() == run()
 
 
-@both_ways
+@every_way
 def test_stats_charge_a_slow_source_to_the_source(thread):
     def slow():
         for _ in range(3):
@@ -215,7 +219,7 @@ def test_mappings_without_tensors_are_snapshotted_and_enums_are_not():
         for batch["step"] in range(4):
             yield batch
 
-    batches = list(ferry.prefetch(source(), DEVICE))
+    batches = list(ferry.prefetch(source(), DEVICE, thread=True))
     assert [(batch["step"], batch["size"]) for batch in batches] == [(step, Sizes.SMALL) for step in range(4)]
 
 
@@ -225,19 +229,20 @@ def test_an_epoch_in_a_cycle_with_its_source_is_collected():
             yield from watched
 
     watched, owner = Watched(), Owner()
-    owner.batches = iter(ferry.prefetch(owner.source(), DEVICE))
+    owner.batches = iter(ferry.prefetch(owner.source(), DEVICE, thread=True))
     next(owner.batches)
     del owner
     eventually(lambda: gc.collect() >= 0 and watched.closed.is_set())
 
 
-def test_a_stray_stop_iteration_does_not_pass_for_the_end():
+@every_way
+def test_a_stray_stop_iteration_does_not_pass_for_the_end(thread):
     class Stops:
         def to(self, device):
             raise StopIteration
 
     with pytest.raises(RuntimeError, match="StopIteration"):
-        list(ferry.prefetch([Stops()], DEVICE))
+        list(ferry.prefetch([Stops()], DEVICE, thread=thread))
 
 
 @pytest.mark.parametrize("mode", [contextlib.nullcontext, lambda: FlopCounterMode(display=False)])
@@ -246,7 +251,7 @@ def test_plain_path_results_are_handed_to_the_consumers_stream(mode):
     source = [(jagged, numbers(3, seed).to("sim:2")) for seed, jagged in enumerate(rows)]
     with ferry.sim.check():
         with mode(), torch.sim.device(DEVICE):
-            batches = iter(ferry.prefetch(source, "sim"))
+            batches = iter(ferry.prefetch(source, "sim", thread=True))
         with torch.sim.stream(torch.sim.Stream(DEVICE)):
             firsts = [jagged.values()[0] + dense[0] for jagged, dense in batches]
             assert torch.stack(firsts).tolist() == [2 * seed for seed in range(6)]

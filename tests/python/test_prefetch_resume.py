@@ -77,7 +77,7 @@ def test_a_state_that_cannot_be_saved_troubles_only_those_who_ask_for_it():
         def state_dict(self):
             raise NotImplementedError("not for shuffled data")
 
-    batches = ferry.prefetch(Unsaved(), DEVICE)
+    batches = ferry.prefetch(Unsaved(), DEVICE, thread=True)
     assert first(2, batches) == [0, 1]
     with pytest.raises(NotImplementedError, match="shuffled"):
         batches.state_dict()
@@ -85,7 +85,7 @@ def test_a_state_that_cannot_be_saved_troubles_only_those_who_ask_for_it():
 
 @both_ways
 @pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.filterwarnings("error:The workers of this")
+@pytest.mark.filterwarnings("error:These batches come")
 def test_a_stateful_loader_resumes_from_the_prefetchers_state(thread, workers):
     stateful = pytest.importorskip("torchdata.stateful_dataloader")
 
@@ -123,7 +123,7 @@ def test_a_batch_that_arrives_after_the_break_is_kept_and_so_is_an_error():
         yield torch.tensor(1)
         raise OSError("unreadable")
 
-    batches = ferry.prefetch(stream(), DEVICE)
+    batches = ferry.prefetch(stream(), DEVICE, thread=True)
     for _ in batches:
         assert inside.wait(60)
         break
@@ -163,7 +163,7 @@ def test_leaving_a_with_block_ends_the_source_and_hides_no_error():
             finally:
                 closed.set()
 
-    with pytest.raises(KeyError), ferry.prefetch(Source(), DEVICE) as batches:
+    with pytest.raises(KeyError), ferry.prefetch(Source(), DEVICE, thread=True) as batches:
         epoch = iter(batches)
         next(epoch)
         raise KeyError

@@ -21,7 +21,11 @@ def test_the_default_device_autocast_and_context_variables():
         yield torch.empty(1).device, (square @ square).dtype, scale.get()
 
     with torch.device("meta"), torch.autocast("cpu", dtype=torch.float16):
-        assert list(ferry.prefetch(source(), DEVICE)) == list(source()) == [(torch.device("meta"), torch.float16, 2)]
+        assert (
+            list(ferry.prefetch(source(), DEVICE, thread=True))
+            == list(source())
+            == [(torch.device("meta"), torch.float16, 2)]
+        )
 
 
 def test_autocast_does_not_keep_the_cast_of_a_weight_that_changes():
@@ -33,7 +37,7 @@ def test_autocast_does_not_keep_the_cast_of_a_weight_that_changes():
             weight.data += 1
 
     with torch.autocast("cpu"):
-        assert list(ferry.prefetch(source(), DEVICE)) == [1, 4, 9]
+        assert list(ferry.prefetch(source(), DEVICE, thread=True)) == [1, 4, 9]
 
 
 def named_steps(count):
@@ -45,7 +49,7 @@ def named_steps(count):
 
 def test_a_profile_shows_the_threads_work_on_a_row_of_its_own():
     with profile(activities=[ProfilerActivity.CPU]) as recorded, record_function("loop"):
-        list(ferry.prefetch(named_steps(3), DEVICE))
+        list(ferry.prefetch(named_steps(3), DEVICE, thread=True))
     events = {event.name: event for event in recorded.events()}
     assert {"step 0", "step 2", "aten::neg", "ferry::upload"} <= set(events)
     loop, step = events["loop"], events["step 2"]
@@ -63,7 +67,7 @@ def test_a_profile_may_start_and_stop_within_an_epoch():
             go_on.wait(60)
         yield numbers()
 
-    batches = iter(ferry.prefetch(source(), DEVICE))
+    batches = iter(ferry.prefetch(source(), DEVICE, thread=True))
     next(batches)
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recorded:
         for _ in range(7):
@@ -83,7 +87,7 @@ def test_threads_are_real_ones_under_gevent():
         from gevent import monkey
         monkey.patch_thread()
         with ferry.Sink(print) as sink:
-            for batch in ferry.prefetch([torch.ones(1)], "sim:0"):
+            for batch in ferry.prefetch([torch.ones(1)], "sim:0", thread=True):
                 sink.put(batch)
     """,
         timeout=100,
@@ -100,7 +104,7 @@ def exit_code_of_a_child():
 
 
 def test_a_process_that_is_forked_from_a_source_or_a_write_exits_cleanly():
-    codes = list(ferry.prefetch((exit_code_of_a_child() for _ in range(1)), DEVICE))
+    codes = list(ferry.prefetch((exit_code_of_a_child() for _ in range(1)), DEVICE, thread=True))
     with ferry.Sink(lambda _: codes.append(exit_code_of_a_child())) as sink:
         sink.put(None)
     assert codes == [0, 0]

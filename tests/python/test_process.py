@@ -41,7 +41,7 @@ def test_training_creates_a_context_on_its_device_alone():
         weight = torch.ones(4, device="sim:2", requires_grad=True)
         source = ({"x": torch.rand(4).pin_memory(), "image": torch.rand(400_000)} for _ in range(5))
         with ferry.Sink(lambda prediction: None) as sink:
-            for batch in ferry.prefetch(source, "sim:2"):
+            for batch in ferry.prefetch(source, "sim:2", thread=True):
                 prediction = weight * batch["x"] + batch["image"].mean()
                 prediction.sum().backward()
                 sink.put([prediction.detach(), batch["image"]])
@@ -55,7 +55,7 @@ def test_a_forked_child_gets_errors_and_the_parent_carries_on():
         import atexit, gc, itertools
         from torchferry.sim._testing import busy
         x = torch.ones(4).to("sim:1")
-        batches = iter(ferry.prefetch(itertools.repeat(torch.ones(4)), "sim:1"))
+        batches = iter(ferry.prefetch(itertools.repeat(torch.ones(4)), "sim:1", thread=True))
         sink = ferry.Sink(lambda tensor: print("written", flush=True))
         with busy("sim:1", may_wait=True):
             transfer = ferry.to_async(x, "cpu")
@@ -74,7 +74,7 @@ def test_a_forked_child_gets_errors_and_the_parent_carries_on():
                         use()
                     except RuntimeError as error:
                         print("fork" in str(error), flush=True)
-                print(len(list(ferry.prefetch([torch.ones(1)] * 3, "cpu"))), flush=True)
+                print(len(list(ferry.prefetch([torch.ones(1)] * 3, "cpu", thread=True))), flush=True)
                 del batches, sink, transfer, use
                 gc.collect()
                 atexit._run_exitfuncs()
@@ -103,8 +103,10 @@ def test_exit_writes_what_was_accepted_and_leaves_no_thread_hanging():
                 endless_sink.put(0.01)
 
         x = torch.ones(400_000).to("sim:1")
-        endless = iter(ferry.prefetch(itertools.repeat(torch.ones(400_000)), "sim:1"))
-        stuck = iter(ferry.prefetch(iter(queue.Queue().get, None), "sim:1"))
+        endless = iter(ferry.prefetch(itertools.repeat(torch.ones(400_000)), "sim:1", thread=True))
+        stuck = iter(ferry.prefetch(iter(queue.Queue().get, None), "sim:1", thread=True))
+        listed = iter(ferry.prefetch([torch.ones(4_000_000)] * 9, "sim:1"))
+        next(listed)
         threading.Thread(target=feed, daemon=True).start()
         transfers = [ferry.to_async(x, "cpu") for _ in range(5)]
         sink = ferry.Sink(write)
@@ -195,7 +197,7 @@ def test_ctrl_c_interrupts_each_wait_and_loses_nothing():
             transfer = ferry.to_async(x, "cpu")
             interrupted(transfer.result)
         print(transfer.result().sum().item(), flush=True)
-        batches = iter(ferry.prefetch(iter(gate.wait, None), "sim:1"))
+        batches = iter(ferry.prefetch(iter(gate.wait, None), "sim:1", thread=True))
         interrupted(lambda: next(batches))
         sink = ferry.Sink(lambda name: (gate.wait(), print(name, flush=True)), depth=1)
         sink.put("accepted")

@@ -3,7 +3,7 @@ import threading
 
 import pytest
 import torch
-from support import DEVICE, assert_holds, eventually, mixed, numbers, refilled
+from support import DEVICE, allocated, assert_holds, counted, eventually, mixed, numbers, refilled
 
 import torchferry as ferry
 from torchferry.sim._testing import busy
@@ -41,7 +41,7 @@ def test_options_and_modes_reach_the_write():
         sink.put({"x": kept, "raw": kept})
     sink.flush()
     ((batch, grad),) = written
-    assert batch["x"].dtype == torch.half and batch["raw"] is kept and not grad
+    assert batch["x"].dtype == torch.half and torch.equal(batch["raw"], kept) and not grad
 
 
 def test_put_waits_at_its_depth():
@@ -63,7 +63,7 @@ def test_a_failure_is_raised_once_and_later_writes_still_run():
     for value in (0, 2, 0):
         sink.put(value)
     gate.set()
-    with pytest.raises(ZeroDivisionError, match="1 later"):
+    with pytest.raises(ZeroDivisionError, match=r"item 0.*1 later writes failed too: items 2"):
         sink.flush()
     sink.put(4)
     sink.close()
@@ -71,6 +71,46 @@ def test_a_failure_is_raised_once_and_later_writes_still_run():
     assert written == [0.5, 0.25]
     with pytest.raises(RuntimeError, match="closed"):
         sink.put(1)
+
+
+@pytest.mark.parametrize("error", [OSError(5, "Input/output error"), KeyError("row"), ValueError("bad row")])
+def test_an_error_names_its_item_and_keeps_its_type(error):
+    def write(rows, shard):
+        if shard == "shard-2":
+            raise error
+
+    with pytest.raises(type(error)) as raised, ferry.Sink(write) as sink:
+        for index in range(3):
+            sink.put(numbers().to(DEVICE), f"shard-{index}")
+    assert "item 2, with 'shard-2'" in str([raised.value, getattr(raised.value, "__notes__", None)])
+
+
+def test_a_tensor_that_needs_grad_is_detached_and_the_loop_does_not_wait():
+    written, weight = [], numbers().to(DEVICE).requires_grad_()
+    with ferry.Sink(lambda batch: written.append((batch, torch.is_grad_enabled()))) as sink, counted() as calls:
+        sink.put([(weight * 2).sum(), torch.nn.Parameter(weight), numbers().requires_grad_()])
+    ((tensors, grad),) = written
+    assert calls["host_waits"] == 0 and grad and tensors[0].item() == 42
+    assert not any(tensor.requires_grad for tensor in tensors)
+
+
+def test_snapshots_past_a_share_of_the_free_memory_are_downloaded_at_once():
+    state, written = numbers(1 << 19).to(DEVICE), []
+    torch.sim.empty_cache()
+    ferry.sim.set_memory_limit(torch.sim.memory_reserved(DEVICE) + (100 << 20), DEVICE)
+    try:
+        with ferry.Sink(written.append, depth=8) as sink, busy(DEVICE):
+            before = allocated()
+            with counted() as early:
+                for _ in range(2):
+                    sink.put(state)
+            assert early["host_waits"] == 0 and allocated() - before == 2 * state.nbytes
+            with counted() as late:
+                sink.put(state.repeat(2))
+            assert late["host_waits"] > 0 and allocated() - before <= 2 * state.nbytes
+    finally:
+        ferry.sim.set_memory_limit(None, DEVICE)
+    assert [len(tensor) >> 19 for tensor in written] == [1, 1, 2] and torch.equal(written[2][1 << 19 :], state.cpu())
 
 
 def test_a_put_that_raises_has_accepted_nothing():

@@ -397,6 +397,6 @@ def test_a_packed_sequence_is_coalesced_unless_a_subclass_has_its_own_to():
     assert calls["h2d"] == 1 and type(moved) is PackedSequence
     torch.testing.assert_close(tuple(moved), tuple(packed.to(DEVICE)))
     assert ferry.to(moved, DEVICE) is moved and ferry.to(Custom(*packed), DEVICE) == "custom"
-    (snapshot,) = ferry.prefetch([packed], DEVICE)
+    (snapshot,) = ferry.prefetch([packed], DEVICE, thread=True)
     packed.batch_sizes.zero_()
     assert snapshot.batch_sizes.tolist() == [2, 2, 1, 1]

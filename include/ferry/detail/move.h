@@ -12,6 +12,7 @@ namespace ferry::detail {
 
 enum class Timing {
   Now,
+  Overlapped,  // the same, and even a small upload crosses on a side stream
   Later,
   LaterFromSnapshot,  // tensors that are on the target already, and the containers in IValues, are copied too
   Saving,             // the same, and tied weights stay tied

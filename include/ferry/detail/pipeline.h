@@ -65,13 +65,15 @@ class Epoch {
 // and later writes still run. Dropping the last pointer closes it without waiting, and errors are then printed.
 class Writer {
  public:
-  using Write = std::function<void()>;
+  // Gets the number of its `put`, counted from 0 among those that were accepted.
+  using Write = std::function<void(size_t item)>;
 
   static std::shared_ptr<Writer> start(size_t depth);
   virtual ~Writer() = default;
 
-  // Waits until fewer than `depth` writes are pending, then queues the one that `prepare` returns. It will run under
-  // the caller's grad and inference modes. Nothing waits after `prepare` has returned.
+  // Waits until fewer than `depth` writes are pending, then queues the one that `prepare` returns. `prepare` runs
+  // without autograd, and the write under the caller's grad and inference modes. Nothing waits after `prepare` has
+  // returned.
   virtual void put(c10::function_ref<Write()> prepare) = 0;
   // Call it after `put`. Once the process is exiting, nobody else would wait for the write.
   virtual void flush_if_exiting() = 0;

@@ -1,7 +1,6 @@
-import copy
 import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -62,47 +61,54 @@ def _call_to(obj: Any, device: Any, target: torch.device | None, non_blocking: b
         return obj.to(device)
 
 
-def _adapt_ahead(obj: Any, device: torch.device, classes_with_own_to: set[type]) -> Answer:
-    """As `_adapt`, but also enters the objects whose `to` is known, since that method would run too late to overlap."""
+def _known_parts(obj: Any, device: torch.device) -> Answer:
+    """Enters an object with a `to` that is known, so that its tensors can be copied before that method would run."""
     if not callable(getattr(obj, "to", None)):
-        return _adapt(obj)
+        return None
     if (entries := ordinary_entries(obj)) is None:
         adapter = adapter_for(type(obj))
-        answer = True if adapter is None else adapter(obj, device, True)
-        if answer is True:
-            classes_with_own_to.add(type(obj))
-        return answer
-    result, keys = copy.copy(obj), list(entries)
-    result.data = {**obj.data, **dict.fromkeys(keys)}
+        return True if adapter is None else adapter(obj, device, False)
+    keys = list(entries)
 
     def build(moved: list[Any]) -> Any:
-        result.data.update(zip(keys, moved, strict=True))
-        return result.to(device)  # for its other values
+        obj.data = {**obj.data, **dict(zip(keys, moved, strict=True))}
+        return obj.to(device)  # for its other values
 
     return entries, build
 
 
-def read_ahead_request(device: torch.device, in_background: bool, classes_with_own_to: set[type]) -> _C.SnapshotRequest:
-    """A request for prefetching that moves what `send_to_device` would. It notes each class whose `to` it calls."""
-    adapter = functools.partial(_adapt_ahead, device=device, classes_with_own_to=classes_with_own_to)
-    policy = _C.Policy(own_to=_C.OwnTo.IGNORED, deques=False, all_mappings=True, copies=_C.Copies.ALL, adapter=adapter)
-    call_to = functools.partial(_call_to, device=device, target=device, non_blocking=False)
-    return _C.SnapshotRequest(device, None, (), False, in_background).with_policy(policy, call_to)
+def _policy(adapter: Callable[[Any], Answer]) -> _C.Policy:
+    return _C.Policy(own_to=_C.OwnTo.IGNORED, deques=False, all_mappings=True, copies=_C.Copies.ALL, adapter=adapter)
 
 
-class Upload:
-    """Stands in for a batch until accelerate sends it to the device.
+class Uploads:
+    """Moves a prepared loader's batches as `send_to_device` would, from copies that have started early."""
 
-    accelerate takes each batch one step early, to find the last. Ordering the stream after its copy at that time would
-    make the step before wait for it.
-    """
+    def __init__(self, device: torch.device, depth: int, non_blocking: bool, exposed: bool) -> None:
+        call_to = functools.partial(
+            _call_to, device=device, target=device, non_blocking=non_blocking and not _is_host(device)
+        )
+        policy = _policy(lambda obj: _known_parts(obj, device) or _adapt(obj))
+        request = _C.Request(device, None, (), False).with_policy(policy, call_to)
+        self._mover = _C.Mover(request, depth, _C.PrefetchTotals())
+        self._early_policy = _policy(functools.partial(_known_parts, device=device))  # `_adapt` runs constructors
+        self._exposed = exposed
 
-    def __init__(self, epoch: _C.Epoch, batch: _C.TakenBatch) -> None:
-        self._epoch = epoch
-        self._batch = batch
+    def hold(self, batch: Any, offer: bool) -> "HeldBatch":
+        """With `offer`, the copy starts now. A batch from the hand-off needs none."""
+        if offer:
+            self._mover.offer(batch, self._early_policy)
+        return HeldBatch(functools.partial(self._mover.move, batch, self._exposed))
+
+
+class HeldBatch:
+    """Takes the place of a batch from when accelerate loads it, a step early, until it sends it to the device."""
+
+    def __init__(self, move: Callable[[], Any]) -> None:
+        self._move = move
 
     def to(self, device: object, non_blocking: bool = False) -> Any:
-        return self._epoch.finish(self._batch)
+        return self._move()
 
 
 def send_to_device(tensor: Any, device: Any, non_blocking: bool = False, skip_keys: SkipKeys = None) -> Any:
@@ -116,7 +122,7 @@ def send_to_device(tensor: Any, device: Any, non_blocking: bool = False, skip_ke
     >>> ferry.compat.send_to_device({"x": torch.ones(2)}, "sim:0")["x"].device
     device(type='sim', index=0)
     """
-    if type(tensor) is Upload:  # its batch may be None, which the walk would take for a `to` that works in place
+    if type(tensor) is HeldBatch:  # its batch may be None, which the walk would take for a `to` that works in place
         return tensor.to(device)
     non_blocking = non_blocking and not _is_host(device)
     if is_dynamo_compiling() and (traceable := original("send_to_device", MODULE)) is not None:

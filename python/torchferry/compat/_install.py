@@ -115,7 +115,7 @@ def install(*, prefetch: int = 0) -> None:
     gives a warning. So does a function with an unknown signature, which is not replaced. Calling it again is harmless.
 
     Args:
-        prefetch: How many batches every loader that accelerate prepares stays ahead, which includes those of
+        prefetch: How many batches are copied ahead for every loader that accelerate prepares, which includes those of
             transformers' `Trainer`. Their workers also get the hand-off of `collate`. With 0 they stay as they are,
             or as an earlier call has set them.
 

@@ -42,6 +42,13 @@ def _adapt_dataclass(obj: Any) -> Parts:
     return movable, build
 
 
+def adapt_other_sequence(obj: object) -> Answer:
+    """For a sequence that the walk does not enter by itself, and that Lightning does."""
+    if not isinstance(obj, Sequence) or isinstance(obj, (*FLAT_SEQUENCES, bytearray, list, tuple, deque)):
+        return None
+    return adapt_sequence(obj, list) or by_attributes(obj)
+
+
 def _adapt(obj: object) -> Answer:
     if dataclasses.is_dataclass(type(obj)):
         return _adapt_dataclass(obj)
@@ -51,9 +58,7 @@ def _adapt(obj: object) -> Answer:
         return adapt_sequence(obj, list) if attributes(obj) else None
     if type(obj) is bytearray:
         return [], lambda _: obj.copy()
-    if isinstance(obj, Sequence) and not isinstance(obj, FLAT_SEQUENCES):
-        return adapt_sequence(obj, list) or by_attributes(obj)
-    return None
+    return adapt_other_sequence(obj)
 
 
 _POLICY = _C.Policy(own_to=_C.OwnTo.OF_CLASS, deques=True, all_mappings=True, copies=_C.Copies.ALL, adapter=_adapt)

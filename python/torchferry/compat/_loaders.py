@@ -1,15 +1,15 @@
-"""Replaces methods of accelerate's prepared loaders, so that each epoch is fed by a `Feed`."""
+"""Gives accelerate's prepared loaders the hand-off and early copies. They load each batch when they always did."""
 
 import functools
-import math
-import weakref
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
 from torchferry import _C
 from torchferry._collate import collate
-from torchferry.compat._feed import Feed
+from torchferry._exit import register_exit_handler
+from torchferry._workers import HandOff, has_private_batches, worker_loader
+from torchferry.compat._accelerate import Uploads
 from torchferry.compat._policy import engine_device
 
 MODULE = "accelerate.data_loader"
@@ -20,55 +20,60 @@ _depth = 0
 _originals: dict[tuple[type, str], Method] = {}
 
 
-class _Readers:
-    """What may be reading one DataLoader. With persistent workers or a state, it has one iterator for all of them."""
-
-    def __init__(self) -> None:
-        self.feeds: weakref.WeakSet[Feed] = weakref.WeakSet()
-        self.closed: list[_C.Epoch] = []
-
-    def wait_until_idle(self) -> None:
-        for feed in list(self.feeds):
-            feed.pause()
-        for epoch in self.closed:
-            epoch.join(math.inf)
-        self.closed.clear()
+def _uploads(prepared: Any, device: Any, exposed: bool) -> Uploads | None:
+    if (target := engine_device(device)) is None:
+        return None
+    register_exit_handler("prefetch")
+    return Uploads(target, _depth, prepared._non_blocking, exposed)
 
 
-_readers: weakref.WeakKeyDictionary[Any, _Readers] = weakref.WeakKeyDictionary()
+class _BaseLoader:
+    """Takes the place of the DataLoader inside a prepared loader, until accelerate has started an epoch of it."""
+
+    def __init__(self, prepared: Any, holds_batches: bool) -> None:
+        self._prepared = prepared
+        self._loader = prepared.base_dataloader
+        self._holds_batches = holds_batches
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        loader = self._prepared.base_dataloader = self._loader
+        exposed, has_workers = not has_private_batches(loader), worker_loader(loader) is not None
+        uploads = _uploads(self._prepared, self._prepared.device, exposed) if self._holds_batches else None
+        if uploads is None:
+            return HandOff().iterate(loader)
+        if has_workers:
+            _C.listen_for_announcements()
+        return map(functools.partial(uploads.hold, offer=not has_workers), HandOff().iterate(loader))
 
 
-def _fed(iterate: Method, device_of: Callable[[Any], Any], deferred: bool) -> Method:
+def _iterating(iterate: Method, holds_batches: bool = False) -> Method:
     def __iter__(self: Any) -> Iterator[Any]:
         loader = self.base_dataloader
-        readers = _readers.setdefault(loader, _Readers())
-        readers.wait_until_idle()
-        feed, batches = Feed(loader, engine_device(device_of(self)), _depth, deferred), iterate(self)
-        readers.feeds.add(feed)
+        self.base_dataloader = stand_in = _BaseLoader(self, holds_batches)
         try:
-            while True:
-                # Only accelerate's own `__iter__` finds the feed in the loader's place.
-                self.base_dataloader = feed
-                batch = [next(batches, feed)]  # in a list, so that this frame can let go of it when it yields
-                self.base_dataloader = loader
-                if batch[0] is feed:
-                    return
-                yield batch.pop()
+            yield from iterate(self)
         finally:
-            if self.base_dataloader is feed:
+            if self.base_dataloader is stand_in:  # after an error before the epoch began
                 self.base_dataloader = loader
-            if (epoch := feed.close()) is not None:
-                readers.closed.append(epoch)
 
     return __iter__
 
 
-def _loading_when_idle(load_state_dict: Method) -> Method:
-    def load(self: Any, state_dict: Any) -> Any:
-        _readers.get(self.base_dataloader, _Readers()).wait_until_idle()
-        return load_state_dict(self, state_dict)
+def _offering_joined_batches(fetch_batches: Method) -> Method:
+    """A dispatcher joins the batches of all ranks on the host, a step before it sends the result."""
 
-    return load
+    def _fetch_batches(self: Any, iterator: Any) -> Any:
+        batch, info = fetch_batches(self, iterator)
+        uploads = None if batch is None else _uploads(self, self.state.device, exposed=True)
+        return batch if uploads is None else uploads.hold(batch, offer=True), info
+
+    return _fetch_batches
 
 
 def _starting_with_hand_off(init: Method) -> Method:
@@ -87,11 +92,10 @@ def _starting_with_hand_off(init: Method) -> Method:
 
 _WRAPPERS: dict[tuple[str, str], Callable[[Method], Method]] = {
     ("DataLoaderAdapter", "__init__"): _starting_with_hand_off,
-    ("DataLoaderAdapter", "load_state_dict"): _loading_when_idle,
-    ("DataLoaderShard", "__iter__"): lambda own: _fed(own, lambda loader: loader.device, deferred=True),
-    # A dispatcher joins the batches of all ranks before it sends them.
-    ("DataLoaderDispatcher", "__iter__"): lambda own: _fed(own, lambda loader: loader.state.device, deferred=False),
-    ("SkipDataLoader", "__iter__"): lambda own: _fed(own, lambda loader: None, deferred=False),
+    ("DataLoaderShard", "__iter__"): functools.partial(_iterating, holds_batches=True),
+    ("DataLoaderDispatcher", "__iter__"): _iterating,
+    ("DataLoaderDispatcher", "_fetch_batches"): _offering_joined_batches,
+    ("SkipDataLoader", "__iter__"): _iterating,
 }
 
 

@@ -1,59 +1,182 @@
-import functools
 import inspect
-import math
 import warnings
+import weakref
+from dataclasses import dataclass
 from typing import Any
 
+from torchferry import _C
 from torchferry._arguments import DType, SkipKeys, at_least, key_tuple
+from torchferry._collate import CollateFn, collate
+from torchferry._exit import register_exit_handler
 from torchferry._move import to
-from torchferry._prefetch import PATIENCE_SECONDS, prefetch
+from torchferry._run_ahead import RunAhead
+from torchferry._workers import has_private_batches, worker_loader
+from torchferry.compat._lightning import adapt_other_sequence
+from torchferry.lightning._ahead import LoaderAhead, loader_ahead
 from torchferry.lightning._bases import Callback, classes
-from torchferry.lightning._hand_off import Lender
-from torchferry.lightning._read_ahead import ReadAhead, leave_loader_as_it_was, read_ahead_of
+
+_STRATEGY_METHODS = ("process_dataloader", "batch_to_device")
+# For each of the trainer's stages, the step that takes its batches and the argument that limits them.
+_STAGES = {
+    "train": ("training_step", "limit_train_batches"),
+    "sanity_check": ("validation_step", "limit_val_batches"),
+    "validate": ("validation_step", "limit_val_batches"),
+    "test": ("test_step", "limit_test_batches"),
+    "predict": ("predict_step", "limit_predict_batches"),
+}
 
 
-def _validate_amid_fit(trainer: Any) -> Any:
-    """Takes the place of the validation loop's `run`, whose loaders may share a dataset with those of training."""
-    if (training := read_ahead_of(trainer.fit_loop)) is not None:
-        training.pause()
-    loop = trainer.fit_loop.epoch_loop.val_loop
-    return type(loop).run(loop)
+@dataclass(frozen=True)
+class _Options:
+    depth: int
+    thread: bool | None
+    dtype: DType
+    skip_keys: SkipKeys
+    packed: bool
 
 
-def _batch_to_device(trainer: Any, skip_keys: SkipKeys, batch: Any, device: Any = None, dataloader_idx: int = 0) -> Any:
-    """Takes the place of the strategy's method, which would move the values that were skipped."""
-    strategy = trainer.strategy
-    loop = trainer.fit_loop if trainer.training else trainer._active_loop
-    if read_ahead_of(loop) is None:
-        return type(strategy).batch_to_device(strategy, batch, device, dataloader_idx)
-    batch = to(batch, device or strategy.root_device, skip_keys=skip_keys)
-    return trainer.lightning_module._call_batch_hook("on_after_batch_transfer", batch, dataloader_idx)
+@dataclass
+class _Loop:
+    """One of a trainer's loops, whose batches torchferry moves."""
+
+    request: _C.Request
+    mover: _C.Mover
+    has_hooks: bool  # the user's code sees each batch before it moves
+    has_private_batches: bool | None = None  # until its first loader is known
 
 
-def _overrides(owner: object, hook: str) -> bool:
-    method = getattr(owner, hook, None)
-    defaults = [getattr(hooks, hook) for hooks in classes("core.hooks.DataHooks")]
-    return method is not None and getattr(method, "__func__", method) not in defaults
+def _is_overridden(method: Any, base: str, name: str) -> bool:
+    return method is not None and getattr(method, "__func__", method) not in (
+        getattr(cls, name) for cls in classes(base)
+    )
 
 
-def _obstacle(trainer: Any, step: str) -> str | None:
-    """Why moving batches ahead of the loop would change what the program does."""
+def _overrider(trainer: Any, hook: str) -> str | None:
+    """The name of the module's or the data module's own `hook`, if there is one."""
     for owner in (trainer.lightning_module, trainer.datamodule):
-        for hook in ("on_before_batch_transfer", "transfer_batch_to_device"):
-            if _overrides(owner, hook):
-                return f"{type(owner).__name__}.{hook} must see each batch before it is moved"
-    if "dataloader_iter" in inspect.signature(getattr(trainer.lightning_module, step)).parameters:
-        return f"{step} takes dataloader_iter, and moves its batches itself"
+        if _is_overridden(getattr(owner, hook, None), "core.hooks.DataHooks", hook):
+            return f"{type(owner).__name__}.{hook}"
     return None
 
 
-class Prefetch(Callback):  # type: ignore[misc]
-    """Gives every loop of a `Trainer` batches that were coalesced and copied while the step before was computing.
+class _Run:
+    """Takes the place of two of the strategy's methods for one run: that which gets each loader, and that which moves
+    each batch. The trainer iterates its loaders as it always does."""
 
-    It reads from the loaders as Lightning has prepared them, so each rank keeps its own shard, and their workers get
-    the hand-off of `collate`. A checkpoint holds a stateful loader's state as of the last step. Where reading ahead
-    would change what the program does, it warns and leaves that loop alone. The arguments are those of `prefetch`, and
-    a bad one raises TypeError or ValueError.
+    def __init__(self, trainer: Any, options: _Options) -> None:
+        self._trainer = trainer
+        self._options = options
+        self._own = {name: getattr(trainer.strategy, name) for name in _STRATEGY_METHODS}
+        self._of_instance = {name: vars(trainer.strategy).get(name) for name in _STRATEGY_METHODS}
+        self._loops: dict[str, _Loop | None] = {}
+        self._last_fetch: object = None
+        # Each loader's own `collate_fn`, and the one that it was lent.
+        self._functions: weakref.WeakKeyDictionary[Any, tuple[CollateFn, CollateFn]] = weakref.WeakKeyDictionary()
+        vars(trainer.strategy).update({name: getattr(self, name) for name in _STRATEGY_METHODS})
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A spawned worker gets the whole trainer if its dataset or `collate_fn` leads there."""
+        return vars(self) | {"_loops": {}, "_functions": {}}
+
+    def is_active(self) -> bool:
+        return bool(self._of_instance)
+
+    def end(self) -> None:
+        methods = vars(self._trainer.strategy)
+        for name, own in self._of_instance.items():
+            if methods.get(name) == getattr(self, name):  # otherwise the user has set another meanwhile
+                del methods[name]
+                methods.update({} if own is None else {name: own})
+        for loader, (own, lent) in self._functions.items():
+            if loader.collate_fn is lent:
+                vars(loader)["collate_fn"] = own
+        self._of_instance.clear()
+        self._loops.clear()
+
+    def drop_early_copies(self, step: str) -> None:
+        if (loop := self._loops.get(step)) is not None:
+            loop.mover.clear()
+
+    def process_dataloader(self, source: Any) -> Any:
+        source = self._own["process_dataloader"](source.loader if isinstance(source, LoaderAhead) else source)
+        if not self.is_active():
+            return source
+        if (loader := worker_loader(source)) is not None:  # Lightning may start its workers at any time
+            own, lent = loader.collate_fn, collate(loader.collate_fn)
+            if lent is not own:
+                self._functions[loader] = own, lent
+                vars(loader)["collate_fn"] = lent
+        if (loop := self._current_loop()) is None:
+            return source
+        if (thread := self._options.thread) is None:
+            loop.has_private_batches = loop.has_private_batches is not False and has_private_batches(source)
+            return source
+        epochs = RunAhead(source, loop.request, self._options.depth, _C.PrefetchTotals(), bool(thread))
+        limit = getattr(self._trainer, _STAGES[self._trainer.state.stage.value][1])
+        return loader_ahead(source, epochs, limit if isinstance(limit, int) else None, self.is_active)
+
+    def batch_to_device(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        is_from_loop = self.is_active() and not args and set(kwargs) == {"dataloader_idx"}
+        if (loop := self._current_loop() if is_from_loop else None) is None:
+            return self._own["batch_to_device"](batch, *args, **kwargs)
+        is_private = self._is_just_fetched() and loop.has_private_batches and not loop.has_hooks
+        batch = loop.mover.move(batch, exposed=not is_private)
+        module = self._trainer.lightning_module
+        return module._call_batch_hook("on_after_batch_transfer", batch, kwargs["dataloader_idx"])
+
+    def _is_just_fetched(self) -> bool:
+        """False for a batch of the user's own, since the loop moves each batch straight after it has fetched it."""
+        trainer = self._trainer
+        fetcher = (trainer.fit_loop if trainer.training else trainer._active_loop)._data_fetcher
+        last, self._last_fetch = self._last_fetch, (id(fetcher), getattr(fetcher, "fetched", None))
+        return last != self._last_fetch
+
+    def _current_loop(self) -> _Loop | None:
+        if (stage := self._trainer.state.stage) is None:
+            return None
+        step = _STAGES[stage.value][0]
+        if step not in self._loops:
+            self._loops[step] = self._make_loop(step)
+        return self._loops[step]
+
+    def _make_loop(self, step: str) -> _Loop | None:
+        trainer, options = self._trainer, self._options
+        if (obstacle := self._obstacle(step)) is not None:
+            unused = "Its dtype and skip_keys do not apply. " if options.dtype is not None or options.skip_keys else ""
+            warnings.warn(
+                f"The batches of {step} are not prefetched: {obstacle}. {unused}"
+                "After torchferry.compat.install(), Lightning's own transfer still coalesces them.",
+                stacklevel=1,
+            )
+            return None
+        register_exit_handler("prefetch")
+        _C.listen_for_announcements()
+        request = _C.Request(trainer.strategy.root_device, options.dtype, options.skip_keys, options.packed)
+        request = request.with_adapter(adapt_other_sequence)
+        converts = not trainer.precision_plugin.convert_input.__module__.startswith(("lightning", "pytorch_lightning"))
+        has_hooks = converts or _overrider(trainer, "on_before_batch_transfer") is not None
+        return _Loop(request, _C.Mover(request, options.depth, _C.PrefetchTotals()), has_hooks)
+
+    def _obstacle(self, step: str) -> str | None:
+        """Why torchferry cannot move the batches of `step` without changing what the program does."""
+        trainer = self._trainer
+        if (hook := _overrider(trainer, "transfer_batch_to_device")) is not None:
+            return f"{hook} moves them itself"
+        if _is_overridden(self._own["batch_to_device"], "strategies.Strategy", "batch_to_device"):
+            return f"{type(trainer.strategy).__name__}.batch_to_device moves them itself"
+        if "dataloader_iter" in inspect.signature(getattr(trainer.lightning_module, step)).parameters:
+            return f"{step} takes dataloader_iter, and moves its batches itself"
+        if self._options.thread is not None and (hook := _overrider(trainer, "on_before_batch_transfer")) is not None:
+            return f"{hook} must see each batch before it is moved"
+        return None
+
+
+class Prefetch(Callback):  # type: ignore[misc]
+    """Moves the batches of every loop of a `Trainer` as `prefetch` does, so that their copies hide behind compute.
+
+    The loaders are those that Lightning has prepared, so each rank keeps its own shard, and their workers get the
+    hand-off of `collate`. Where the program moves its batches itself, it warns and leaves that to the program. The
+    arguments are those of `prefetch`, and a bad one raises TypeError or ValueError.
 
     >>> import lightning, torchferry as ferry
     >>> trainer = lightning.Trainer(callbacks=[ferry.lightning.Prefetch(depth=3)], barebones=True)
@@ -63,89 +186,30 @@ class Prefetch(Callback):  # type: ignore[misc]
         self,
         *,
         depth: int = 2,
-        thread: bool = True,
+        thread: bool | None = None,
         dtype: DType = None,
         skip_keys: SkipKeys = (),
         packed: bool = False,
     ) -> None:
-        self._depth = at_least(1, "depth", depth)
-        self._thread = thread
-        self._dtype = dtype
-        self._skip_keys = key_tuple(skip_keys)
-        self._packed = packed
-        to((), "cpu", dtype=dtype, skip_keys=self._skip_keys)  # reports a bad argument now
+        self._options = _Options(at_least(1, "depth", depth), thread, dtype, key_tuple(skip_keys), bool(packed))
+        self._run: _Run | None = None
+        to((), "cpu", dtype=dtype, skip_keys=self._options.skip_keys)  # reports a bad argument now
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if not isinstance(trainer.strategy.process_dataloader, Lender):
-            trainer.strategy.process_dataloader = Lender(trainer.strategy)
-        trainer.fit_loop.epoch_loop.val_loop.run = functools.partial(_validate_amid_fit, trainer)
-        if self._skip_keys:
-            trainer.strategy.batch_to_device = functools.partial(_batch_to_device, trainer, self._skip_keys)
+        self._end_run()
+        self._run = _Run(trainer, self._options)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._release(trainer)
+        self._end_run()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        # A loader may be stuck, and Lightning ignores a further Ctrl-C while it shuts down.
-        for loop in (trainer.fit_loop, self._validation_loop(trainer), trainer.test_loop, trainer.predict_loop):
-            self._stop(loop, PATIENCE_SECONDS)
-        self._release(trainer)
-
-    def _release(self, trainer: Any) -> None:
-        if isinstance(trainer.strategy.process_dataloader, Lender):
-            vars(trainer.strategy).pop("process_dataloader").take_back()
-        vars(trainer.fit_loop.epoch_loop.val_loop).pop("run", None)
-        leave_loader_as_it_was(trainer.fit_loop)
-        if self._skip_keys:
-            vars(trainer.strategy).pop("batch_to_device", None)
-
-    def _attach(self, trainer: Any, loop: Any, step: str) -> None:
-        fetcher = loop._data_fetcher
-        if fetcher is None or isinstance(fetcher.combined_loader, ReadAhead):
-            return
-        if (obstacle := _obstacle(trainer, step)) is not None:
-            unused = "Its dtype and skip_keys do not apply. " if self._dtype is not None or self._skip_keys else ""
-            warnings.warn(
-                f"The batches of {step} are not prefetched: {obstacle}. {unused}"
-                "After torchferry.compat.install(), Lightning's own transfer still coalesces them.",
-                stacklevel=1,
-            )
-            return
-        device = trainer.strategy.root_device
-        options: dict[str, Any] = {"dtype": self._dtype, "skip_keys": self._skip_keys, "packed": self._packed}
-        # For a loader without a length, Lightning has taken the first batch already.
-        fetcher.batches = to(fetcher.batches, device, **options)
-        start = functools.partial(prefetch, device=device, depth=self._depth, thread=self._thread, **options)
-        fetcher.iterator = ReadAhead(loop, start)
-        fetcher.setup(fetcher.iterator)
-
-    @staticmethod
-    def _stop(loop: Any, patience: float = math.inf) -> None:
-        """A loop may end early, and the next one may use the same loader."""
-        if (reader := read_ahead_of(loop)) is not None:
-            reader.stop(patience)
-
-    @staticmethod
-    def _validation_loop(trainer: Any) -> Any:
-        return trainer.fit_loop.epoch_loop.val_loop if trainer.state.fn == "fit" else trainer.validate_loop
-
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self._attach(trainer, trainer.fit_loop, "training_step")  # a resumed epoch gets no on_train_epoch_start
-
-    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        self._attach(trainer, trainer.fit_loop, "training_step")  # the loaders may have been reloaded
-
-    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        self._stop(trainer.fit_loop)
-
-    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        self._attach(trainer, self._validation_loop(trainer), "validation_step")
+        self._end_run()
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        self._stop(self._validation_loop(trainer))
+        if self._run is not None:  # it may have ended early, and training needs the memory
+            self._run.drop_early_copies("validation_step")
 
-    def on_test_start(self, trainer: Any, pl_module: Any) -> None:
-        self._attach(trainer, trainer.test_loop, "test_step")
-
-    def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
-        self._attach(trainer, trainer.predict_loop, "predict_step")
+    def _end_run(self) -> None:
+        run, self._run = self._run, None
+        if run is not None:
+            run.end()

@@ -29,6 +29,10 @@ std::atomic<Lane*> first_lane{nullptr};
 bool (*capture_probe)() = nullptr;
 thread_local const Lane* guarded_lane = nullptr;
 
+LaneSlot& slot_of(c10::Device device) {
+  return lane_slots.at(static_cast<size_t>(device.type())).at(static_cast<uint8_t>(device.index()));
+}
+
 bool may_have_lanes(c10::DeviceType type) {
   return type == c10::kCUDA || type == c10::kHIP || type == c10::kXPU || type == c10::kPrivateUse1;
 }
@@ -60,9 +64,11 @@ Lane::Lane(c10::Device device, c10::Allocator* allocator, c10::DispatchKeySet ke
       weight_stream(backend_of(device.type()).getNewStream(device, kStreamPriority)),
       activation_stream(backend_of(device.type()).getNewStream(device, kStreamPriority)),
       worker(std::make_shared<Worker>(Worker::Settings{"ferry-copy", device})),
+      uploader(std::make_shared<Worker>(Worker::Settings{"ferry-upload", device})),
       reclaimer(std::make_shared<Worker>(Worker::Settings{"ferry-reclaim", device})),
       backend_(&backend_of(device.type())) {
   finish_at_exit(Task::Stage::Copiers, worker);
+  finish_at_exit(Task::Stage::Copiers, uploader);
   finish_at_exit(Task::Stage::Copiers, reclaimer);
 }
 
@@ -87,7 +93,7 @@ Lane* Lane::open(c10::Device device) {
 Lane* Lane::find(c10::Device device) {
   if (!may_have_lanes(device.type())) return nullptr;
   require_unforked();
-  LaneSlot& slot = lane_slots.at(static_cast<size_t>(device.type())).at(static_cast<uint8_t>(device.index()));
+  LaneSlot& slot = slot_of(device);
   Lane* known = slot.lane.load(std::memory_order_acquire);
   if (known != nullptr || slot.unsupported) return known;
 
@@ -113,6 +119,11 @@ std::vector<Lane*> Lane::all() {
   return lanes;
 }
 
+bool Lane::is_transfer_stream(c10::Stream stream) {
+  const Lane* lane = slot_of(stream.device()).lane.load(std::memory_order_acquire);
+  return lane != nullptr && (stream == lane->upload_stream || stream == lane->download_stream);
+}
+
 void Lane::require_unforked() {
   if (const Lane* lane = first_lane.load(std::memory_order_acquire))
     lane->fork_guard_.require_own_process("The accelerator");
@@ -129,6 +140,19 @@ bool Lane::is_capturing() const {
   const LaneGuard guard(*this);
   if (const std::optional<bool> answer = stream_is_capturing(stream)) return *answer;
   return capture_probe != nullptr && device.is_cuda() && capture_probe();
+}
+
+std::optional<size_t> Lane::free_memory() const {
+  const LaneGuard guard(*this);
+  try {
+    c10::DeviceAllocator& caching = *c10::getDeviceAllocator(device.type());
+    const size_t unreserved = caching.getMemoryInfo(device.index()).first;
+    if (!allocator_records_streams) return unreserved;  // it keeps no statistics either
+    const auto stats = caching.getDeviceStats(device.index());
+    return unreserved + static_cast<size_t>(stats.reserved_bytes[0].current - stats.allocated_bytes[0].current);
+  } catch (const c10::Error&) {
+    return std::nullopt;
+  }
 }
 
 LaneGuard::LaneGuard(const Lane& lane)

@@ -5,8 +5,10 @@
 #include <c10/core/Event.h>
 #include <c10/core/Stream.h>
 
+#include <atomic>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <vector>
 
 #include "core/runtime/private_torch.h"
@@ -30,10 +32,16 @@ class Lane {
   static bool any_exists();
   static std::vector<Lane*> all();
 
+  // Whether it is the upload or download stream of a lane. Their copies of the user's memory have ended by the time
+  // that the user has that memory.
+  static bool is_transfer_stream(c10::Stream stream);
+
   bool is_usable() const { return fork_guard_.in_own_process(); }
   c10::Stream current_stream() const { return backend_->getStream(device); }
   bool is_pinned(const void* host_memory) const;
   bool is_capturing() const;
+  // What torch could still allocate, its own cache included. Empty if the allocator does not say.
+  std::optional<size_t> free_memory() const;
 
   const c10::Device device;
   c10::Allocator* const allocator;
@@ -44,7 +52,9 @@ class Lane {
   const c10::Stream weight_stream;          // for offload; it waits for compute, so it cannot be one of the others
   const c10::Stream activation_stream;      // for offloaded activations, in both directions; it waits for compute too
   const std::shared_ptr<Worker> worker;     // carries out background downloads
+  const std::shared_ptr<Worker> uploader;   // stages the batches that are copied ahead of a loop
   const std::shared_ptr<Worker> reclaimer;  // frees memory for `record_stream`
+  std::atomic<size_t> sink_snapshot_bytes{0};  // that wait for their download
 
  private:
   friend class LaneGuard;

@@ -5,11 +5,12 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/ExpandUtils.h>
 #include <c10/util/strides.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 
 #include "core/handoff/owning_storage.h"
-#include "core/handoff/segment_cache.h"
+#include "core/memory/host_cache.h"
 #include "core/memory/host_copy.h"
 #include "core/transfer/plan.h"
 
@@ -29,6 +30,21 @@ struct TensorLayout {
 
 // Keeps a segment from reuse while one of the worker's own tensors lies in it.
 using StorageInSegment = OwningStorage<std::shared_ptr<Segment>>;
+
+// For each turn of `BatchWriter::empty` in this worker's last batch, whether that tensor became part of the batch.
+struct KeptLastTime {
+  std::vector<bool> turns;
+};
+
+// Memory of the worker's own. Large blocks from malloc would fragment its heap, where torch's stacks in a worker do
+// not.
+c10::Storage allocate_temporary(size_t bytes) {
+  if (bytes < kSmallestCachedBytes) return allocate_host(bytes, /*aligned=*/false);
+  void* pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (pages == MAP_FAILED) throw_shared_memory_error("allocate", bytes);
+  return OwningStorage<std::shared_ptr<void>>::make(pages, bytes, pages,
+                                                    [bytes](void* mapped) { munmap(mapped, bytes); });
+}
 
 // How far the tensor's last byte is from its first.
 size_t extent_of(const at::Tensor& tensor) {
@@ -85,8 +101,16 @@ BatchWriter::Range BatchWriter::allocate(size_t bytes) {
 }
 
 at::Tensor BatchWriter::empty(at::IntArrayRef sizes, at::ScalarType dtype) {
-  const Range range = allocate(at::detail::computeStorageNbytesContiguous(sizes, c10::elementSize(dtype)));
-  c10::Storage storage = StorageInSegment::make(address_of(range), range.bytes, segments_.back());
+  const size_t bytes = at::detail::computeStorageNbytesContiguous(sizes, c10::elementSize(dtype));
+  const std::vector<bool>& kept = per_process<KeptLastTime>().turns;
+  c10::Storage storage;
+  if (!makes_temporaries_ || (made_.size() < kept.size() && kept[made_.size()])) {
+    std::byte* memory = address_of(allocate(bytes));
+    storage = StorageInSegment::make(memory, bytes, segments_.back());
+  } else {
+    storage = allocate_temporary(bytes);
+  }
+  if (makes_temporaries_) made_.push_back(storage.getWeakStorageImpl());
   return host_tensor(std::move(storage), dtype, 0, sizes, c10::contiguous_strides(sizes));
 }
 
@@ -169,6 +193,21 @@ std::vector<BatchWriter::Range> BatchWriter::write_tensors(std::vector<Entry>& e
   return ranges;
 }
 
+// A tensor of which the batch has only a small part counts as a temporary.
+void BatchWriter::note_what_was_kept(const std::vector<Entry>& entries) const {
+  if (!makes_temporaries_) return;
+  ska::flat_hash_map<const c10::StorageImpl*, size_t> used;
+  for (size_t index = 0; !made_.empty() && index < entries.size(); ++index) {
+    used[entries[index].storage] += entries[index].tensor->nbytes();
+  }
+  std::vector<bool>& kept = per_process<KeptLastTime>().turns;
+  kept.clear();
+  for (const auto& made : made_) {
+    const auto storage = made.lock();
+    kept.push_back(storage && storage->nbytes() <= kMostCopiedPerUsedByte * used[storage.get()]);
+  }
+}
+
 std::string BatchWriter::finish(std::string_view structure) {
   std::vector<Entry> entries;
   entries.reserve(tensors_.size());
@@ -176,6 +215,7 @@ std::string BatchWriter::finish(std::string_view structure) {
     const size_t begin = tensor.numel() == 0 ? 0 : tensor.storage_offset() * tensor.itemsize();
     entries.push_back({&tensor, tensor.storage().unsafeGetStorageImpl(), begin, begin + extent_of(tensor)});
   }
+  note_what_was_kept(entries);
   const std::vector<Range> ranges = write_tensors(entries);
 
   std::string table;
@@ -208,30 +248,46 @@ std::string BatchWriter::finish(std::string_view structure) {
 
 ReceivedBatch read_batch(std::string_view ticket) {
   const auto where = consume<BatchWriter::Range>(ticket);
-  std::vector<SegmentReader> segments;
-  while (!ticket.empty()) segments.emplace_back(consume<SegmentId>(ticket));
-  std::string_view description(reinterpret_cast<const char*>(segments.at(where.segment).data() + where.offset),
-                               where.bytes);
+  ReceivedBatch batch;
+  batch.segments = std::make_shared<std::vector<SegmentReader>>();
+  while (!ticket.empty()) batch.segments->emplace_back(consume<SegmentId>(ticket));
+  std::string_view description(reinterpret_cast<const char*>(batch.address_of(where)), where.bytes);
 
   const auto [range_count, tensor_count] = consume<std::array<size_t, 2>>(description);
-  std::vector<c10::Storage> storages(range_count);
-  for (c10::Storage& storage : storages) {
-    const auto range = consume<BatchWriter::Range>(description);
-    storage = segments.at(range.segment).take(range.offset, range.bytes);
-  }
-  std::vector<at::Tensor> tensors(tensor_count);
-  at::DimVector sizes;
-  at::DimVector strides;
-  for (at::Tensor& tensor : tensors) {
+  batch.ranges.resize(range_count);
+  consume(description, batch.ranges.data(), range_count);
+  batch.shapes.reserve(4 * tensor_count);
+  batch.layouts.reserve(tensor_count);
+  while (batch.layouts.size() < tensor_count) {
     const auto layout = consume<TensorLayout>(description);
-    for (at::DimVector* numbers : {&sizes, &strides}) {
-      numbers->resize(layout.dims);
-      consume(description, numbers->data(), layout.dims);
-    }
-    tensor = host_tensor(storages.at(layout.range), static_cast<at::ScalarType>(layout.dtype), layout.offset, sizes,
-                         strides);
+    const size_t first = batch.shapes.size();
+    const size_t dims = layout.dims;
+    batch.layouts.push_back({layout.range, layout.offset, static_cast<at::ScalarType>(layout.dtype), first, dims});
+    batch.shapes.resize(first + 2 * dims);
+    consume(description, batch.shapes.data() + first, 2 * dims);
   }
-  return {std::move(tensors), std::string(description)};
+  batch.structure = description;
+  return batch;
+}
+
+std::vector<c10::Storage> ReceivedBatch::take_storages() const {
+  size_t batch_bytes = 0;
+  for (const BatchWriter::Range& range : ranges) batch_bytes += range.bytes;
+  std::vector<c10::Storage> storages;
+  storages.reserve(ranges.size());
+  for (const BatchWriter::Range& range : ranges) {
+    storages.push_back(segments->at(range.segment).take(range.offset, range.bytes, batch_bytes));
+  }
+  return storages;
+}
+
+[[gnu::flatten]] std::vector<at::Tensor> ReceivedBatch::tensors_over(std::span<const c10::Storage> storages) const {
+  std::vector<at::Tensor> tensors;
+  tensors.reserve(layouts.size());
+  for (const Layout& layout : layouts) {
+    tensors.push_back(host_tensor(storages[layout.range], layout.dtype, layout.offset, sizes(layout), strides(layout)));
+  }
+  return tensors;
 }
 
 }  // namespace ferry::core

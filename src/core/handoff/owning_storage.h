@@ -1,5 +1,6 @@
 #pragma once
 
+#include <ATen/core/Tensor.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/Storage.h>
 
@@ -9,13 +10,28 @@
 
 namespace ferry::core {
 
+// The storage of a tensor from the hand-off. It says which batch of the inbox it belongs to, if any, and where.
+class BatchStorage : public c10::StorageImpl {
+ public:
+  BatchStorage(size_t bytes, c10::DataPtr memory, c10::Allocator* allocator, bool resizable)
+      : StorageImpl(use_byte_size_t(), static_cast<int64_t>(bytes), std::move(memory), allocator, resizable) {}
+
+  // Null if the tensor has other storage.
+  static const BatchStorage* of(const at::Tensor& tensor) {
+    return dynamic_cast<const BatchStorage*>(tensor.storage().unsafeGetStorageImpl());
+  }
+
+  uint64_t batch = 0;
+  size_t range = 0;
+};
+
 // Resizable storage on host memory that stays valid while an `Owner` lives.
 //
 // The owner belongs to the storage and not to its DataPtr, which torch replaces when a tensor is sent to another
 // process. A NumPy view still points at the old memory then. Batches from a plain loader never meet that, because
 // their memory is torch's shared memory already.
 template <class Owner>
-class OwningStorage final : public c10::StorageImpl, public Recycled<OwningStorage<Owner>> {
+class OwningStorage final : public BatchStorage, public Recycled<OwningStorage<Owner>> {
  public:
   template <class... Arguments>
   static c10::Storage make(void* memory, size_t bytes, Arguments&&... of_owner) {
@@ -31,8 +47,7 @@ class OwningStorage final : public c10::StorageImpl, public Recycled<OwningStora
   }
 
   OwningStorage(void* memory, size_t bytes)
-      : StorageImpl(use_byte_size_t(), static_cast<int64_t>(bytes), c10::DataPtr(memory, c10::kCPU),
-                    c10::GetDefaultCPUAllocator(), /*resizable=*/true),
+      : BatchStorage(bytes, c10::DataPtr(memory, c10::kCPU), c10::GetDefaultCPUAllocator(), /*resizable=*/true),
         memory_(memory) {}
 
   // Torch calls this when only weak references are left.

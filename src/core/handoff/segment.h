@@ -6,6 +6,7 @@
 #include <compare>
 #include <cstddef>
 #include <cstdint>
+#include <map>
 
 #include "core/memory/tensors.h"
 
@@ -58,14 +59,20 @@ class SegmentMapping {
 
   // Backs [begin, end) with memory now, so that a lack of it is an error here and not a signal at the first write.
   void commit(size_t begin, size_t end) const;
-  // Gives the whole pages within [begin, end) back to the system, in every process that maps them.
-  void discard(size_t begin, size_t end) const;
+  // Gives the whole pages within [begin, end) back to the system, in every process that maps them, and may unmap them
+  // in this one. They must never be used again.
+  void discard(size_t begin, size_t end);
+
+  // False under a kernel that cannot free a part of a shared file, such as gVisor's.
+  static bool can_discard();
+  // Whether the segments have so many mappings that the process should make no more than it must.
+  static bool are_too_many();
 
  private:
   std::atomic_ref<SegmentState> state_word() const { return std::atomic_ref(*reinterpret_cast<SegmentState*>(data_)); }
 
   std::byte* data_;
-  size_t capacity_;
+  std::map<size_t, size_t> pieces_;  // the begin and end of each part that is still mapped
 };
 
 // Opens a worker's segment. The number is negative, and errno is set, on failure.

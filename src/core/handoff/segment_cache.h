@@ -1,14 +1,15 @@
 // The loader's side of the hand-off: the workers' segments, mapped once and read many times.
 //
 // A segment stays mapped while its worker has it open, or while a tensor lies in it. Once the worker has closed it,
-// only the pages under such tensors keep their memory. The loader's process holds no descriptor for any segment.
+// only the pages under such tensors keep their memory and their addresses. The loader's process holds no descriptor for
+// any segment.
 //
 // Note [Fork with a shared batch]
 // A forked child shares a segment with its parent, and does not get a copy of it:
 //   parent: fork, drop the batch, the worker writes the next batch into the segment
 //   child:                                                                           read the batch that it inherited
-// So the memory of a tensor that lived through a fork is never reused or discarded. Its segment is retired, and the
-// system frees it when the last process has unmapped it.
+// So the segment of a tensor that lived through a fork is retired, and never reused. The tensor's pages are discarded
+// only once those children have ended.
 #pragma once
 
 #include <memory>
@@ -29,8 +30,9 @@ class SegmentReader {
 
   const std::byte* data() const;
   // Storage with the bytes of a range, which overlaps no other that is taken. A large range stays in the segment. A
-  // small one is copied out, so that a user who keeps only the labels of each batch holds no segment.
-  c10::Storage take(size_t offset, size_t bytes) const;
+  // small one is copied out, so that a user who keeps only the labels of each batch holds no segment. Where the
+  // rest of a segment cannot be freed, only a range that is most of the batch's bytes stays.
+  c10::Storage take(size_t offset, size_t bytes, size_t batch_bytes) const;
 
  private:
   std::shared_ptr<CachedSegment> segment_;

@@ -9,6 +9,7 @@
 #endif
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <numeric>
 
@@ -141,6 +142,17 @@ void copy_on_host(std::span<const HostCopy> copies, Warmth warmth) {
 
 void copy_for_another_process(std::span<const HostCopy> copies) {
   total_bytes_of(copies) < kSharedCacheBytes ? copy_each(copies) : stream_each(copies);
+}
+
+bool equal_on_host(const void* first, const void* second, size_t bytes) {
+  if (bytes < kParallelBytes) return bytes == 0 || std::memcmp(first, second, bytes) == 0;
+  std::atomic<bool> equal{true};
+  parallel_for((bytes + kTaskBytes - 1) / kTaskBytes, [&](size_t task) {
+    const auto at = [task](const void* range) { return static_cast<const std::byte*>(range) + task * kTaskBytes; };
+    if (equal && std::memcmp(at(first), at(second), std::min(kTaskBytes, bytes - task * kTaskBytes)) != 0)
+      equal = false;
+  });
+  return equal;
 }
 
 void convert_on_host(void* to, at::ScalarType to_dtype, const void* from, at::ScalarType from_dtype, int64_t count,

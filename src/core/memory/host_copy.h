@@ -22,6 +22,9 @@ void copy_on_host(std::span<const HostCopy> copies, Warmth warmth = Warmth::Cold
 // The same on one thread, for bytes that another process will read.
 void copy_for_another_process(std::span<const HostCopy> copies);
 
+// Whether two ranges hold the same bytes.
+bool equal_on_host(const void* first, const void* second, size_t bytes);
+
 // Copies `count` consecutive elements, casting as `Tensor.to` does.
 void convert_on_host(void* to, at::ScalarType to_dtype, const void* from, at::ScalarType from_dtype, int64_t count,
                      Warmth warmth = Warmth::Cold);

@@ -1,11 +1,11 @@
-// The scheduler behind `prefetch`.
+// The scheduler that runs a source ahead of its loop.
 #include <c10/util/ScopeExit.h>
 #include <ferry/detail/pipeline.h>
 
 #include <thread>
 
-#include "core/device/lead.h"
 #include "core/device/thread_context.h"
+#include "core/pipeline/copy_wait.h"
 #include "core/runtime/profile_relay.h"
 
 namespace ferry::core {
@@ -64,11 +64,8 @@ class ReadAhead final : public detail::Epoch, public Task, public std::enable_sh
   }
 
   void finish(PendingBatch& batch) override {
-    // This clock stands still while the loop waits for its own compute: Note [The host's lead].
-    const auto now = [] { return Clock::now() - time_waited_for_compute(); };
-    const Clock::time_point begin = now();
+    const CopyWait wait(*totals_);
     batch.finish();
-    totals_->copy_wait += in_seconds(now() - begin);
     ++totals_->batches;
   }
 

@@ -25,7 +25,10 @@ class WriteBehind final : public detail::Writer, public Task, public std::enable
     try {
       worker_->start();
       throw_failure();  // of a write that ended during the wait for room
-      std::function<void()> job = make_job(prepare());
+      std::function<void()> job = make_job([&] {
+        const c10::NoGradGuard detached;  // a tensor that needs grad would take the plain path, which waits
+        return prepare();
+      }());
       const std::scoped_lock lock(mutex_);
       TORCH_CHECK(!closed_, "This sink is closed.");  // meanwhile, by a call that has not waited for this write
       worker_->submit(std::move(job));
@@ -102,27 +105,32 @@ class WriteBehind final : public detail::Writer, public Task, public std::enable
   std::function<void()> make_job(Write write) {
     return [self = shared_from_this(), write = std::move(write), grad = c10::GradMode::is_enabled(),
             inference = c10::InferenceMode::is_enabled()]() mutable {
+      const size_t item = self->next_item_++;
       try {
         const c10::InferenceMode inference_mode(inference);
         const c10::AutoGradMode grad_mode(grad);
-        std::exchange(write, nullptr)();
+        std::exchange(write, nullptr)(item);
       } catch (...) {
         const std::scoped_lock lock(self->mutex_);
-        if (self->failures_++ == 0) self->first_error_ = std::current_exception();
+        if (self->failed_items_.empty()) self->first_error_ = std::current_exception();
+        self->failed_items_.push_back(item);
       }
       if (!self->has_owner_) self->report_failure();
       self->free_room();
     };
   }
 
-  // Throws the first error since the last one that was thrown, with the count of those that followed it.
+  // Throws the first error since the last one that was thrown, with the items whose writes failed after it.
   void throw_failure() {
     fork_guard.require_own_process("This sink");
     std::unique_lock lock(mutex_);
     const std::exception_ptr error = std::exchange(first_error_, nullptr);
-    const size_t failures = std::exchange(failures_, 0);
+    const std::vector<size_t> failed = std::exchange(failed_items_, {});
     lock.unlock();
-    if (failures > 1) language().throw_with_remark(error, std::to_string(failures - 1) + " later writes failed too");
+    if (failed.size() > 1) {
+      language().throw_with_remark(error, c10::str(failed.size() - 1, " later writes failed too: items ",
+                                                   c10::Join(", ", c10::ArrayRef(failed).slice(1))));
+    }
     if (error) std::rethrow_exception(error);
   }
 
@@ -138,13 +146,14 @@ class WriteBehind final : public detail::Writer, public Task, public std::enable
   const std::shared_ptr<Worker> worker_ =
       std::make_shared<Worker>(Worker::Settings{.name = "ferry-sink", .runs_user_code = true});
   std::atomic<bool> has_owner_{true};
+  size_t next_item_ = 0;  // only the worker uses it
 
   std::mutex mutex_;
   std::condition_variable changed_;
   size_t pending_ = 0;  // being prepared, queued or running
   bool closed_ = false;
   std::exception_ptr first_error_;
-  size_t failures_ = 0;
+  std::vector<size_t> failed_items_;
 };
 
 }  // namespace

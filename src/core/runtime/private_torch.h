@@ -3,12 +3,15 @@
 #pragma once
 
 #include <ATen/ThreadLocalState.h>
+#include <ATen/core/CachingHostAllocator.h>
 #include <ATen/ops/_foreach_copy_ops.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
+#include <c10/util/thread_name.h>
 #include <torch/csrc/autograd/graph_task.h>
 
+#include <cstring>
 #include <optional>
 
 namespace ferry::core {
@@ -55,6 +58,33 @@ inline bool is_in_final_backward() { return !torch::autograd::get_current_graph_
 inline bool is_sole_owner(const c10::Storage& storage) {
   const size_t owners = storage.use_count();
   return owners == 1 || (owners == 2 && storage.unsafeGetStorageImpl()->pyobj_slot()->has_unique_reference());
+}
+
+// The streams on which non-blocking copies have read or written a block of torch's pinned allocator since it was handed
+// out. Empty for any other memory. A back end's own stream class, which the block holds, only wraps a c10::Stream.
+inline std::optional<c10::SmallVector<c10::Stream, 2>> streams_that_copied(const c10::DataPtr& memory) {
+  if (memory.get_context() == nullptr || memory.get_context() == memory.get()) return std::nullopt;
+  for (const c10::DeviceType type : {c10::kCUDA, c10::kXPU, c10::kPrivateUse1}) {
+    at::HostAllocator* allocator = at::getHostAllocator(type);
+    if (allocator == nullptr || std::strstr(typeid(*allocator).name(), "CachingHostAllocator") == nullptr) continue;
+    if (allocator->allocate(0).get_deleter() != memory.get_deleter()) continue;
+    auto& block = *static_cast<at::HostBlock<c10::Stream>*>(memory.get_context());
+    if (block.ptr_ != memory.get()) break;
+    const std::scoped_lock lock(block.mutex_);
+    return c10::SmallVector<c10::Stream, 2>(block.streams_.begin(), block.streams_.end());
+  }
+  return std::nullopt;
+}
+
+// Whether this is the thread on which a DataLoader with `pin_memory=True` receives and pins its batches.
+inline bool is_pin_memory_thread() {
+  thread_local const bool has_its_name = c10::getThreadName() == "pt_data_pin";
+  return has_its_name;
+}
+
+// Whether a profiler scope of this name is the `__next__` of a DataLoader with workers, torch's or torchdata's.
+inline bool is_step_of_worker_loader(std::string_view scope) {
+  return scope.starts_with("enumerate(DataLoader)#") && scope.ends_with("MultiProcessingDataLoaderIter.__next__");
 }
 
 // Takes the calling thread out of the profile that it is part of.

@@ -48,7 +48,7 @@ class WordCopies {
 
 }  // namespace
 
-void copy_on_device(const Lane& lane, std::span<const DeviceCopy> copies) {
+[[gnu::flatten]] void copy_on_device(const Lane& lane, std::span<const DeviceCopy> copies) {
   const auto address = [](const Place& place) {
     return reinterpret_cast<uintptr_t>(place.storage.data()) | place.offset;
   };

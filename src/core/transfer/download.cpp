@@ -93,9 +93,38 @@ class RangeMaker {
   const Results& results_;
 };
 
-struct Snapshot {
+// Sinks' snapshots may take this share of a device's free memory together, so that the next step still fits.
+constexpr size_t kFreeBytesPerSnapshotByte = 16;
+constexpr size_t kSnapshotBytesAlwaysAllowed = size_t{1} << 20;  // which spares a logged loss the driver's call
+constexpr size_t kAssumedFreeBytes = size_t{1} << 30;
+
+class Snapshot {
+ public:
+  explicit Snapshot(Lane& lane) : lane_(lane) {}
+  Snapshot(const Snapshot&) = delete;
+  Snapshot& operator=(const Snapshot&) = delete;
+  ~Snapshot() { release(); }
+
+  // Counts the snapshot among those of sinks. False if they are over their bound with it.
+  bool reserve(const SourcePlan& source_plan) {
+    for (const Group& group : source_plan.groups) reserved_ += group.bytes;
+    for (const Item& item : source_plan.large) reserved_ += item.bytes;
+    const size_t total = lane_.sink_snapshot_bytes += reserved_;
+    return total <= kSnapshotBytesAlwaysAllowed ||
+           total <= lane_.free_memory().value_or(kAssumedFreeBytes) / kFreeBytesPerSnapshotByte;
+  }
+
+  void release() {
+    ranges.clear();
+    lane_.sink_snapshot_bytes -= std::exchange(reserved_, 0);
+  }
+
   std::vector<DeviceRange> ranges;
   Event taken;
+
+ private:
+  Lane& lane_;
+  size_t reserved_ = 0;
 };
 
 // The worker waits for the snapshot on the host. Were the download stream to wait instead, staging would be held, and
@@ -126,7 +155,8 @@ std::shared_ptr<AsyncDownload> AsyncDownload::start(Lane& lane, const SourcePlan
                                                     const Results& results) {
   const ProfilerScope scope("ferry::snapshot");
   const LaneGuard guard(lane);
-  auto snapshot = std::make_shared<Snapshot>();
+  auto snapshot = std::make_shared<Snapshot>(lane);
+  if (options.bounded_snapshot && !snapshot->reserve(source_plan)) return nullptr;
   try {
     RangeMaker(lane, options, /*snapshot=*/true, results).for_each(source_plan, [&](DeviceRange range) {
       snapshot->ranges.push_back(std::move(range));
@@ -146,7 +176,7 @@ std::shared_ptr<AsyncDownload> AsyncDownload::start(Lane& lane, const SourcePlan
     } catch (...) {
       outcome.error = std::current_exception();
     }
-    snapshot->ranges.clear();
+    snapshot->release();
     if (const auto waiter = wanted.lock()) waiter->promise_.set_value(std::move(outcome));
   });
   return download;

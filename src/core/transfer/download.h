@@ -16,7 +16,7 @@ void download(Lane& lane, const SourcePlan& source_plan, const Options& options,
 class AsyncDownload {
  public:
   // Snapshots the leaves on the caller's stream, and the host does not wait. The results must not be read before the
-  // download has ended. Null, with nothing started, if there is no memory for the snapshot.
+  // download has ended. Null, with nothing started, if the snapshot is over its bound or there is no memory for it.
   static std::shared_ptr<AsyncDownload> start(Lane& lane, const SourcePlan& source_plan, const Options& options,
                                               const Results& results);
 

@@ -8,6 +8,7 @@
 
 #include <algorithm>
 
+#include "core/device/queued_copies.h"
 #include "core/transfer/coalesce.h"
 
 namespace ferry::core {
@@ -44,15 +45,16 @@ bool has_layout_for(const at::Tensor& out, const at::Tensor& source) {
 }
 
 void wait_for_readers_of_pinned_outs(std::span<const Leaf> leaves) {
-  const auto is_written_by_host = [](const Leaf& leaf) {
-    return leaf.tensor->is_cpu() && leaf.out->is_cpu() && is_plain_data(*leaf.out);
-  };
-  if (std::ranges::none_of(leaves, is_written_by_host)) return;
-  for (Lane* lane : Lane::all()) {
-    const auto is_at_risk = [&](const Leaf& leaf) {
-      return is_written_by_host(leaf) && lane->is_pinned(leaf.out->storage().data());
-    };
-    if (lane->is_usable() && std::ranges::any_of(leaves, is_at_risk)) wait_for_queued_work(*lane);
+  if (!leaves[0].out->is_cpu()) return;
+  const std::vector<Lane*> lanes = Lane::all();
+  if (!std::ranges::all_of(lanes, &Lane::is_usable)) return;
+  std::vector<c10::Device> readers;
+  for (const Leaf& leaf : leaves) {
+    // A download is ordered after the readers on its own device.
+    if (is_plain_data(*leaf.out)) add_copying_devices(leaf.out->storage(), leaf.tensor->device(), lanes, readers);
+  }
+  for (const c10::Device device : readers) {
+    if (Lane* lane = Lane::find(device)) wait_for_queued_work(*lane);
   }
 }
 

@@ -32,13 +32,15 @@ enum class PinnedRead {
 struct Options {
   PinnedRead pinned = PinnedRead::BeforeReturn;
   bool packed = false;
-  bool complete = false;     // an upload has arrived when the call returns
-  bool side_stream = false;  // even a small upload overlaps the caller's queued work
-  bool deferred = false;     // results are taken later, maybe on another stream, and a download does not wait
-  bool snapshot = false;     // a leaf that is on the target already is copied too
-  bool reads_ahead = false;  // the host's lead is limited only on landing, so that further uploads may start
-  bool pin_results = false;  // results on the host are in pinned memory
-  bool keep_ties = false;    // leaves over the same memory, such as tied weights, get results that share memory
+  bool complete = false;          // an upload has arrived when the call returns
+  bool side_stream = false;       // even a small upload overlaps the caller's queued work
+  bool deferred = false;          // results are taken later, maybe on another stream, and a download does not wait
+  bool snapshot = false;          // a leaf that is on the target already is copied too
+  bool reads_ahead = false;       // the host's lead is limited only on landing, so that further uploads may start
+  bool pin_results = false;       // results on the host are in pinned memory
+  bool keep_ties = false;         // leaves over the same memory, such as tied weights, get results that share memory
+  bool bounded_snapshot = false;  // a download whose snapshot would take much of the free memory happens at once
+  bool private_sources = false;   // no copy of the caller's can be queued on the sources
 
   // For `to`.
   static Options immediate(bool packed, std::optional<bool> non_blocking) {
@@ -47,7 +49,7 @@ struct Options {
     return {.pinned = PinnedRead::AfterQueuedWork, .packed = packed, .complete = true};
   }
 
-  // For `place_inputs` and the drop-ins, which read pinned memory and choose a stream as the movers they replace do.
+  // For the drop-ins, which read pinned memory and choose a stream as the movers they replace do.
   static Options drop_in(PinnedRead pinned, bool side_stream) { return {.pinned = pinned, .side_stream = side_stream}; }
 
   // For `to_async`.
@@ -55,7 +57,13 @@ struct Options {
     return {.pinned = PinnedRead::Staged, .packed = packed, .deferred = true};
   }
 
-  // For `prefetch`. Only a background thread may wait for the link to read a pinned source.
+  // For `place_inputs`, and for a batch that crosses when a loop takes it.
+  static Options overlapped(bool packed) { return {.packed = packed, .side_stream = true}; }
+
+  // For a batch that is copied ahead of a loop, on a background thread.
+  static Options early() { return {.packed = true, .deferred = true, .reads_ahead = true, .private_sources = true}; }
+
+  // For a source that `prefetch` runs ahead. Only a background thread may wait for the link to read a pinned source.
   static Options snapshotting(bool packed, bool in_background) {
     const PinnedRead pinned = in_background ? PinnedRead::BeforeReturn : PinnedRead::Staged;
     return {.pinned = pinned, .packed = packed, .deferred = true, .snapshot = true, .reads_ahead = true};
@@ -63,7 +71,8 @@ struct Options {
 
   // For `Sink`.
   static Options saving() {
-    return {.pinned = PinnedRead::Staged, .deferred = true, .snapshot = true, .keep_ties = true};
+    return {
+        .pinned = PinnedRead::Staged, .deferred = true, .snapshot = true, .keep_ties = true, .bounded_snapshot = true};
   }
 
   Options pinning_results(bool pin) const {

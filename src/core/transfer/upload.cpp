@@ -3,6 +3,7 @@
 #include <c10/core/StreamGuard.h>
 
 #include "core/device/lead.h"
+#include "core/device/queued_copies.h"
 #include "core/device/record_stream.h"
 #include "core/memory/host_copy.h"
 #include "core/memory/staged_upload.h"
@@ -36,13 +37,28 @@ constexpr size_t kSmallestChunk = size_t{1} << 20;
   copy_on_host({verbatim.data(), verbatim.size()}, lease.warmth());
 }
 
+// Note [Queued copies of pinned memory]
+[[gnu::flatten]] bool must_follow_queued_work(const Lane& lane, const SourcePlan& source_plan, const Options& options) {
+  if (options.pinned == PinnedRead::AfterQueuedWork) return source_plan.has_pinned;
+  if (options.pinned == PinnedRead::InStreamOrder || options.private_sources)
+    return false;  // none is pinned, or at risk
+  size_t count = source_plan.large.size() + source_plan.pinned_direct.size();
+  for (const Group& group : source_plan.groups) count += group.items.size();
+  QueuedDownloads downloads(lane, count);
+  const auto any_awaits = [&downloads](const auto& items) {
+    return std::ranges::any_of(items, [&downloads](const Item& item) { return downloads.may_write(*item.source); });
+  };
+  return any_awaits(source_plan.pinned_direct) || any_awaits(source_plan.large) ||
+         std::ranges::any_of(source_plan.groups, any_awaits, &Group::items);
+}
+
 }  // namespace
 
 Upload::Upload(Lane& lane, const SourcePlan& source_plan, const Options& options, const Results& results)
     : lane_(lane), source_plan_(source_plan), packed_(options.packed) {
   const ProfilerScope scope("ferry::upload");
   const LaneGuard guard(lane);
-  if (source_plan_.has_pinned) wait_for_queued_work(lane);
+  if (must_follow_queued_work(lane, source_plan_, options)) wait_for_queued_work(lane);
   make_empty(lane, source_plan_.empty, results);
   if (source_plan_.groups.empty() && source_plan_.large.empty() && source_plan_.pinned_direct.empty()) return;
   if (options.side_stream || options.deferred || !try_callers_stream(results)) use_upload_stream(options, results);

@@ -16,8 +16,8 @@ namespace ferry::core {
 class Upload {
  public:
   // Queues the copies. The sources may be overwritten on return. The host waits for staging space and for large pinned
-  // sources, and for compute only as Note [The host's lead] says. The results must not be used before `land`, and
-  // `source_plan` must last until then.
+  // sources, and for compute only as Note [The host's lead] and Note [Queued copies of pinned memory] say. The results
+  // must not be used before `land`, and `source_plan` must last until then.
   Upload(Lane& lane, const SourcePlan& source_plan, const Options& options, const Results& results);
 
   bool has_arrived() const { return arrived_.query(); }

@@ -38,7 +38,7 @@ void add_registered(Tree& tree, Node& node, py::handle object) {
   const bool is_pair = (PyTuple_Check(parts.ptr()) || PyList_Check(parts.ptr())) && py::len(parts) == 2;
   TORCH_CHECK_TYPE(is_pair, "The flatten registered for ", node.info->python_type()->tp_name,
                    " must return (children, context)");
-  node.context = parts[py::int_(1)];
+  node.constants = node.context = parts[py::int_(1)];
   add_elements(tree, checked(PySequence_List(py::object(parts[py::int_(0)]).ptr())));
 }
 
@@ -47,6 +47,7 @@ void add_adapted(Tree& tree, Node& node) {
   const py::object children = parts[0];
   node.context = parts[1];
   node.is_stale = parts.size() > 2 && parts[2].cast<bool>();
+  if (parts.size() > 3) node.constants = parts[3];
   if (PyDict_Check(children.ptr())) return add_entries(tree, children);
   add_elements(tree, py::list(children));
 }

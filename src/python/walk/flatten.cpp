@@ -37,13 +37,17 @@ class Walker {
     current = edge;
     const ClassInfo& info = class_of(Py_TYPE(object));
     const Kind kind = kind_of(object, info);
-    if (kind == Kind::Leaf) {
-      if (info.may_hide_tensors && !request_.call_to && !in_mapping_storage_) {
-        warn_if_tensors_stay_behind(tree_, edge, request_.device);
-      }
-      return;
-    }
+    if (kind == Kind::Leaf) return visit_leaf(edge, info, dtype, is_unique, depth);
+    if (kind == Kind::OwnTo && request_.preserve && !request_.for_sink) warn_if_not_preserved(tree_, edge);
+    add(edge, info, kind, dtype, is_unique, depth);
+  }
 
+  uint32_t current = Tree::kNoEdge;
+
+ private:
+  void add(uint32_t edge, const ClassInfo& info, Kind kind, at::ScalarType dtype, bool is_unique, int depth) {
+    PyObject* object = tree_.edges[edge].value.ptr();
+    if (staying_ && depth >= policy_.max_depth) return warn_if_not_preserved(tree_, edge);
     const bool is_tensor = kind == Kind::Tensor || kind == Kind::TensorSubclass || kind == Kind::ForeignTensor;
     if (is_tensor) dtype = core::moved_dtype({&THPVariable_Unpack(object), dtype});
     if (kind == Kind::OwnTo) dtype = at::ScalarType::Undefined;
@@ -62,13 +66,33 @@ class Walker {
     }
   }
 
-  uint32_t current = Tree::kNoEdge;
+  void visit_leaf(uint32_t edge, const ClassInfo& info, at::ScalarType dtype, bool is_unique, int depth) {
+    if (in_mapping_storage_ || !request_.runs_user_code) return;
+    const py::object answer = request_.preserve ? request_.preserve(tree_.edges[edge].value) : py::object();
+    if (answer && PyTuple_Check(answer.ptr())) {
+      adapted_ = answer;
+      const bool was_staying = std::exchange(staying_, staying_ || !request_.for_sink);
+      add(edge, info, Kind::Adapted, dtype, is_unique, depth);
+      staying_ = was_staying;
+      return;
+    }
+    if (info.may_hide_tensors && !request_.call_to && !staying_)
+      warn_if_tensors_stay_behind(tree_, edge, request_.device);
+    if (answer && !answer.is_none()) warn_if_not_preserved(tree_, edge);
+  }
 
- private:
+  // Has a value that does not move copied where it is, if the request asks for that.
+  void keep_as_it_is(uint32_t edge, int depth) {
+    if (!request_.preserve || is_scalar(Py_TYPE(tree_.edges[edge].value.ptr()))) return;
+    const bool was_staying = std::exchange(staying_, true);
+    visit(edge, at::ScalarType::Undefined, /*is_unique=*/false, depth);
+    staying_ = was_staying;
+  }
+
   // An object that is cast in one place and not in another must move twice, so the dtype is part of its identity. It
-  // goes in the top byte, which addresses do not use.
-  static uint64_t identity(PyObject* object, at::ScalarType dtype) {
-    return reinterpret_cast<uintptr_t>(object) ^ (static_cast<uint64_t>(dtype) << 56U);
+  // goes in the top byte, which addresses do not use. Whether the object stays goes in the lowest bit.
+  uint64_t identity(PyObject* object, at::ScalarType dtype) const {
+    return reinterpret_cast<uintptr_t>(object) ^ (static_cast<uint64_t>(dtype) << 56U) ^ (staying_ ? 1U : 0U);
   }
 
   const ClassInfo& class_of(PyTypeObject* type) {
@@ -84,6 +108,8 @@ class Walker {
       if (info.kind == Kind::Tensor) return info.kind;
       return core::is_plain_data(THPVariable_Unpack(object)) ? info.kind : Kind::ForeignTensor;
     }
+    if (staying_ && info.kind == Kind::OwnTo) return Kind::Leaf;
+    if (!request_.runs_user_code && is_opened_by_user_code(info)) return Kind::Leaf;
     if (info.adapter && !request_.call_to) {
       return adapted_kind(info.adapter(py::handle(object), request_.device_object(), request_.options.snapshot), info);
     }
@@ -92,6 +118,11 @@ class Walker {
       if (PyCallable_Check(py::getattr(object, "to", py::none()).ptr()) != 0) return Kind::OwnTo;
     }
     return may_have_to && policy_.adapter ? adapted_kind(policy_.adapter(py::handle(object)), info) : info.kind;
+  }
+
+  static bool is_opened_by_user_code(const ClassInfo& info) {
+    const bool is_copied = (info.kind == Kind::Dataclass || info.kind == Kind::UserDict) && info.native == nullptr;
+    return is_copied || info.kind == Kind::Registered || info.kind == Kind::Mapping;
   }
 
   // For Kind::Adapted, this leaves the adapter's answer for the node that comes next.
@@ -115,15 +146,16 @@ class Walker {
   void revisit(uint32_t edge, Target target, int depth) {
     if (target.is == Target::Is::Node) {
       const int height = tree_.nodes[target.index].height;
+      if (staying_ && height == 0) return warn_if_not_preserved(tree_, edge);  // skip_keys is how one passes a cycle
       TORCH_CHECK_VALUE(height > 0, "The batch contains a cycle: an object holds itself");
-      check_depth(depth + height - 1);
+      if (!staying_) check_depth(depth + height - 1);
     }
     tree_.edges[edge].target = target;
   }
 
   void add_tensor(uint32_t edge, const ClassInfo& info, at::ScalarType dtype, bool foreign) {
     tree_.leaves.emplace_back(&THPVariable_Unpack(tree_.edges[edge].value.ptr()), dtype);
-    tree_.tensors.emplace_back(edge, &info, foreign);
+    tree_.tensors.emplace_back(edge, &info, foreign || staying_, staying_);
   }
 
   void add_node(uint32_t edge, const ClassInfo& info, Kind kind, at::ScalarType dtype, int depth) {
@@ -138,6 +170,8 @@ class Walker {
     if (kind == Kind::TensorSubclass) {
       tree_.edges[first].target = {Target::Is::Tensor, static_cast<uint32_t>(tree_.tensors.size())};
       add_tensor(first, info, dtype, /*foreign=*/false);
+      for (uint32_t attribute = first + 1; attribute < tree_.nodes[index].end; ++attribute)
+        keep_as_it_is(attribute, depth + 1);
     } else if (is_container) {
       const uint32_t end = tree_.nodes[index].first_attribute;
       const bool is_builtin = &info == builtin_class(info.python_type());
@@ -169,10 +203,10 @@ class Walker {
     const Edge& edge = tree_.edges[index];
     PyObject* value = edge.value.ptr();
     if (is_scalar(Py_TYPE(value))) return;
-    if (keyed && edge.key && (request_.skip_keys || request_.dtype_by_key)) {
+    if (keyed && edge.key && !staying_ && (request_.skip_keys || request_.dtype_by_key)) {
       current = index;
       const py::handle key = attribute_name(edge.key);
-      if (request_.skip_keys && request_.skip_keys.contains(key)) return;
+      if (request_.skip_keys && request_.skip_keys.contains(key)) return keep_as_it_is(index, depth);
       if (request_.dtype_by_key && request_.dtype_by_key.contains(key)) {
         dtype = scalar_type_of(request_.dtype_by_key[key]);
       }
@@ -261,6 +295,7 @@ class Walker {
   ska::flat_hash_map<PyTypeObject*, const ClassInfo*> classes_;
   Siblings* siblings_ = nullptr;
   bool in_mapping_storage_ = false;  // below a custom mapping's attributes, whose tensors are moved as its items
+  bool staying_ = false;             // below a value that is only preserved
   py::object adapted_;
 };
 

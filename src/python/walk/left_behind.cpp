@@ -55,27 +55,49 @@ class Search {
   bool found_ = false;
 };
 
-// The references are weak, because a new class may get the address of one that has died.
-std::unordered_map<PyTypeObject*, py::weakref>& reported_classes() {
-  static auto* classes = new std::unordered_map<PyTypeObject*, py::weakref>;
-  return *classes;
-}
+// The classes that one kind of warning has been given for.
+class ReportedClasses {
+ public:
+  bool has_class_of(py::handle object) const {
+    const auto reported = classes_.find(Py_TYPE(object.ptr()));
+    return reported != classes_.end() && reported->second().is(py::type::handle_of(object));
+  }
+
+  void warn_about(py::handle object, const std::string& message) {
+    checked(PyErr_WarnEx(PyExc_UserWarning, message.c_str(), /*stack_level=*/2));
+    classes_[Py_TYPE(object.ptr())] = py::weakref(py::type::handle_of(object));
+  }
+
+ private:
+  // The references are weak, because a new class may get the address of one that has died.
+  std::unordered_map<PyTypeObject*, py::weakref> classes_;
+};
+
+std::string class_name_of(py::handle object) { return py::str(py::type::handle_of(object).attr("__name__")); }
 
 }  // namespace
 
 void warn_if_tensors_stay_behind(const Tree& tree, uint32_t edge, c10::Device device) {
-  PyObject* object = tree.edges[edge].value.ptr();
-  const py::handle type = py::type::handle_of(object);
-  const auto reported = reported_classes().find(Py_TYPE(object));
-  if (reported != reported_classes().end() && reported->second().is(type)) return;
-  if (!Search(device).finds_tensor_in(object)) return;
-
-  const std::string name = py::str(type.attr("__name__"));
-  const std::string message =
+  static auto* const reported = new ReportedClasses;
+  const py::handle object = tree.edges[edge].value;
+  if (reported->has_class_of(object) || !Search(device).finds_tensor_in(object.ptr())) return;
+  const std::string name = class_name_of(object);
+  reported->warn_about(
+      object,
       c10::str("The tensors in ", path_to(tree, edge), " stay where they are, because torchferry does not enter a ",
-               name, ". Call torchferry.register(", name, ") to move them, or name the object's key in skip_keys.");
-  checked(PyErr_WarnEx(PyExc_UserWarning, message.c_str(), /*stack_level=*/2));
-  reported_classes()[Py_TYPE(object)] = py::weakref(type);
+               name, ". Call torchferry.register(", name, ") to move them, or name the object's key in skip_keys."));
+}
+
+void warn_if_not_preserved(const Tree& tree, uint32_t edge) {
+  static auto* const reported = new ReportedClasses;
+  const py::handle object = tree.edges[edge].value;
+  if (reported->has_class_of(object)) return;
+  const std::string name = class_name_of(object);
+  reported->warn_about(object,
+                       c10::str("torchferry cannot take a snapshot of the ", name, " at ", path_to(tree, edge),
+                                ", so a later change to that object will show in what is delivered. Pass a copy, "
+                                "or call torchferry.register(",
+                                name, ") to have its attributes copied."));
 }
 
 }  // namespace ferry::python

@@ -4,13 +4,26 @@
 
 namespace ferry::python {
 
-// The leaves of `source`, each with the tensor at the same path of `out`, and the edge of `source` that leads to it.
+// What makes `out` equal to a moved `source`.
 struct Matches {
-  std::vector<core::Leaf> leaves;
-  std::vector<uint32_t> edges;
+  // An item or an attribute of `out` that is to get a value which does not move.
+  struct Assignment {
+    py::handle container;
+    py::object key;
+    py::handle value;
+    bool is_attribute;
+  };
+
+  // Carries out the assignments, without running code of the containers' classes.
+  void assign() const;
+
+  std::vector<core::Leaf> leaves;  // of `source`, each with the tensor at the same path of `out`
+  std::vector<uint32_t> edges;     // of `source`, one per leaf
+  std::vector<Assignment> assignments;
 };
 
-// Throws a ValueError with the path unless both trees have their tensors at the same paths.
-Matches match_tensors(const Tree& source, const Tree& out);
+// Throws a ValueError with the path unless both trees have their tensors at the same paths, and `out` has or can take
+// the other values. The result borrows from both trees.
+Matches match_trees(const Tree& source, const Tree& out);
 
 }  // namespace ferry::python

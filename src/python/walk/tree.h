@@ -41,6 +41,7 @@ struct Node {
   bool is_stale = false;      // its adapter wants it rebuilt even if nothing in it moves
   bool replaced = false;      // it will be rebuilt, and the tree has let go of the original
   py::object context{};       // what else rebuilding needs: see children.cpp
+  py::object constants{};     // the values in its context, if it is registered or adapted
   py::object result{};
 };
 
@@ -48,6 +49,7 @@ struct TensorSlot {
   uint32_t edge;
   const ClassInfo* info;
   bool foreign;  // its own `Tensor.to` moves it, and not the engine
+  bool stays;    // it is cloned where it is; such a tensor is foreign too
   py::object result{};
 };
 

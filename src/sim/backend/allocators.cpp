@@ -67,14 +67,22 @@ class SimAllocator final : public c10::DeviceAllocator {
   }
 };
 
-class PinnedAllocator final : public at::HostAllocator {
+using HostBlock = at::HostBlock<c10::Stream>;
+
+void free_pinned(void* context) {
+  const std::unique_ptr<HostBlock> block(static_cast<HostBlock*>(context));
+  if (block) free_block(block->ptr_);
+}
+
+// As with torch's caching allocators of pinned memory, the context of an allocation is a block with its streams.
+class SimCachingHostAllocator final : public at::HostAllocator {
  public:
   c10::DataPtr allocate(size_t nbytes) override {
-    void* data = nbytes == 0 ? nullptr : allocate_block(*Locked(), kHost, nbytes);
-    return {data, data, free_block, at::kCPU};
+    if (nbytes == 0) return {nullptr, nullptr, free_pinned, at::kCPU};
+    void* data = allocate_block(*Locked(), kHost, nbytes);
+    return {data, new HostBlock(nbytes, data), free_pinned, at::kCPU};
   }
 
-  c10::DeleterFnPtr raw_deleter() const override { return free_block; }
   void copy_data(void* to, const void* from, size_t nbytes) const override { default_copy_data(to, from, nbytes); }
 
   bool record_event(void* pointer, void* /*context*/, c10::Stream stream) override {
@@ -116,7 +124,14 @@ c10::DeviceAllocator* device_allocator() {
 
 void register_allocators() {
   c10::SetAllocator(kSim, device_allocator());
-  at::setHostAllocator(kSim, new PinnedAllocator);
+  at::setHostAllocator(kSim, new SimCachingHostAllocator);
+}
+
+void note_copy_on_stream(const c10::Storage& host_memory, c10::Stream stream) {
+  auto* block = host_memory.data_ptr().cast_context<HostBlock>(free_pinned);
+  if (block == nullptr) return;
+  const std::scoped_lock lock(block->mutex_);
+  block->streams_.insert(stream);
 }
 
 void resize_storage(const c10::Storage& storage, size_t nbytes) {

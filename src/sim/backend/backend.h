@@ -43,6 +43,8 @@ inline torch::Library& new_library(const char* name_space, c10::DispatchKey key)
 bool autograd_has_started();
 
 c10::DeviceAllocator* device_allocator();
+// Notes a non-blocking copy in the block of `host_memory`, if that is pinned.
+void note_copy_on_stream(const c10::Storage& host_memory, c10::Stream stream);
 // Keeps the contents, copying them on the current stream.
 void resize_storage(const c10::Storage& storage, size_t nbytes);
 

@@ -52,6 +52,10 @@ void transfer(const at::Tensor& to, const at::Tensor& from, bool blocking) {
   Stream& stream = current_stream((from.is_cpu() ? to : from).device().index());
   Stream& receiver = kind == Kind::kPeer ? current_stream(to.device().index()) : stream;
   if (const auto hook = before_transfer().load()) hook();
+  if (!blocking && kind != Kind::kPeer) {
+    note_copy_on_stream((from.is_cpu() ? from : to).storage(),
+                        c10::Stream(c10::Stream::UNSAFE, {kSim, stream.device}, stream.id));
+  }
   Locked machine;
   machine->create_context(receiver.device);
   stream.tail.join(receiver.tail);

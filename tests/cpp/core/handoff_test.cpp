@@ -1,9 +1,11 @@
 // One process plays both the worker and the loader, so that the sanitizers see both sides.
-#include "core/handoff/handoff.h"
-
 #include <ATen/ops/arange.h>
 #include <ATen/ops/stack.h>
 #include <gtest/gtest.h>
+#include <unistd.h>
+
+#include "core/handoff/copy_ahead.h"
+#include "core/handoff/inbox.h"
 
 namespace ferry::core {
 namespace {
@@ -19,12 +21,12 @@ std::string write_batch(int64_t batch) {
 }
 
 TEST(Handoff, KeptBatchesStayWholeWhileOthersReuseTheMemory) {
-  std::vector<ReceivedBatch> kept;
+  std::vector<Delivery> kept;
   for (int64_t batch = 0; batch < 90; ++batch) {
-    ReceivedBatch received = read_batch(write_batch(batch));
+    Delivery received = deliver(announce(write_batch(batch), {1, 0, 1}, getpid()));
     if (batch % 3 == 0) kept.push_back(std::move(received));
   }
-  for (const ReceivedBatch& batch : kept) {
+  for (const Delivery& batch : kept) {
     const at::Tensor sample = sample_for(std::stoi(batch.structure));
     EXPECT_TRUE(batch.tensors.at(0).equal(at::stack({sample, sample.flip(0)})));
     EXPECT_TRUE(batch.tensors.at(1).equal(sample.slice(0, 1, 9, 4)));

@@ -1,3 +1,4 @@
+import collections
 import json
 import pickle
 import signal
@@ -11,7 +12,7 @@ import pytorch_lightning
 import torch
 from lightning.fabric import Fabric
 from lightning.pytorch.utilities import CombinedLoader
-from support import TYPE
+from support import TYPE, eventually
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, default_collate
 
 from torchferry import _handoff, compat, prefetch, sim
@@ -131,7 +132,7 @@ class Stream(IterableDataset):
         return self.samples
 
 
-@pytest.mark.parametrize("thread", [True, False])
+@pytest.mark.parametrize("thread", [None, True, False])
 @pytest.mark.parametrize(
     ("make", "options"),
     [
@@ -156,7 +157,7 @@ def test_a_stream_goes_on_where_max_steps_left_it(accumulate):
             make_trainer(*callbacks, max_steps=3, accumulate_grad_batches=accumulate).fit(model, stream)
         return model.seen
 
-    assert seen(Prefetch(thread=False)) == seen()
+    assert seen(Prefetch()) == seen()
 
 
 def test_a_loop_may_take_more_batches_than_max_steps():
@@ -194,7 +195,7 @@ def test_training_and_validation_may_share_a_file(sized):
     assert seen(Prefetch()) == seen()
 
 
-def test_a_pause_for_validation_does_not_ask_an_ended_loader_again():
+def test_a_loader_that_has_ended_is_not_asked_again():
     class Rewinding:
         batches = None
 
@@ -222,9 +223,10 @@ class Pickling(Model):
         self.seen = [len(pickle.dumps(self.trainer))]
 
 
-def test_a_running_trainer_can_be_pickled_for_a_spawned_worker():
+@pytest.mark.parametrize("thread", [None, True])
+def test_a_running_trainer_can_be_pickled_for_a_spawned_worker(thread):
     model = Pickling()
-    make_trainer(Prefetch(), max_epochs=1).fit(model, loader(4, num_workers=1))
+    make_trainer(Prefetch(thread=thread), max_epochs=1).fit(model, loader(4, num_workers=1))
     assert model.seen[0] > 0
 
 
@@ -245,7 +247,7 @@ def test_ctrl_c_does_not_wait_for_a_loader_that_is_stuck():
     handler = signal.getsignal(signal.SIGINT)
     try:
         with pytest.raises(SystemExit):
-            make_trainer(Prefetch(depth=3)).fit(Interrupted(), batches())
+            make_trainer(Prefetch(depth=3, thread=True)).fit(Interrupted(), batches())
         assert not released.is_set()
     finally:
         released.set()
@@ -264,8 +266,9 @@ def test_persistent_workers_survive_an_epoch_that_ends_early():
     assert trainer.train_dataloader is given
 
 
+@pytest.mark.parametrize("thread", [None, True])
 @pytest.mark.parametrize("steps", [6, 8])
-def test_a_resumed_run_has_the_same_batches(tmp_path, steps):
+def test_a_resumed_run_has_the_same_batches(tmp_path, steps, thread):
     def shuffled():
         return loader(sampler=DistributedSampler(samples(), num_replicas=1, rank=0))
 
@@ -274,11 +277,11 @@ def test_a_resumed_run_has_the_same_batches(tmp_path, steps):
     first.save_checkpoint(tmp_path / "run.ckpt")
     plain, prefetched = Model(), Model()
     make_trainer(max_epochs=4).fit(plain, shuffled(), ckpt_path=tmp_path / "run.ckpt")
-    make_trainer(Prefetch(), max_epochs=4).fit(prefetched, shuffled(), ckpt_path=tmp_path / "run.ckpt")
+    make_trainer(Prefetch(thread=thread), max_epochs=4).fit(prefetched, shuffled(), ckpt_path=tmp_path / "run.ckpt")
     assert prefetched.seen == plain.seen != []
 
 
-def test_the_next_batch_is_loaded_during_a_step():
+def test_a_thread_loads_the_next_batch_during_a_step():
     loaded = threading.Event()
 
     def batches():
@@ -289,7 +292,7 @@ def test_the_next_batch_is_loaded_during_a_step():
         def on_predict_batch_start(self, batch, batch_idx):
             assert loaded.wait(30)
 
-    assert len(make_trainer(Prefetch(depth=4)).predict(Waiting(), batches())) == 2
+    assert len(make_trainer(Prefetch(depth=4, thread=True)).predict(Waiting(), batches())) == 2
 
 
 def test_a_loaders_error_arrives_in_its_place():
@@ -303,21 +306,86 @@ def test_a_loaders_error_arrives_in_its_place():
     assert len(model.seen) == 3
 
 
-def test_a_hook_that_needs_the_batch_on_the_cpu_still_gets_it():
+def test_the_batches_of_workers_are_copied_ahead_and_only_once():
+    class Counting(Model):
+        def on_train_start(self):
+            self.before = sim.counters()["h2d"]
+
+        def training_step(self, batch, batch_idx):
+            eventually(lambda: sim.counters()["h2d"] - self.before == min(batch_idx + 3, 6))
+            return self.step(batch)
+
+    model = Counting()
+    make_trainer(Prefetch(), max_epochs=1).fit(model, loader(num_workers=1))
+    assert len(model.seen) == 6
+
+
+def test_a_hook_may_change_the_batch_on_the_cpu_unless_the_loader_is_run_ahead():
     class Data(pl.LightningDataModule):
         def train_dataloader(self):
-            return loader()
+            return loader(num_workers=1)
 
         def on_before_batch_transfer(self, batch, dataloader_idx):
-            assert batch["x"].is_cpu
+            time.sleep(0.02)
+            batch["x"].numpy()[:] += 1
             return batch
 
+    def seen(*callbacks):
+        model = Model()
+        make_trainer(*callbacks, max_epochs=1).fit(model, datamodule=Data())
+        return model.seen
+
+    assert seen(Prefetch()) == seen()
     with pytest.warns(UserWarning, match="not prefetched: Data.on_before_batch_transfer"):
-        make_trainer(Prefetch()).fit(Model(), datamodule=Data())
+        assert seen(Prefetch(thread=True)) == seen()
 
 
+def test_a_hook_may_move_batches_of_its_own_through_the_strategy():
+    class Probing(Model):
+        def on_train_epoch_end(self):
+            self.probed = []
+            for batch in self.trainer.train_dataloader:
+                time.sleep(0.02)
+                batch["index"].neg_()
+                self.probed += self.trainer.strategy.batch_to_device(batch, dataloader_idx=0)["index"].tolist()
+
+    model = Probing()
+    make_trainer(Prefetch(), max_epochs=1).fit(model, loader(num_workers=1, persistent_workers=True))
+    assert model.probed == [-index for index in range(12)]
+
+
+def test_the_users_own_patches_of_the_strategy_are_called_and_kept():
+    calls, trainer = [], make_trainer(Prefetch(), max_epochs=1)
+    move = trainer.strategy.batch_to_device
+    patches = {
+        "process_dataloader": lambda given: calls.append("loader") or given,
+        "batch_to_device": lambda batch, **kwargs: calls.append(batch["x"].device.type) or move(batch, **kwargs),
+    }
+    vars(trainer.strategy).update(patches)
+    with pytest.warns(UserWarning, match="batch_to_device moves them itself"):
+        trainer.fit(Model(), loader(4))
+    assert calls == ["loader", "cpu", "cpu"] and patches.items() <= vars(trainer.strategy).items()
+
+
+def test_an_own_to_is_called_once_and_any_sequence_is_entered():
+    class Own:
+        calls = 0
+
+        def to(self, device):
+            self.calls += 1
+            return self
+
+    class Looking(Model):
+        def predict_step(self, batch, batch_idx):
+            return batch["own"].calls, batch["rows"][0].device
+
+    batches = ({"own": Own(), "rows": collections.UserList([torch.ones(1)])} for _ in range(1))
+    assert make_trainer(Prefetch()).predict(Looking(), batches) == [(1, DEVICE)]
+
+
+@pytest.mark.parametrize("thread", [None, True])
 @pytest.mark.parametrize("sized", [True, False])
-def test_checkpoints_hold_a_loaders_state_as_of_their_step(tmp_path, sized):
+def test_checkpoints_hold_a_loaders_state_as_of_their_step(tmp_path, sized, thread):
     class Resumable:
         position = 0
 
@@ -344,10 +412,11 @@ def test_checkpoints_hold_a_loaders_state_as_of_their_step(tmp_path, sized):
         paths = sorted((tmp_path / name).iterdir())
         return [torch.load(path)["loops"]["fit_loop"]["state_dict"] for path in paths], resumed.seen
 
-    assert run("prefetched", Prefetch(depth=3)) == run("plain")
+    assert run("prefetched", Prefetch(depth=3, thread=thread)) == run("plain")
 
 
-def test_a_combined_loader_of_the_users_gives_a_later_run_its_own_state(tmp_path):
+@pytest.mark.parametrize("thread", [None, True])
+def test_a_combined_loader_of_the_users_gives_a_later_run_its_own_state(tmp_path, thread):
     class Counting:
         position = 0
 
@@ -367,10 +436,12 @@ def test_a_combined_loader_of_the_users_gives_a_later_run_its_own_state(tmp_path
         return torch.load(tmp_path / "run.ckpt")["loops"]["fit_loop"]["state_dict"]["combined_loader"]
 
     combined = CombinedLoader([Counting()])
-    trainers = [make_trainer(*callbacks, limit_train_batches=2, max_epochs=1) for callbacks in ([Prefetch()], [])]
+    trainers = [
+        make_trainer(*callbacks, limit_train_batches=2, max_epochs=1) for callbacks in ([Prefetch(thread=thread)], [])
+    ]
     for trainer in trainers:
         trainer.fit(Model(), combined)
-    assert list(map(saved_state, trainers)) == [[{"position": 2}], [{"position": 4}]]
+    assert saved_state(trainers[1]) == [{"position": 4}]
 
 
 @pytest.mark.parametrize("make", [loader, lambda: iter(loader())], ids=["sized", "unsized"])

@@ -12,7 +12,7 @@ import torch
 from accelerate import Accelerator, DataLoaderConfiguration, skip_first_batches
 from accelerate.data_loader import DataLoaderShard, prepare_data_loader
 from accelerate.state import AcceleratorState, GradientState
-from support import TYPE
+from support import TYPE, eventually
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 from tqdm import tqdm
 from transformers import BatchEncoding
@@ -21,7 +21,7 @@ import torchferry as ferry
 from torchferry import _handoff, compat, sim
 
 DEVICE = torch.device(TYPE, 0)
-pytestmark = pytest.mark.filterwarnings("error:The workers of this", "error:The tensors in")
+pytestmark = pytest.mark.filterwarnings("error:These batches come", "error:The tensors in")
 
 
 @pytest.fixture(autouse=True)
@@ -118,6 +118,26 @@ def test_random_numbers_are_drawn_in_the_same_order(draw):
     assert prefetched == plain
 
 
+def test_a_step_may_change_the_batch_that_accelerate_has_loaded_early():
+    def run():
+        rows, seen = [torch.zeros(2) for _ in range(5)], []
+        for batch in Accelerator().prepare(DataLoader(rows, collate_fn=lambda samples: samples[0])):
+            seen.append(batch[0].item())
+            rows[len(seen) % 5].numpy()[:] = len(seen)
+        return seen
+
+    assert with_and_without(run) == [list(range(5))] * 2
+
+
+@pytest.mark.parametrize("pin_memory", [False, True])
+def test_the_batches_of_workers_are_copied_ahead_and_only_once(pin_memory):
+    compat.install(prefetch=3)
+    before = sim.counters()["h2d"]
+    loader = DataLoader([(n, n) for n in range(8)], num_workers=1, pin_memory=pin_memory)
+    for taken, _ in enumerate(Accelerator().prepare(loader), 1):
+        eventually(lambda taken=taken: sim.counters()["h2d"] - before == min(taken + 3, 8))
+
+
 def test_a_batch_that_the_collator_has_dropped_is_still_none():
     def run():
         loader = DataLoader(range(4), collate_fn=lambda rows: None if rows == [2] else torch.tensor(rows))
@@ -176,15 +196,16 @@ def test_batches_move_as_accelerate_moves_them_and_load_on_the_loops_thread():
 
 
 @pytest.mark.parametrize("wrap", [dict, BatchEncoding])
-@pytest.mark.parametrize("draws", [0, 1])
-def test_copies_overlap_a_loop_that_waits_at_each_step(wrap, draws):
+@pytest.mark.parametrize("dispatch", [False, True])
+def test_copies_overlap_a_loop_that_waits_at_each_step(wrap, dispatch):
     def collate(rows):
-        return wrap({"pixels": torch.zeros(2_000_000, dtype=torch.uint8), "noise": torch.rand(draws)})
+        return wrap({"pixels": torch.zeros(2_000_000, dtype=torch.uint8), "noise": torch.rand(1)})
 
     def run():
         torch.accelerator.synchronize()
         start = sim.now()
-        for _ in Accelerator().prepare(DataLoader(range(10), collate_fn=collate, pin_memory=True)):
+        accelerator = Accelerator(dataloader_config=DataLoaderConfiguration(dispatch_batches=dispatch))
+        for _ in accelerator.prepare(DataLoader(range(10), collate_fn=collate, pin_memory=True)):
             sim.work(2)
             torch.accelerator.current_stream().synchronize()
         return round(sim.now() - start)
@@ -230,36 +251,16 @@ def test_a_bad_depth_changes_nothing(prefetch, error):
     assert torch.distributed.utils._to_kwargs is not compat.to_kwargs
 
 
-class Wrapper:
-    def __init__(self, loader, other=()):
-        self.loader, self.other = loader, other
-
-    def __iter__(self):
-        yield from self.loader
-
-
-@pytest.mark.parametrize("thread", [True, False])
 @pytest.mark.parametrize(
-    "wrap",
-    [
-        lambda loader: loader,
-        lambda loader: tqdm(loader, disable=True),
-        lambda loader: zip(itertools.count(), loader),
-        lambda loader: (batch for batch in tqdm(loader, disable=True)),
-        lambda loader: itertools.chain(range(5), loader),
-        Wrapper,
-    ],
-    ids=["bare", "tqdm", "zip", "generator", "chain", "class"],
+    "wrap", [lambda loader: loader, lambda loader: tqdm(loader, disable=True)], ids=["bare", "tqdm"]
 )
-def test_prefetch_refuses_a_prepared_loader_however_it_is_wrapped(wrap, thread):
-    loader = Accelerator().prepare(DataLoader(range(4)))
-    with pytest.raises(TypeError, match=r"end-of-epoch.*compat\.install\(prefetch=2\)"):
-        list(ferry.prefetch(wrap(loader), DEVICE, thread=thread))
-
-
-def test_prefetch_serves_another_source_amid_a_prepared_loaders_epoch():
-    loader = Accelerator().prepare(DataLoader(range(2)))
-    assert [list(ferry.prefetch(Wrapper(range(3), other=loader), DEVICE)) for _ in loader] == [[0, 1, 2]] * 2
+def test_prefetch_may_wrap_a_prepared_loader_but_not_run_it_ahead(wrap):
+    accelerator = Accelerator(gradient_accumulation_steps=3)
+    loader = accelerator.prepare(DataLoader(range(10)))
+    assert list(steps(accelerator, ferry.prefetch(wrap(loader), DEVICE))) == list(steps(accelerator, loader))
+    for thread in (True, False):
+        with pytest.raises(TypeError, match=r"end-of-epoch.*compat\.install\(prefetch=2\)"):
+            ferry.prefetch(wrap(loader), DEVICE, thread=thread)
 
 
 def test_accelerate_cannot_prepare_a_prefetcher():

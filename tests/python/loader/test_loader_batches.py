@@ -198,3 +198,19 @@ def test_the_wrapper_has_its_functions_attributes_and_refuses_what_is_no_functio
 def test_a_batch_that_cannot_be_pickled_is_an_error_and_no_hang():
     with pytest.raises(TypeError, match="pickle"):
         through_worker(lambda: [grid(2), (item for item in ())])
+
+
+SIGNED = {
+    "conjugated": lambda values: values.conj(),
+    "negated": lambda values: values.conj().imag,
+    "needing grad": lambda values: values.conj().requires_grad_(),
+    "parameter": lambda values: torch.nn.Parameter(values.conj()),
+}
+
+
+@pytest.mark.parametrize("view", SIGNED.values(), ids=SIGNED)
+def test_a_lazy_sign_survives_the_way_from_a_worker(view):
+    values = torch.tensor([1 + 2j, 3 - 4j])
+    (got, again), expected = through_worker(lambda: [view(values.clone())] * 2), view(values)
+    assert (type(got), got.requires_grad, got.tolist()) == (type(expected), expected.requires_grad, expected.tolist())
+    assert again is got

@@ -7,6 +7,9 @@ import multiprocessing
 import os
 import resource
 import signal
+import subprocess
+import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -167,3 +170,74 @@ def test_a_worker_whose_descriptors_are_private_uses_torchs_way():
 
     ((_, values),) = filled_loader([LENT], worker_init_fn=make_private)
     assert values.is_shared() and is_filled(values, 0)
+
+
+def mapped_bytes():
+    lines = (line for line in Path("/proc/self/maps").read_text().splitlines() if "memfd:torchferry" in line)
+    return sum(int(end, 16) - int(begin, 16) for begin, end in (line.split()[0].split("-") for line in lines))
+
+
+def test_kept_labels_hold_only_their_own_addresses():
+    loader = DataLoader(range(20), None, num_workers=1, collate_fn=ferry.collate(image_and_label))
+    labels = [label for _, label in loader]
+    eventually(lambda: mapped_bytes() < 20 * MIB // 4)
+    assert all(is_filled(label, index) for index, label in enumerate(labels))
+
+
+def image_and_label(index):
+    return torch.ones(MIB), torch.full((LENT,), float(index))
+
+
+def test_a_tensor_that_lived_through_a_fork_is_freed_once_the_child_and_its_children_have_ended():
+    image, label = through_worker(lambda: image_and_label(7))
+    assert image.sum() == MIB
+    (wait, go_on), (result, report) = os.pipe(), os.pipe()
+    if (child := os.fork()) == 0:
+        if os.fork() == 0:
+            os.read(wait, 1)
+            os.write(report, bytes([image.numpy().all()]))
+        os._exit(0)
+    os.waitpid(child, 0)
+    del image
+    time.sleep(0.5)
+    assert sum(mapped_segments()) >= 4 * MIB
+    os.write(go_on, b"x")
+    assert os.read(result, 1) == b"\1"
+    eventually(lambda: sum(mapped_segments()) < MIB)
+    assert is_filled(label, 7)
+    for descriptor in (wait, go_on, result, report):
+        os.close(descriptor)
+
+
+@pytest.mark.subprocess
+def test_a_kept_label_holds_no_batch_where_a_part_of_a_file_cannot_be_freed(tmp_path):
+    source = """
+        #include <errno.h>
+        #include <sys/syscall.h>
+        #include <unistd.h>
+        int madvise(void* at, size_t bytes, int advice) {
+          return advice == 9 ? (errno = ENOSYS, -1) : syscall(SYS_madvise, at, bytes, advice);
+        }"""
+    library = tmp_path / "no_madv_remove.so"
+    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", library], input=source, text=True, check=True)
+    script = """if True:
+        import time, torch, torchferry as ferry
+        samples = [(torch.ones(1 << 20), torch.ones(10_000))] * 4
+        loader = torch.utils.data.DataLoader(samples, None, num_workers=1, collate_fn=ferry.collate())
+        labels = [label for _, label in loader]
+        while "memfd:torchferry" in open("/proc/self/maps").read():
+            time.sleep(0.01)
+        print(sum(label.sum().item() for label in labels))"""
+    environment = os.environ | {"LD_PRELOAD": str(library)}
+    assert subprocess.check_output([sys.executable, "-c", script], env=environment, timeout=100) == b"40000.0\n"
+
+
+@pytest.mark.parametrize("all_at_once", [False, True])
+def test_what_a_collate_function_stacks_and_drops_takes_no_shared_memory(all_at_once):
+    def pooled(clips):
+        stacks = map(default_collate, clips)
+        return default_collate([stack.mean(0) for stack in (list(stacks) if all_at_once else stacks)])
+
+    batches = iter(DataLoader([[torch.ones(LENT)] * 50] * 64, 8, num_workers=1, collate_fn=ferry.collate(pooled)))
+    assert all(is_filled(batch, 1) for batch in itertools.islice(batches, 5))
+    assert workers_shared_bytes() < 4 * MIB

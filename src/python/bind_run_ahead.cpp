@@ -1,3 +1,4 @@
+// `prefetch` with a source that is run ahead of the loop.
 #include "python/bindings.h"
 #include "python/snapshot.h"
 
@@ -20,9 +21,6 @@ class PythonBatch final : public detail::PendingBatch {
   const std::shared_ptr<Snapshot> snapshot;
   std::shared_ptr<py::object> source_state;  // just after the source produced this batch; null if it has none
 };
-
-// A batch that has left the queue, but is not yet ordered on any stream.
-using TakenBatch = std::unique_ptr<PythonBatch>;
 
 struct PythonSource {
   Request request;
@@ -51,11 +49,13 @@ struct PythonSource {
 class PythonEpoch {
  public:
   PythonEpoch(const Request& request, py::object iterator, py::object read_state, size_t depth, bool threaded,
-              std::shared_ptr<detail::PrefetchTotals> totals, const PythonEpoch* previous)
+              const py::object& preserve, std::shared_ptr<detail::PrefetchTotals> totals, const PythonEpoch* previous)
       : handle_(nullptr) {
     if (previous != nullptr) source_state = previous->source_state;
     if (source_state.is_none() && !read_state.is_none()) source_state = read_state();
-    const auto source = dropped_with_gil(new PythonSource{request, std::move(iterator), std::move(read_state)});
+    const auto source = dropped_with_gil(new PythonSource{
+        for_snapshots(request, core::Options::snapshotting(request.options.packed, threaded), preserve),
+        std::move(iterator), std::move(read_state)});
     const auto pull = [source] {
       const WithGil gil;
       return source->next();
@@ -66,28 +66,18 @@ class PythonEpoch {
                                              previous != nullptr ? previous->handle_.scheduler.get() : nullptr);
   }
 
-  // Null at the end.
-  TakenBatch take() {
-    TakenBatch batch;
+  // Returns `end` at the end. So a StopIteration from here can only come from code that the walk has called.
+  py::object next(const py::object& end) {
+    std::unique_ptr<PythonBatch> batch;
     {
       const WithoutGil released;
       batch.reset(static_cast<PythonBatch*>(handle_.scheduler->take().release()));
     }
-    if (batch && batch->source_state) source_state = *batch->source_state;
     if (!batch && !halted_) source_state = py::none();
-    return batch;
-  }
-
-  py::object finish(PythonBatch& batch) const {
-    TORCH_CHECK(!batch.snapshot->object, "This batch has been finished already.");
-    handle_.scheduler->finish(batch);
-    return batch.snapshot->object;
-  }
-
-  // Returns `end` at the end. So a StopIteration from here can only come from code that the walk has called.
-  py::object next(const py::object& end) {
-    const TakenBatch batch = take();
-    return batch ? finish(*batch) : end;
+    if (!batch) return end;
+    if (batch->source_state) source_state = *batch->source_state;
+    handle_.scheduler->finish(*batch);
+    return batch->snapshot->object;
   }
 
   void halt(bool keep_batches) {
@@ -109,30 +99,13 @@ class PythonEpoch {
   bool halted_ = false;
 };
 
-// The same request under the rules of a drop-in.
-Request with_policy(Request request, const Policy& policy, py::object call_to) {
-  request.policy = policy;
-  request.call_to = std::move(call_to);
-  return request;
-}
-
 }  // namespace
 
-void bind_prefetch(py::module_& module) {
-  using detail::PrefetchTotals;
-  py::class_<Request>(module, "SnapshotRequest").def(py::init(&snapshot_request)).def("with_policy", with_policy);
-  py::class_<PrefetchTotals, std::shared_ptr<PrefetchTotals>>(module, "PrefetchTotals")
-      .def(py::init())
-      .def("read", [](const PrefetchTotals& totals) {
-        return py::make_tuple(totals.batches.load(), totals.source_wait.load(), totals.copy_wait.load());
-      });
-  const py::class_<PythonBatch> taken_batch(module, "TakenBatch");
+void bind_run_ahead(py::module_& module) {
   py::class_<PythonEpoch>(module, "Epoch")
-      .def(py::init<const Request&, py::object, py::object, size_t, bool, std::shared_ptr<PrefetchTotals>,
-                    const PythonEpoch*>())
+      .def(py::init<const Request&, py::object, py::object, size_t, bool, const py::object&,
+                    std::shared_ptr<detail::PrefetchTotals>, const PythonEpoch*>())
       .def("next", &PythonEpoch::next)
-      .def("take", &PythonEpoch::take)
-      .def("finish", &PythonEpoch::finish)
       .def("halt", &PythonEpoch::halt, py::arg("keep_batches"))
       .def("join", &PythonEpoch::join)
       .def_readonly("source_state", &PythonEpoch::source_state);
