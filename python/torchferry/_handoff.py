@@ -96,7 +96,9 @@ def _receive(ticket: bytes) -> Any:
     global batches_received
     tensors, structure, number = _C.deliver(ticket)
     batches_received += 1
-    _receiving_threads.add(threading.current_thread())
+    if not hasattr(_current, "has_received"):
+        _current.has_received = True
+        _receiving_threads.add(threading.current_thread())
     unpickler = _Unpickler(io.BytesIO(structure))
     unpickler.persistent_load = tensors.__getitem__  # type: ignore[method-assign]
     batch = unpickler.load()

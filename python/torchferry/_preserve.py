@@ -14,7 +14,7 @@ _CONSTANTS = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleT
 
 
 @functools.lru_cache(maxsize=256)
-def _is_constant(cls: type) -> bool:
+def _is_constant(cls: Any) -> bool:
     """By Python's convention, an object that is hashed by its value never changes."""
     has_hash_by_value = cls.__hash__ is not None and cls.__hash__ is not object.__hash__
     return has_hash_by_value or cls in (object, types.EllipsisType) or issubclass(cls, _CONSTANTS)
@@ -32,7 +32,7 @@ def preserve(obj: Any) -> Parts | Literal[False] | None:
 
     Any other object may be a handle, such as an environment or a logger, so a copy of it could be as wrong as none.
     """
-    cls = type(obj)
+    cls: Any = type(obj)
     if cls is not memoryview and _is_constant(cls):
         return None
     if (cache := key_value_cache(obj)) is not None:

@@ -53,7 +53,6 @@ class _Cursor:
 
     iterator: Iterator[Any]
     state_dict: Callable[[], Any] | None
-    left: int | None  # how many more batches may be read
 
 
 class _WeakCursor(Iterator[Any]):
@@ -63,10 +62,8 @@ class _WeakCursor(Iterator[Any]):
         self._cursor = weakref.ref(cursor)
 
     def __next__(self) -> Any:
-        if (cursor := self._cursor()) is None or cursor.left == 0:
+        if (cursor := self._cursor()) is None:
             raise StopIteration
-        if cursor.left is not None:
-            cursor.left -= 1
         return next(cursor.iterator)
 
     def save_state(self) -> _SavedState | None:
@@ -135,13 +132,13 @@ class RunAhead:
         self._superseded: list[bool] = []
         self._hand_off = HandOff()
 
-    def iterate(self, limit: int | None = None) -> Iterator[Any]:
+    def iterate(self) -> Iterator[Any]:
         source = self._source
         # A DataLoader with persistent workers hands out the same iterator again, so the last epoch must be over.
         self._supersede()
         if not self._keeps_batches:
             self._running = None
-        cursor = _Cursor(self._hand_off.iterate(source), source.state_dict if is_stateful(source) else None, limit)
+        cursor = _Cursor(self._hand_off.iterate(source), source.state_dict if is_stateful(source) else None)
         batches = _WeakCursor(cursor)
         self._running = _C.Epoch(
             self._request,

@@ -99,7 +99,7 @@ def test_snapshots_past_a_share_of_the_free_memory_are_downloaded_at_once():
     torch.sim.empty_cache()
     ferry.sim.set_memory_limit(torch.sim.memory_reserved(DEVICE) + (100 << 20), DEVICE)
     try:
-        with ferry.Sink(written.append, depth=8) as sink, busy(DEVICE):
+        with ferry.Sink(written.append, depth=8) as sink, busy(DEVICE, may_wait=True):
             before = allocated()
             with counted() as early:
                 for _ in range(2):

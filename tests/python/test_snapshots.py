@@ -141,9 +141,9 @@ def test_an_own_to_of_a_source_that_is_run_ahead_gets_a_warning():
 
 
 @every_way
-@pytest.mark.filterwarnings("ignore:torchferry cannot take a snapshot")
-def test_a_cycle_under_a_skipped_key_is_no_error(deliver):
-    cycle = [numbers()]
+def test_a_cycle_under_a_skipped_key_gets_a_warning(deliver):
+    cycle = type("Ring", (list,), {})([numbers()])
     cycle.append(cycle)
-    (batch,) = deliver([{"graph": cycle}], skip_keys="graph")
+    with pytest.warns(UserWarning, match=r"the Ring at batch\['graph'\]\[1\].*Pass a copy\.$"):
+        (batch,) = deliver([{"graph": cycle}], skip_keys="graph")
     assert torch.equal(batch["graph"][0], numbers()) and batch["graph"][1] is cycle

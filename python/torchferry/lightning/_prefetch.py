@@ -1,4 +1,6 @@
+import functools
 import inspect
+import math
 import warnings
 import weakref
 from dataclasses import dataclass
@@ -111,9 +113,23 @@ class _Run:
         if (thread := self._options.thread) is None:
             loop.has_private_batches = loop.has_private_batches is not False and has_private_batches(source)
             return source
-        epochs = RunAhead(source, loop.request, self._options.depth, _C.PrefetchTotals(), bool(thread))
-        limit = getattr(self._trainer, _STAGES[self._trainer.state.stage.value][1])
-        return loader_ahead(source, epochs, limit if isinstance(limit, int) else None, self.is_active)
+        run_ahead = functools.partial(
+            RunAhead, request=loop.request, depth=self._options.depth, totals=_C.PrefetchTotals(), thread=bool(thread)
+        )
+        return loader_ahead(source, run_ahead, self._sure_batches)
+
+    def _sure_batches(self) -> float:
+        """How many batches the limits leave to the current loop. It is 0 once the run is over: a CombinedLoader of the
+        user's keeps the loaders that it was given for later runs."""
+        trainer = self._trainer
+        if not self.is_active() or trainer.state.stage is None:
+            return 0
+        limit = getattr(trainer, _STAGES[trainer.state.stage.value][1])
+        count = limit if isinstance(limit, int) else math.inf
+        if trainer.training and trainer.max_steps >= 0:
+            steps = math.ceil((trainer.max_steps - trainer.global_step) / max(len(trainer.optimizers), 1))
+            count = min(count, max(steps, 0) * trainer.accumulate_grad_batches)
+        return count
 
     def batch_to_device(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
         is_from_loop = self.is_active() and not args and set(kwargs) == {"dataloader_idx"}

@@ -25,7 +25,8 @@ sockaddr_un address_of_process(int pid) {
     return stat("/proc/self/ns/pid", &status) == 0 ? status.st_ino : 0;
   }();
   sockaddr_un address{.sun_family = AF_UNIX, .sun_path = {}};
-  c10::str("torchferry-", pid_namespace, "-", pid).copy(address.sun_path + 1, sizeof(address.sun_path) - 1);
+  const std::string name = "torchferry-" + std::to_string(pid_namespace) + "-" + std::to_string(pid);
+  name.copy(address.sun_path + 1, sizeof(address.sun_path) - 1);
   return address;
 }
 

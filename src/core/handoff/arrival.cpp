@@ -67,10 +67,10 @@ void Arrival::open() {
   }
 }
 
-Delivery Arrival::deliver(bool pin, bool will_collect) {
+Delivery Arrival::deliver(bool pin, bool will_collect, bool short_lived) {
   const std::scoped_lock lock(mutex_);
   open();
-  std::vector<c10::Storage> storages = contents_.take_storages();
+  std::vector<c10::Storage> storages = contents_.take_storages(short_lived);
   delivered_.reserve(storages.size());
   for (c10::Storage& storage : storages) {
     if (pin) pin_in_place(storage);

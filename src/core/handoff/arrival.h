@@ -26,7 +26,7 @@ class Arrival {
 
   // Gives the tensors away. From then on the arrival keeps none of them alive, and keeps the batch's segments only if
   // `collect` is still to come.
-  Delivery deliver(bool pin, bool will_collect);
+  Delivery deliver(bool pin, bool will_collect, bool short_lived);
 
   // What an early copy uploads. Tensor `i` gets `casts[i % casts.size()]`, and is left out if that is empty.
   EarlyCopy::Sources collect(std::span<const std::optional<at::ScalarType>> casts, bool snapshots);
@@ -46,6 +46,7 @@ class Arrival {
   bool is_delivered = false;
   bool is_pinned = false;
   bool is_exposed = false;
+  bool is_short_lived = false;  // the loop is expected to replace all its tensors before the user sees them
   std::shared_ptr<EarlyCopy> copy;
 
  private:

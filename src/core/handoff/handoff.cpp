@@ -270,13 +270,29 @@ ReceivedBatch read_batch(std::string_view ticket) {
   return batch;
 }
 
-std::vector<c10::Storage> ReceivedBatch::take_storages() const {
+std::vector<c10::Storage> ReceivedBatch::take_storages(bool short_lived) const {
+  constexpr size_t kCacheLine = 64;
+  const auto is_pooled = [short_lived](const BatchWriter::Range& range) {
+    return short_lived && range.bytes < kSmallestLentRange;
+  };
   size_t batch_bytes = 0;
-  for (const BatchWriter::Range& range : ranges) batch_bytes += range.bytes;
+  size_t pooled_bytes = 0;
+  for (const BatchWriter::Range& range : ranges) {
+    batch_bytes += range.bytes;
+    if (is_pooled(range)) pooled_bytes += align_up(range.bytes, kCacheLine);
+  }
+  const c10::Storage pool = allocate_host(pooled_bytes, /*aligned=*/false);
+  auto* next = static_cast<std::byte*>(pool.mutable_data());
   std::vector<c10::Storage> storages;
   storages.reserve(ranges.size());
   for (const BatchWriter::Range& range : ranges) {
-    storages.push_back(segments->at(range.segment).take(range.offset, range.bytes, batch_bytes));
+    if (is_pooled(range)) {
+      std::copy_n(address_of(range), range.bytes, next);
+      storages.push_back(OwningStorage<c10::Storage>::make(next, range.bytes, pool));
+      next += align_up(range.bytes, kCacheLine);
+    } else {
+      storages.push_back(segments->at(range.segment).take(range.offset, range.bytes, batch_bytes));
+    }
   }
   return storages;
 }

@@ -71,8 +71,9 @@ struct ReceivedBatch {
     return segments->at(range.segment).data() + range.offset;
   }
 
-  // A BatchStorage for each range, which is valid for as long as it is kept. Call it once.
-  std::vector<c10::Storage> take_storages() const;
+  // A BatchStorage for each range, which is valid for as long as it is kept. Call it once. With
+  // `short_lived`, the small ranges share one allocation, which is much faster, and which any one of them keeps alive.
+  std::vector<c10::Storage> take_storages(bool short_lived = false) const;
   std::vector<at::Tensor> tensors_over(std::span<const c10::Storage> storages) const;
 
   std::shared_ptr<std::vector<SegmentReader>> segments;

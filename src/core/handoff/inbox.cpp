@@ -7,6 +7,7 @@
 #include <csignal>
 #include <cstring>
 #include <map>
+#include <thread>
 
 #include "core/handoff/announcements.h"
 #include "core/runtime/worker.h"
@@ -17,6 +18,8 @@ namespace {
 // Batches that are delivered but never taken, because the user keeps them on the host, are forgotten past this many.
 constexpr size_t kMostArrivals = 512;
 constexpr std::chrono::milliseconds kTidyInterval{200};
+// A loop whose steps are shorter than this admits the announcements itself, and the listener would wake for nothing.
+constexpr std::chrono::milliseconds kListenersRest{4};
 
 // What an announcement, and a ticket in the loader's queue, begin with.
 struct Envelope {
@@ -64,8 +67,9 @@ class Inbox {
     const std::shared_ptr<Arrival> arrival = known != arrivals_.end() ? *known : admit(envelope, ticket);
     start_copies(dropped);
     const bool will_collect = arrival->copy != nullptr;
+    const bool short_lived = pin || arrival->is_short_lived;
     lock.unlock();
-    Delivery delivery = arrival->deliver(pin, will_collect);
+    Delivery delivery = arrival->deliver(pin, will_collect, short_lived);
     lock.lock();
     arrival->is_delivered = true;
     arrival->is_pinned = pin;
@@ -123,7 +127,7 @@ class Inbox {
 
   // Nobody says when a worker ends or a batch is dropped, so this thread also looks from time to time.
   void serve() {
-    for (Clock::time_point next_tidying; !is_exiting();) {
+    for (Clock::time_point next_tidying; !is_exiting(); std::this_thread::sleep_for(kListenersRest)) {
       socket_->wait(is_idle_ ? std::nullopt : std::optional(kTidyInterval));
       Dropped dropped;
       const std::scoped_lock lock(mutex_);
@@ -183,6 +187,8 @@ class Inbox {
               const std::shared_ptr<Arrival> alive = weak.lock();
               return alive ? alive->collect(*casts, snapshots) : EarlyCopy::Sources();
             });
+        arrival->is_short_lived =
+            !forecast.snapshots && std::ranges::all_of(*forecast.casts, [](auto cast) { return cast.has_value(); });
         ++under_way;
       }
     }

@@ -13,7 +13,6 @@
 namespace ferry::core {
 namespace {
 
-constexpr size_t kSmallestLentRange = size_t{16} << 10;
 constexpr std::chrono::milliseconds kSweepInterval{200};
 
 }  // namespace

@@ -18,6 +18,8 @@
 
 namespace ferry::core {
 
+inline constexpr size_t kSmallestLentRange = size_t{16} << 10;
+
 struct CachedSegment;
 
 // Access to a segment that has been sent. The worker gets it back when this and all storage from `take` are gone.

@@ -12,10 +12,11 @@ namespace ferry::core {
 namespace {
 
 constexpr size_t kCommitStep = size_t{256} << 10;
-// A segment is closed once this many of the worker's batches have not needed it: sooner if the user holds a tensor in
-// it, and later if it is free.
+// A segment is closed once this many of the worker's batches have not needed it: soon if the user holds a tensor in it,
+// later if it is far too large, and last if it is only spare. Filling a new one costs several times a batch's copy.
 constexpr uint64_t kKeptAfter = 8;
-constexpr uint64_t kIdleAfter = 16;
+constexpr uint64_t kOversizedAfter = 16;
+constexpr uint64_t kSpareAfter = 128;
 
 int create_shared_file() { return memfd_create("torchferry", MFD_CLOEXEC); }
 
@@ -51,6 +52,10 @@ size_t Segment::allocate(size_t bytes) {
   return offset;
 }
 
+bool Segment::suits(size_t bytes) const {
+  return bytes <= id.capacity && committed_ <= 4 * std::max(bytes, kCommitStep);
+}
+
 std::shared_ptr<Segment> SegmentPool::acquire(size_t bytes, size_t written) {
   refuse_more_than_the_machine_has(bytes + written);
 
@@ -73,12 +78,12 @@ std::shared_ptr<Segment> SegmentPool::acquire(size_t bytes, size_t written) {
 
 void SegmentPool::send(std::span<const std::shared_ptr<Segment>> segments) {
   ++batches_;
-  last_batch_bytes_ = 0;
   std::erase_if(segments_,
                 [this](const auto& segment) { return segment.use_count() == 1 && !is_worth_keeping(*segment); });
+  last_batch_bytes_ = 0;
   for (const auto& segment : segments) {
     last_batch_bytes_ += segment->used_;
-    if (segment->committed_ <= 4 * std::max(segment->used_, kCommitStep)) segment->last_needed_ = batches_;
+    if (segment->suits(segment->used_)) segment->last_needed_ = batches_;
     segment->mapping.change_state(SegmentState::Free, SegmentState::Sent);
   }
 }
@@ -87,7 +92,9 @@ bool SegmentPool::is_worth_keeping(const Segment& segment) const {
   const SegmentState state = segment.mapping.state();
   if (state == SegmentState::Sent) return true;  // the loader may have yet to open it
   if (state == SegmentState::Retired) return false;
-  return batches_ - segment.last_needed_ < (state == SegmentState::Received ? kKeptAfter : kIdleAfter);
+  const uint64_t unneeded_for = batches_ - segment.last_needed_;
+  if (state == SegmentState::Received) return unneeded_for < kKeptAfter;
+  return unneeded_for < (segment.suits(last_batch_bytes_) ? kSpareAfter : kOversizedAfter);
 }
 
 bool can_share_segments() {

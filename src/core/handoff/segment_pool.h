@@ -28,9 +28,12 @@ class Segment {
  private:
   friend class SegmentPool;
 
+  // Whether a batch of this size fits, and uses at least a quarter of the memory.
+  bool suits(size_t bytes) const;
+
   size_t used_ = SegmentMapping::kFirstOffset;
   size_t committed_ = 0;
-  uint64_t last_needed_ = 0;  // the number of the last batch that used at least a quarter of its memory
+  uint64_t last_needed_ = 0;  // the number of the last batch that it held and suited
 };
 
 // The segments of one worker, for one thread at a time. The pool never waits for the loader: if no segment is free it

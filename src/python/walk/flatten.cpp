@@ -38,7 +38,8 @@ class Walker {
     const ClassInfo& info = class_of(Py_TYPE(object));
     const Kind kind = kind_of(object, info);
     if (kind == Kind::Leaf) return visit_leaf(edge, info, dtype, is_unique, depth);
-    if (kind == Kind::OwnTo && request_.preserve && !request_.for_sink) warn_if_not_preserved(tree_, edge);
+    if (kind == Kind::OwnTo && request_.preserve && !request_.for_sink)
+      warn_if_not_preserved(tree_, edge, /*registering_helps=*/true);
     add(edge, info, kind, dtype, is_unique, depth);
   }
 
@@ -47,7 +48,7 @@ class Walker {
  private:
   void add(uint32_t edge, const ClassInfo& info, Kind kind, at::ScalarType dtype, bool is_unique, int depth) {
     PyObject* object = tree_.edges[edge].value.ptr();
-    if (staying_ && depth >= policy_.max_depth) return warn_if_not_preserved(tree_, edge);
+    if (staying_ && depth >= policy_.max_depth) return warn_if_not_preserved(tree_, edge, /*registering_helps=*/false);
     const bool is_tensor = kind == Kind::Tensor || kind == Kind::TensorSubclass || kind == Kind::ForeignTensor;
     if (is_tensor) dtype = core::moved_dtype({&THPVariable_Unpack(object), dtype});
     if (kind == Kind::OwnTo) dtype = at::ScalarType::Undefined;
@@ -78,7 +79,7 @@ class Walker {
     }
     if (info.may_hide_tensors && !request_.call_to && !staying_)
       warn_if_tensors_stay_behind(tree_, edge, request_.device);
-    if (answer && !answer.is_none()) warn_if_not_preserved(tree_, edge);
+    if (answer && !answer.is_none()) warn_if_not_preserved(tree_, edge, may_hold_data(info.python_type()));
   }
 
   // Has a value that does not move copied where it is, if the request asks for that.
@@ -146,7 +147,8 @@ class Walker {
   void revisit(uint32_t edge, Target target, int depth) {
     if (target.is == Target::Is::Node) {
       const int height = tree_.nodes[target.index].height;
-      if (staying_ && height == 0) return warn_if_not_preserved(tree_, edge);  // skip_keys is how one passes a cycle
+      if (staying_ && height == 0)
+        return warn_if_not_preserved(tree_, edge, /*registering_helps=*/false);  // skip_keys is how one passes a cycle
       TORCH_CHECK_VALUE(height > 0, "The batch contains a cycle: an object holds itself");
       if (!staying_) check_depth(depth + height - 1);
     }

@@ -88,16 +88,16 @@ void warn_if_tensors_stay_behind(const Tree& tree, uint32_t edge, c10::Device de
                name, ". Call torchferry.register(", name, ") to move them, or name the object's key in skip_keys."));
 }
 
-void warn_if_not_preserved(const Tree& tree, uint32_t edge) {
+void warn_if_not_preserved(const Tree& tree, uint32_t edge, bool registering_helps) {
   static auto* const reported = new ReportedClasses;
   const py::handle object = tree.edges[edge].value;
   if (reported->has_class_of(object)) return;
   const std::string name = class_name_of(object);
-  reported->warn_about(object,
-                       c10::str("torchferry cannot take a snapshot of the ", name, " at ", path_to(tree, edge),
-                                ", so a later change to that object will show in what is delivered. Pass a copy, "
-                                "or call torchferry.register(",
-                                name, ") to have its attributes copied."));
+  const std::string remedy =
+      registering_helps ? c10::str(", or call torchferry.register(", name, ") to have its attributes copied") : "";
+  reported->warn_about(
+      object, c10::str("torchferry cannot take a snapshot of the ", name, " at ", path_to(tree, edge),
+                       ", so a later change to that object will show in what is delivered. Pass a copy", remedy, "."));
 }
 
 }  // namespace ferry::python

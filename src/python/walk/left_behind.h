@@ -9,6 +9,6 @@ namespace ferry::python {
 void warn_if_tensors_stay_behind(const Tree& tree, uint32_t edge, c10::Device device);
 
 // Warns, once per class and process, that a snapshot holds the object at `edge` itself, and not a copy.
-void warn_if_not_preserved(const Tree& tree, uint32_t edge);
+void warn_if_not_preserved(const Tree& tree, uint32_t edge, bool registering_helps);
 
 }  // namespace ferry::python

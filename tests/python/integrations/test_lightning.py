@@ -150,14 +150,15 @@ def test_no_batch_is_lost_or_repeated(make, options, thread):
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])
-def test_a_stream_goes_on_where_max_steps_left_it(accumulate):
+@pytest.mark.parametrize("thread", [None, False])
+def test_a_stream_goes_on_where_max_steps_left_it(accumulate, thread):
     def seen(*callbacks):
         model, stream = Model(), DataLoader(Stream(40), 2)
         for _ in range(2):
             make_trainer(*callbacks, max_steps=3, accumulate_grad_batches=accumulate).fit(model, stream)
         return model.seen
 
-    assert seen(Prefetch()) == seen()
+    assert seen(Prefetch(thread=thread)) == seen()
 
 
 def test_a_loop_may_take_more_batches_than_max_steps():
@@ -173,7 +174,7 @@ def test_a_loop_may_take_more_batches_than_max_steps():
         make_trainer(*callbacks, max_steps=2).fit(model, loader(20))
         return model.seen
 
-    assert len(seen()) == 6 and seen(Prefetch()) == seen()
+    assert len(seen()) == 6 and seen(Prefetch()) == seen(Prefetch(thread=True)) == seen()
 
 
 @pytest.mark.parametrize("sized", [True, False])

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import multiprocessing
 import random
 import threading
 import time
@@ -207,5 +208,8 @@ def test_a_program_does_the_same_with_the_line_as_without(line, program):
     for ours in (False, True):
         line(run := Run(program), ours)
         logs.append([*run.log, draws()])
+        for worker in multiprocessing.active_children():  # collecting a loader in a cycle waits five seconds for each
+            worker.terminate()
+            worker.join()
     assert any(entry[0] == "step" for entry in logs[0])
     assert logs[1] == logs[0]

@@ -195,7 +195,7 @@ def test_a_tensor_that_lived_through_a_fork_is_freed_once_the_child_and_its_chil
     if (child := os.fork()) == 0:
         if os.fork() == 0:
             os.read(wait, 1)
-            os.write(report, bytes([image.numpy().all()]))
+            os.write(report, b"\1" if image.numpy().all() else b"\0")
         os._exit(0)
     os.waitpid(child, 0)
     del image
