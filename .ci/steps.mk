@@ -3,9 +3,9 @@ CUDA_TORCH := torch==2.14.1
 CPU_TORCH := torch==2.13.0
 
 # The checks of the contract from outside, if they lie beside the checkout.
-ACCEPTANCE := pretrained cuda_check loader frameworks training
+ACCEPTANCE := pretrained cuda_check loader frameworks training same_results
 ACCEPTANCE_ON_FAKECUDA := background ordering offload options
-FAULTS := offload engine frameworks checker loader
+FAULTS := offload results engine frameworks checker loader
 
 work := $(CURDIR)/.ci/work
 shared := $(CURDIR)/../shared
