@@ -32,6 +32,8 @@ class _Epoch(Iterator[Any]):
         self._batches = iter(())
         self._mover.clear()
 
+    __del__ = close
+
 
 class _ListEpoch(_Epoch):
     """The coming batches of a list can be seen without running any code, so their copies start early."""

@@ -29,9 +29,13 @@ ferry.to_async(ferry.to_async(make(), device).result(), "cpu").result()
 report["to_async"] = backend.contexts()
 
 with ferry.Sink(lambda moved: None) as sink:
-    for batch in ferry.prefetch((pinned(make()) for _ in range(3)), device):
+    for batch in ferry.prefetch((pinned(make()) for _ in range(3)), device, thread=True):
         sink.put(batch)
 report["prefetch and Sink"] = backend.contexts()
+
+for source in ([make(), sources, make()], torch.utils.data.DataLoader([make()] * 4, None, num_workers=1)):
+    list(ferry.prefetch(source, device))
+report["copying ahead"] = backend.contexts()
 
 with torch.no_grad():
     model = ferry.offload(Model(read=cloned), device, budget=BUDGET)

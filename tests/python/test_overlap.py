@@ -43,7 +43,7 @@ def test_plain_loops_take_twice_the_compute(image, step_ms):
     assert over_compute([resident] * BATCHES, step_ms, torch.Tensor.cpu) == pytest.approx(2, abs=0.05)
 
 
-@pytest.mark.parametrize("thread", [True, False])
+@pytest.mark.parametrize("thread", [None, True, False])
 @pytest.mark.parametrize("pinned", [False, True])
 def test_prefetch_hides_uploads(image, step_ms, thread, pinned):
     source = [image.pin_memory() if pinned else image] * BATCHES

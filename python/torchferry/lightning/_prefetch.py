@@ -126,10 +126,12 @@ class _Run:
             return 0
         limit = getattr(trainer, _STAGES[trainer.state.stage.value][1])
         count = limit if isinstance(limit, int) else math.inf
+        if trainer.training:  # an epoch may have been resumed
+            count = trainer.num_training_batches - trainer.fit_loop.epoch_loop.batch_progress.current.ready
         if trainer.training and trainer.max_steps >= 0:
             steps = math.ceil((trainer.max_steps - trainer.global_step) / max(len(trainer.optimizers), 1))
-            count = min(count, max(steps, 0) * trainer.accumulate_grad_batches)
-        return count
+            count = min(count, steps * trainer.accumulate_grad_batches)
+        return max(count, 0)
 
     def batch_to_device(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
         is_from_loop = self.is_active() and not args and set(kwargs) == {"dataloader_idx"}

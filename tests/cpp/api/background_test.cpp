@@ -52,8 +52,18 @@ TEST(Prefetch, KeepsOrderOverEpochsFromRefilledBuffers) {
   }
 }
 
+TEST(Prefetch, ByDefaultTheSourceAdvancesOnlyWithTheLoop) {
+  Refilled source{4};
+  int64_t seed = 0;
+  for (const Tensors& batch : ferry::prefetch(source, sim_device())) {
+    EXPECT_TRUE(holds(batch, seed));
+    EXPECT_TRUE(holds(source.buffers, seed++));
+  }
+  EXPECT_EQ(seed, 4);
+}
+
 TEST(Prefetch, ThrowsTheSourcesErrorInItsPlace) {
-  auto batches = ferry::prefetch(Refilled{5, 2}, sim_device());
+  auto batches = ferry::prefetch(Refilled{5, 2}, sim_device(), {.thread = true});
   auto position = batches.begin();
   EXPECT_TRUE(holds(*++position, 1));
   EXPECT_THROW(++position, std::out_of_range);
