@@ -50,7 +50,14 @@ class PinnedRead(enum.Enum):
 
 class Policy:
     def __init__(
-        self, *, own_to: OwnTo, deques: bool, all_mappings: bool, copies: Copies, adapter: Callable[[Any], Any]
+        self,
+        *,
+        own_to: OwnTo,
+        deques: bool,
+        all_mappings: bool,
+        copies: Copies,
+        adapter: Callable[[Any], Any],
+        registered: bool = False,
     ) -> None: ...
 
 def move_by_policy(
@@ -74,8 +81,7 @@ class Transfer:
 
 class Request:
     def __init__(self, device: Device, dtype: DType, skip_keys: SkipKeys, packed: bool, /) -> None: ...
-    def with_policy(self, policy: Policy, call_to: Callable[[Any], Any], /) -> Request: ...
-    def with_adapter(self, adapter: Callable[[Any], Any], /) -> Request: ...
+    def with_policy(self, policy: Policy, call_to: Callable[[Any], Any] | None, /) -> Request: ...
 
 class BatchWriter:
     def empty(self, sizes: Sequence[int], dtype: torch.dtype, /) -> torch.Tensor: ...

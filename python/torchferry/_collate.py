@@ -57,6 +57,12 @@ class _Collate:
             return _handoff.send(collate_fn, samples, loader, worker.id, worker.num_workers)
         return collate_fn(samples)
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """So that `isinstance` also finds the class of a collator that this wraps."""
+        wrapped = self.__wrapped__
+        return _Collate if wrapped is None or inspect.isroutine(wrapped) else type(wrapped)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _Collate, (self.__wrapped__, self._serial_number)
 

@@ -6,7 +6,7 @@ import multiprocessing
 import pickle
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -21,9 +21,9 @@ _receiving_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 _current = threading.local()
 
 # Unpickling their objects writes to no tensor.
-_TRUSTED_PACKAGES = ("builtins", "collections", "copyreg", "numpy", "torch", "torchferry", "torchvision", "types")
+_TRUSTED_PACKAGES = ("abc", "builtins", "collections", "copyreg", "numpy", "torch", "torchvision", "types", "typing")
 # The methods through which unpickling, and a loader's pin thread, show an object's contents to its class.
-_HOOKS = ("__new__", "__reduce__", "__reduce_ex__", "__setstate__", "__setitem__", "append", "extend", "pin_memory")
+_HOOKS = ("__new__", "__reduce__", "__reduce_ex__", "__setstate__", "__slots__", "pin_memory")
 
 
 class _Pickler(ForkingPickler):
@@ -58,9 +58,10 @@ def _is_trusted(definition: Any) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _runs_user_code(cls: type) -> bool:
-    """Whether unpickling an instance may. A named tuple's own `__new__` is generated."""
-    own = (vars(base) for base in cls.__mro__ if not _is_trusted(base) and "_fields" not in vars(base))
-    return any(hook in members for members in own for hook in _HOOKS)
+    """Whether receiving an instance may. A named tuple's own methods are generated."""
+    own = [vars(base) for base in cls.__mro__ if not _is_trusted(base) and "_fields" not in vars(base)]
+    is_filled_by_its_methods = bool(own) and issubclass(cls, Collection) and not issubclass(cls, torch.Tensor)
+    return is_filled_by_its_methods or any(hook in members for members in own for hook in _HOOKS)
 
 
 class _Unpickler(pickle.Unpickler):

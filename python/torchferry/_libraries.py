@@ -46,11 +46,25 @@ def _graph(graph: Any, device: torch.device, snapshot: bool) -> Parts:
             store.update(content)
         return result
 
-    slices = [vars(graph).get(name) for name in ("_num_graphs", "_slice_dict", "_inc_dict")]  # of a batch of graphs
+    # How a batch of graphs is divided.
+    slices = [vars(owner).get(name) for owner in (graph, *stores) for name in ("_slice_dict", "_inc_dict")]
     if len(stores) > 1:
         return {store._key: content for store, content in zip(stores, contents, strict=True)}, build, False, slices
     keys = list(contents[0])
     return contents[0], lambda moved: build([dict(zip(keys, moved, strict=True))]), False, slices
+
+
+def as_its_own_to(obj: Any, parts: Answer) -> Answer:
+    """The parts of a library's object, but a graph changes in place, as it does under its own `to`."""
+    if not isinstance(parts, tuple) or adapter_for(type(obj)) is not _graph:
+        return parts
+
+    def build(moved: list[Any]) -> Any:
+        for store, result in zip(obj.stores, parts[1](moved).stores, strict=True):
+            store.update(dict(result.items()))
+        return obj
+
+    return parts[0], build
 
 
 def _tensordict(batch: Any, device: torch.device, snapshot: bool) -> Parts:

@@ -17,6 +17,8 @@ _CONSTANTS = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleT
 def _is_constant(cls: Any) -> bool:
     """By Python's convention, an object that is hashed by its value never changes."""
     has_hash_by_value = cls.__hash__ is not None and cls.__hash__ is not object.__hash__
+    if cls is memoryview or (cls.__module__ == "numpy" and hasattr(cls, "__setitem__")):
+        return False  # a view, as a row of a structured array is
     return has_hash_by_value or cls in (object, types.EllipsisType) or issubclass(cls, _CONSTANTS)
 
 
@@ -33,7 +35,7 @@ def preserve(obj: Any) -> Parts | Literal[False] | None:
     Any other object may be a handle, such as an environment or a logger, so a copy of it could be as wrong as none.
     """
     cls: Any = type(obj)
-    if cls is not memoryview and _is_constant(cls):
+    if _is_constant(cls):
         return None
     if (cache := key_value_cache(obj)) is not None:
         return cache

@@ -31,7 +31,7 @@ TO_COPY = torch.ops.aten._to_copy.default
 TABLES, APPLY, SAVE_TO_STATE_DICT = ("_parameters", "_buffers"), "_apply", "_save_to_state_dict"
 IS_PARAMETER = "_is_param"  # the attribute that makes any tensor an instance of nn.Parameter
 
-LOADER_METHODS = ("__iter__", "_get_iterator")  # through which a subclass of DataLoader can get at the batches
+START_WORKERS = "_get_iterator"  # the method of a DataLoader that makes its iterator
 
 
 def _traced_container_has_attributes() -> bool:

@@ -1,6 +1,5 @@
 """Gives the workers of a source's DataLoader the hand-off, and warns where they cannot have it."""
 
-import contextlib
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -9,10 +8,10 @@ from torch.utils.data import DataLoader
 
 from torchferry import _C, _handoff
 from torchferry._collate import collate
-from torchferry._private_torch import LOADER_METHODS, is_loader_iterator
+from torchferry._private_torch import START_WORKERS, is_loader_iterator
 
 # Their loaders and wrappers yield a worker's batch without writing to it.
-_TRUSTED_PACKAGES = ("torch", "torchdata", "tqdm", "lightning", "lightning_fabric")
+_TRUSTED_PACKAGES = ("torch", "torchdata", "tqdm", "lightning", "lightning_fabric", "pytorch_lightning")
 
 
 def _layers(source: Any) -> list[Any]:
@@ -36,29 +35,44 @@ def worker_loader(source: object) -> DataLoader[Any] | None:
     return loader if has_workers else None
 
 
+def is_trusted(method: object) -> bool:
+    """It goes by where the code was written, since `functools.wraps` copies `__module__`."""
+    return str(getattr(method, "__globals__", {}).get("__name__")).partition(".")[0] in _TRUSTED_PACKAGES
+
+
 def has_private_batches(source: object) -> bool:
     """Whether the batches of `source` come from workers, and pass through no code of the user's on their way out."""
-    methods = (getattr(layer, name, None) for layer in _layers(source) for name in LOADER_METHODS)
-    return worker_loader(source) is not None and all(
-        method is None or str(getattr(method, "__module__", "")).partition(".")[0] in _TRUSTED_PACKAGES
-        for method in methods
-    )
+    methods = (getattr(layer, name, None) for layer in _layers(source) for name in ("__iter__", START_WORKERS))
+    return worker_loader(source) is not None and all(method is None or is_trusted(method) for method in methods)
 
 
-@contextlib.contextmanager
-def _collating_through_ferry(loader: DataLoader[Any] | None) -> Iterator[None]:
-    """A loader reads its `collate_fn` only when it starts workers, so the user's own can be put back after that."""
-    if loader is None:
-        yield
-        return
-    attributes = vars(loader)
-    own = attributes["collate_fn"]
-    ours = attributes["collate_fn"] = collate(own)
-    try:
-        yield
-    finally:
-        if attributes["collate_fn"] is ours:
-            attributes["collate_fn"] = own
+class _Starter:
+    """In a `with` block, has a loader's workers start with the hand-off. The loader reads its `collate_fn` only then,
+    so no other code, not even a subclass's `__iter__`, sees another function than the user's."""
+
+    def __init__(self, loader: DataLoader[Any] | None) -> None:
+        self._loader = loader
+        self.is_pending = loader is not None and START_WORKERS not in vars(loader)
+
+    def __enter__(self) -> None:
+        if self.is_pending:
+            vars(self._loader)[START_WORKERS] = self
+
+    def __exit__(self, *error: object) -> None:
+        if self._loader is not None and vars(self._loader).get(START_WORKERS) is self:
+            del vars(self._loader)[START_WORKERS]
+
+    def __call__(self) -> Any:
+        attributes = vars(self._loader)
+        del attributes[START_WORKERS]
+        own, self.is_pending = attributes["collate_fn"], False
+        ours = attributes["collate_fn"] = collate(own)
+        try:
+            return getattr(self._loader, START_WORKERS)()
+        finally:
+            attributes[START_WORKERS] = self
+            if attributes["collate_fn"] is ours:
+                attributes["collate_fn"] = own
 
 
 class HandOff:
@@ -70,42 +84,42 @@ class HandOff:
     @staticmethod
     def state_of(source: Any) -> Any:
         """`source.state_dict()`, for which a stateful loader starts the workers of its next epoch."""
-        with _collating_through_ferry(worker_loader(source)):
+        with _Starter(worker_loader(source)):
             return source.state_dict()
 
     def iterate(self, source: Iterable[Any]) -> Iterator[Any]:
         """`iter(source)`, with the hand-off if that starts a DataLoader's workers."""
-        loader, received = worker_loader(source), _handoff.batches_received
-        with _collating_through_ferry(loader):
+        starter, received = _Starter(worker_loader(source)), _handoff.batches_received
+        with starter:
             batches = iter(source)
-        # A subclass whose `__iter__` is a generator starts its workers with the first batch.
-        unstarted = None if is_loader_iterator(batches) else loader
-        return batches if self.is_checked and unstarted is None else _Watched(self, batches, unstarted, received)
+        starter.is_pending &= not is_loader_iterator(batches)  # a generator starts the workers when it is advanced
+        return batches if self.is_checked and not starter.is_pending else _Watched(self, batches, starter, received)
 
 
 class _Watched(Iterator[Any]):
     """An epoch that watches for the first batch that a loader's workers deliver, to see which way it came."""
 
-    def __init__(self, hand_off: HandOff, batches: Iterator[Any], unstarted: DataLoader[Any] | None, received: int):
+    def __init__(self, hand_off: HandOff, batches: Iterator[Any], starter: _Starter, received: int) -> None:
         self._hand_off = hand_off
         self._batches = batches
-        self._unstarted = unstarted
+        self._starter = starter
         self._received = received
 
     def __next__(self) -> Any:
-        if self._unstarted is not None:
-            loader, self._unstarted = self._unstarted, None
-            with _collating_through_ferry(loader):
-                return next(self)
+        if not self._starter.is_pending:
+            return self._next()
+        with self._starter:
+            return self._next()
+
+    def _next(self) -> Any:
         if self._hand_off.is_checked:
             return next(self._batches)
         batch, self._hand_off.is_checked = _C.next_watching_loaders(self._batches)
         if self._hand_off.is_checked and not _handoff.may_have_received_since(self._received):
             warnings.warn(
                 "These batches come from a DataLoader's workers without torchferry's hand-off, so they travel torch's "
-                "slower way and are not copied ahead. Pass the DataLoader itself, with enumerate or islice around the "
-                "prefetcher. If its workers run already, or other code iterates it, give it "
-                "collate_fn=torchferry.collate(your_function).",
-                stacklevel=3,
+                "slower way and are not copied ahead. Give the loader collate_fn=torchferry.collate(your_function). "
+                "If it is behind enumerate, islice or a generator, you can put that around the prefetcher instead.",
+                stacklevel=4,
             )
         return batch

@@ -79,13 +79,7 @@ class Mover {
 // The same request under the rules of a drop-in.
 Request with_policy(Request request, const Policy& policy, py::object call_to) {
   request.policy = policy;
-  request.call_to = std::move(call_to);
-  return request;
-}
-
-// The same request, with `adapter` asked about each object that is not built in: see Policy.
-Request with_adapter(Request request, py::object adapter) {
-  request.policy.adapter = std::move(adapter);
+  if (!call_to.is_none()) request.call_to = std::move(call_to);
   return request;
 }
 
@@ -96,8 +90,7 @@ void bind_copy_ahead(py::module_& module) {
       .def(py::init([](py::handle device, py::handle dtype, py::handle skip_keys, bool packed) {
         return Request(device, dtype, skip_keys, core::Options::overlapped(packed));
       }))
-      .def("with_policy", with_policy)
-      .def("with_adapter", with_adapter);
+      .def("with_policy", with_policy);
   py::class_<PrefetchTotals, std::shared_ptr<PrefetchTotals>>(module, "PrefetchTotals")
       .def(py::init())
       .def("add_source_wait", [](PrefetchTotals& totals, double seconds) { totals.source_wait += seconds; })

@@ -13,7 +13,7 @@ void call_write(const py::object& write, const py::tuple& arguments) {
   TORCH_CHECK_TYPE(false, "A sink's write returned a coroutine, which nobody would await. Run it with asyncio.run.");
 }
 
-// Such as: in the write of item 2, with 'shard-2'
+// Such as: in the write of item 2, whose args were 'shard-2'
 std::string describe_write(size_t item, const py::tuple& arguments) {
   constexpr int kLongestArgument = 200;
   std::string text = c10::str("in the write of item ", item);
@@ -21,7 +21,7 @@ std::string describe_write(size_t item, const py::tuple& arguments) {
     const py::object shortener = py::module_::import("reprlib").attr("Repr")();
     for (const char* limit : {"maxstring", "maxother"}) shortener.attr(limit) = kLongestArgument;
     for (size_t index = 0; index < arguments.size(); ++index) {
-      text += (index == 0 ? ", with " : ", ") + shortener.attr("repr")(arguments[index]).cast<std::string>();
+      text += (index == 0 ? ", whose args were " : ", ") + shortener.attr("repr")(arguments[index]).cast<std::string>();
     }
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): it must not hide the write's own error
   }

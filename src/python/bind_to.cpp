@@ -32,10 +32,12 @@ PyObject* to(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t count)
   }
 }
 
-Policy make_policy(Policy::OwnTo own_to, bool deques, bool all_mappings, Policy::Copies copies, py::object adapter) {
+Policy make_policy(Policy::OwnTo own_to, bool deques, bool all_mappings, Policy::Copies copies, py::object adapter,
+                   bool registered) {
   // The originals copy a repeated object each time, and nest as deep as Python's recursion lets them.
   return {own_to,
           /*native=*/false,
+          registered,
           deques,
           all_mappings,
           /*keeps_identity=*/false,
@@ -86,7 +88,7 @@ void bind_to(py::module_& module) {
       .value("AFTER_QUEUED_WORK", core::PinnedRead::AfterQueuedWork);
   py::class_<Policy>(module, "Policy")
       .def(py::init(&make_policy), py::kw_only(), py::arg("own_to"), py::arg("deques"), py::arg("all_mappings"),
-           py::arg("copies"), py::arg("adapter"));
+           py::arg("copies"), py::arg("adapter"), py::arg("registered") = false);
   module.def("move_by_policy", move_by_policy);
 }
 

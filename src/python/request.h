@@ -11,7 +11,8 @@ struct Policy {
   enum class Copies { None, NonEmpty, All };
 
   OwnTo own_to = OwnTo::OfClass;  // which objects are moved by their own `to`
-  bool native = true;             // enter registered types, dataclasses and tokenizer output; field names are keys
+  bool native = true;             // enter dataclasses and other libraries' batches
+  bool registered = true;         // enter registered types; the names of fields and attributes are keys
   bool deques = true;
   bool all_mappings = true;      // not only dicts
   bool keeps_identity = true;    // an object that appears twice moves once

@@ -21,7 +21,7 @@ from torch_geometric.loader import DataLoader as GraphLoader
 import torchferry as ferry
 
 DEVICE = torch.device("sim:1")
-pytestmark = pytest.mark.filterwarnings("error:The tensors in", "error:The workers of this")
+pytestmark = pytest.mark.filterwarnings("error:The tensors in", "error:These batches come")
 
 
 def graph():
@@ -93,7 +93,7 @@ def own_to(batch, device):
 def through_accelerate(batch):
     ferry.compat.install(prefetch=2)
     try:
-        loader = DataLoader([0], collate_fn=lambda _: batch)
+        loader = DataLoader([0], collate_fn=lambda _: copy.copy(batch) if isinstance(batch, BaseData) else batch)
         return next(iter(prepare_data_loader(loader, DEVICE, 1, 0, put_on_device=True)))
     finally:
         ferry.compat.uninstall()
@@ -223,3 +223,13 @@ def test_pydantic_models_are_reported_and_then_entered_and_share_no_bookkeeping(
     assert type(moved) is Scene and moved.x.device == moved.mask.device == DEVICE
     moved.name, moved._seen = "river", 1
     assert (scene.name, scene._seen, pickle.dumps(scene.model_fields_set)) == ("road", 0, original)
+
+
+def test_out_refuses_a_batch_of_graphs_that_is_divided_otherwise():
+    def graphs(*sizes):
+        return Batch.from_data_list([Data(x=torch.rand(size, 2)) for size in sizes])
+
+    static, same = ferry.to(graphs(1, 3), DEVICE), graphs(1, 3)
+    assert torch.equal(ferry.to(same, DEVICE, out=static)[1].x.cpu(), same[1].x)
+    with pytest.raises(ValueError, match="in more than its tensors"):
+        ferry.to(graphs(2, 2), DEVICE, out=static)

@@ -54,7 +54,7 @@ ferry.register(Tagged, lambda obj: ([obj.tensor], obj.tag), lambda parts, tag: T
 @pytest.mark.parametrize(
     "make",
     [
-        lambda x, n: (x, n),
+        lambda x, n: (x, n, float("nan")),
         lambda x, n: (x, [numpy.array([1, n])]),
         lambda x, n: [x, *range(n)],
         lambda x, n: {"x": x} | ({"note": 1} if n == 1 else {}),

@@ -82,7 +82,7 @@ def test_an_error_names_its_item_and_keeps_its_type(error):
     with pytest.raises(type(error)) as raised, ferry.Sink(write) as sink:
         for index in range(3):
             sink.put(numbers().to(DEVICE), f"shard-{index}")
-    assert "item 2, with 'shard-2'" in str([raised.value, getattr(raised.value, "__notes__", None)])
+    assert "item 2, whose args were 'shard-2'" in str([raised.value, getattr(raised.value, "__notes__", None)])
 
 
 def test_a_tensor_that_needs_grad_is_detached_and_the_loop_does_not_wait():

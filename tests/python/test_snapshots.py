@@ -52,6 +52,7 @@ def tagged():
 BUFFERS = {
     "array": (lambda: numpy.zeros(2), numpy.ndarray.fill, lambda value: value[0]),
     "array of lists": (lambda: numpy.array([[0], None], object), lambda a, n: a[0].insert(0, n), lambda a: a[0][0]),
+    "row of a table": (lambda: numpy.zeros(1, "i4,i4")[0], lambda v, n: v.__setitem__(0, n), lambda value: value[0]),
     "bytearray": (lambda: bytearray(1), lambda value, n: value.__setitem__(0, n), lambda value: value[0]),
     "array.array": (lambda: array.array("i"), lambda value, n: value.append(n), lambda value: value[-1]),
     "set": (set, set.add, max),

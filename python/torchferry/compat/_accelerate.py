@@ -8,11 +8,11 @@ from torch.compiler import is_dynamo_compiling
 
 from torchferry import _C
 from torchferry._arguments import SkipKeys
-from torchferry._libraries import Answer, adapter_for
+from torchferry._libraries import Answer
 from torchferry.compat._containers import adapt_mapping, adapt_sequence, attributes
 from torchferry.compat._originals import original
-from torchferry.compat._policy import engine_device
-from torchferry.compat._tokenizers import coalesce_tokenizer_output, ordinary_entries
+from torchferry.compat._policy import engine_device, known_parts
+from torchferry.compat._tokenizers import coalesce_tokenizer_output
 
 MODULE = "accelerate.utils.operations"
 
@@ -61,22 +61,6 @@ def _call_to(obj: Any, device: Any, target: torch.device | None, non_blocking: b
         return obj.to(device)
 
 
-def _known_parts(obj: Any, device: torch.device) -> Answer:
-    """Enters an object with a `to` that is known, so that its tensors can be copied before that method would run."""
-    if not callable(getattr(obj, "to", None)):
-        return None
-    if (entries := ordinary_entries(obj)) is None:
-        adapter = adapter_for(type(obj))
-        return True if adapter is None else adapter(obj, device, False)
-    keys = list(entries)
-
-    def build(moved: list[Any]) -> Any:
-        obj.data = {**obj.data, **dict(zip(keys, moved, strict=True))}
-        return obj.to(device)  # for its other values
-
-    return entries, build
-
-
 def _policy(adapter: Callable[[Any], Answer]) -> _C.Policy:
     return _C.Policy(own_to=_C.OwnTo.IGNORED, deques=False, all_mappings=True, copies=_C.Copies.ALL, adapter=adapter)
 
@@ -88,10 +72,10 @@ class Uploads:
         call_to = functools.partial(
             _call_to, device=device, target=device, non_blocking=non_blocking and not _is_host(device)
         )
-        policy = _policy(lambda obj: _known_parts(obj, device) or _adapt(obj))
+        policy = _policy(lambda obj: known_parts(obj, device) or _adapt(obj))
         request = _C.Request(device, None, (), False).with_policy(policy, call_to)
         self._mover = _C.Mover(request, depth, _C.PrefetchTotals())
-        self._early_policy = _policy(functools.partial(_known_parts, device=device))  # `_adapt` runs constructors
+        self._early_policy = _policy(functools.partial(known_parts, device=device))  # `_adapt` runs constructors
         self._exposed = exposed
 
     def hold(self, batch: Any, offer: bool) -> "HeldBatch":

@@ -12,7 +12,7 @@ from torchferry import _C
 from torchferry._libraries import Answer, Parts
 from torchferry.compat._containers import FLAT_SEQUENCES, adapt_mapping, adapt_sequence, attributes, by_attributes
 from torchferry.compat._originals import original
-from torchferry.compat._policy import engine_device
+from torchferry.compat._policy import engine_device, known_parts
 from torchferry.compat._tokenizers import coalesce_tokenizer_output
 
 MODULES = ("lightning.fabric.utilities.apply_func", "lightning_fabric.utilities.apply_func")
@@ -42,13 +42,6 @@ def _adapt_dataclass(obj: Any) -> Parts:
     return movable, build
 
 
-def adapt_other_sequence(obj: object) -> Answer:
-    """For a sequence that the walk does not enter by itself, and that Lightning does."""
-    if not isinstance(obj, Sequence) or isinstance(obj, (*FLAT_SEQUENCES, bytearray, list, tuple, deque)):
-        return None
-    return adapt_sequence(obj, list) or by_attributes(obj)
-
-
 def _adapt(obj: object) -> Answer:
     if dataclasses.is_dataclass(type(obj)):
         return _adapt_dataclass(obj)
@@ -58,10 +51,23 @@ def _adapt(obj: object) -> Answer:
         return adapt_sequence(obj, list) if attributes(obj) else None
     if type(obj) is bytearray:
         return [], lambda _: obj.copy()
-    return adapt_other_sequence(obj)
+    if isinstance(obj, Sequence) and not isinstance(obj, FLAT_SEQUENCES):
+        return adapt_sequence(obj, list) or by_attributes(obj)
+    return None
 
 
 _POLICY = _C.Policy(own_to=_C.OwnTo.OF_CLASS, deques=True, all_mappings=True, copies=_C.Copies.ALL, adapter=_adapt)
+
+
+def prefetch_policy(device: torch.device) -> _C.Policy:
+    """The same rules for `Prefetch`, which also enters what it can copy early, and what the user has registered."""
+
+    def adapt(obj: Any) -> Answer:
+        return known_parts(obj, device) if callable(getattr(type(obj), "to", None)) else _adapt(obj)
+
+    return _C.Policy(
+        own_to=_C.OwnTo.IGNORED, deques=True, all_mappings=True, copies=_C.Copies.ALL, adapter=adapt, registered=True
+    )
 
 
 def move_data_to_device(batch: Any, device: Any) -> Any:

@@ -48,7 +48,7 @@ class _Epoch(Iterator[Any]):
 
 
 class LoaderAhead:
-    """Has the attributes of `loader`. `sure_batches` says how many the loop will take at least, if there are so many."""
+    """Has the attributes of `loader`. `sure_batches` says how many the loop will take, if there are so many."""
 
     loader: Any
     _share: _Share

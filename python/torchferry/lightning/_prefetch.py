@@ -12,8 +12,8 @@ from torchferry._collate import CollateFn, collate
 from torchferry._exit import register_exit_handler
 from torchferry._move import to
 from torchferry._run_ahead import RunAhead
-from torchferry._workers import has_private_batches, worker_loader
-from torchferry.compat._lightning import adapt_other_sequence
+from torchferry._workers import has_private_batches, is_trusted, worker_loader
+from torchferry.compat._lightning import prefetch_policy
 from torchferry.lightning._ahead import LoaderAhead, loader_ahead
 from torchferry.lightning._bases import Callback, classes
 
@@ -41,7 +41,7 @@ class _Options:
 class _Loop:
     """One of a trainer's loops, whose batches torchferry moves."""
 
-    request: _C.Request
+    request: _C.Request  # for a loader that is run ahead
     mover: _C.Mover
     has_hooks: bool  # the user's code sees each batch before it moves
     has_private_batches: bool | None = None  # until its first loader is known
@@ -143,11 +143,12 @@ class _Run:
         return module._call_batch_hook("on_after_batch_transfer", batch, kwargs["dataloader_idx"])
 
     def _is_just_fetched(self) -> bool:
-        """False for a batch of the user's own, since the loop moves each batch straight after it has fetched it."""
+        """Whether the batch comes straight from the loaders. The loop moves each as soon as it has fetched it."""
         trainer = self._trainer
         fetcher = (trainer.fit_loop if trainer.training else trainer._active_loop)._data_fetcher
         last, self._last_fetch = self._last_fetch, (id(fetcher), getattr(fetcher, "fetched", None))
-        return last != self._last_fetch
+        is_plain = type(getattr(fetcher, "_combined_loader", None)) in classes("utilities.CombinedLoader")
+        return is_plain and last != self._last_fetch
 
     def _current_loop(self) -> _Loop | None:
         if (stage := self._trainer.state.stage) is None:
@@ -169,11 +170,12 @@ class _Run:
             return None
         register_exit_handler("prefetch")
         _C.listen_for_announcements()
-        request = _C.Request(trainer.strategy.root_device, options.dtype, options.skip_keys, options.packed)
-        request = request.with_adapter(adapt_other_sequence)
-        converts = not trainer.precision_plugin.convert_input.__module__.startswith(("lightning", "pytorch_lightning"))
+        device = _C.resolve(trainer.strategy.root_device)
+        request = _C.Request(device, options.dtype, options.skip_keys, options.packed)
+        mover = _C.Mover(request.with_policy(prefetch_policy(device), None), options.depth, _C.PrefetchTotals())
+        converts = not is_trusted(trainer.precision_plugin.convert_input)
         has_hooks = converts or _overrider(trainer, "on_before_batch_transfer") is not None
-        return _Loop(request, _C.Mover(request, options.depth, _C.PrefetchTotals()), has_hooks)
+        return _Loop(request, mover, has_hooks)
 
     def _obstacle(self, step: str) -> str | None:
         """Why torchferry cannot move the batches of `step` without changing what the program does."""

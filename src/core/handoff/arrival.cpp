@@ -1,9 +1,8 @@
 #include "core/handoff/arrival.h"
 
-#include <ATen/Context.h>
+#include <ATen/EmptyTensor.h>
 
 #include <algorithm>
-#include <cstring>
 
 #include "core/handoff/owning_storage.h"
 
@@ -11,6 +10,7 @@ namespace ferry::core {
 namespace {
 
 constexpr size_t kNoTensor = SIZE_MAX;
+constexpr size_t kMostViewsSearched = 16;
 constexpr size_t kLongestRun = size_t{512} << 10;  // so that the engine coalesces the runs, as it would their tensors
 
 struct SmallTensor {
@@ -36,18 +36,6 @@ void add_runs(std::vector<SmallTensor> tensors, EarlyCopy::Sources& sources) {
   }
 }
 
-// Without pinned memory the storage stays as it is, and torch reports the shortage when it tries for itself.
-void pin_in_place(c10::Storage& storage) {
-  try {
-    c10::Allocator* allocator = at::globalContext().getPinnedMemoryAllocator();
-    c10::DataPtr memory = allocator->allocate(storage.nbytes());
-    if (storage.nbytes() > 0) std::memcpy(memory.get(), storage.data(), storage.nbytes());
-    storage = c10::intrusive_ptr<c10::StorageImpl>(
-        c10::make_intrusive<BatchStorage>(storage.nbytes(), std::move(memory), allocator, /*resizable=*/false));
-  } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch)
-  }
-}
-
 }  // namespace
 
 // A ticket can be read only once, so an error is kept for the loader.
@@ -67,17 +55,16 @@ void Arrival::open() {
   }
 }
 
-Delivery Arrival::deliver(bool pin, bool will_collect, bool short_lived) {
+Delivery Arrival::deliver(bool will_collect, bool short_lived) {
   const std::scoped_lock lock(mutex_);
   open();
   std::vector<c10::Storage> storages = contents_.take_storages(short_lived);
   delivered_.reserve(storages.size());
-  for (c10::Storage& storage : storages) {
-    if (pin) pin_in_place(storage);
+  for (const c10::Storage& storage : storages) {
     auto& tagged = static_cast<BatchStorage&>(*storage.unsafeGetStorageImpl());
     tagged.batch = batch;
     tagged.range = delivered_.size();
-    delivered_.push_back({storage.getWeakStorageImpl(), static_cast<const std::byte*>(storage.data())});
+    delivered_.emplace_back(storage);
   }
   if (was_collected_ || !will_collect) contents_.segments.reset();
   return {contents_.tensors_over(storages), std::move(contents_.structure), batch};
@@ -97,11 +84,31 @@ bool Arrival::can_share_a_copy(size_t index, at::ScalarType cast) const {
   return range.bytes == elements * c10::elementSize(layout.dtype);
 }
 
+// A private tensor over the memory that the user may have, pinned if possible. Undefined if that has been dropped. The
+// user may resize a storage meanwhile, but one from the hand-off keeps its first memory, and a pinned one refuses.
+at::Tensor Arrival::delivered_values(size_t index, std::vector<c10::Storage>& owners) const {
+  const ReceivedBatch::Layout& layout = contents_.layouts[index];
+  const auto hold = [&](const Delivered& delivered, size_t offset) {
+    c10::Storage storage(delivered.storage.lock());
+    if (!storage) return at::Tensor();
+    const size_t bytes = offset + at::detail::computeStorageNbytes(contents_.sizes(layout), contents_.strides(layout),
+                                                                   c10::elementSize(layout.dtype));
+    owners.push_back(std::move(storage));
+    return contents_.tensor_over(layout, borrow_host(delivered.memory, bytes), offset);
+  };
+  at::Tensor values = hold(delivered_[layout.range], layout.offset);  // first, since it dies once it has been pinned
+  std::unique_lock lock(mutex_);
+  const auto found = pinned_.find(index);
+  const std::optional<Delivered> pinned = found == pinned_.end() ? std::nullopt : std::optional(found->second);
+  lock.unlock();  // holding a storage may take the language's lock
+  return pinned ? hold(*pinned, 0) : std::move(values);
+}
+
 EarlyCopy::Sources Arrival::collect(std::span<const std::optional<at::ScalarType>> casts, bool snapshots) {
   // The bytes are read from the segments if those are still held, and otherwise from the delivered storages.
   struct Owner {
     std::shared_ptr<std::vector<SegmentReader>> segments;
-    std::vector<c10::intrusive_ptr<c10::StorageImpl>> storages;
+    std::vector<c10::Storage> storages;
   };
   const auto owner = std::make_shared<Owner>();
   {
@@ -110,12 +117,6 @@ EarlyCopy::Sources Arrival::collect(std::span<const std::optional<at::ScalarType
     was_collected_ = true;
     owner->segments = delivered_.empty() ? contents_.segments : std::move(contents_.segments);
   }
-  const auto address_of = [&](size_t index) -> const std::byte* {
-    const BatchWriter::Range& range = contents_.ranges[index];
-    if (owner->segments) return owner->segments->at(range.segment).data() + range.offset;
-    // The user may resize the storage meanwhile. It keeps its first memory all the same.
-    return owner->storages.emplace_back(delivered_.at(index).storage.lock()) ? delivered_[index].memory : nullptr;
-  };
 
   EarlyCopy::Sources sources;
   sources.parts.resize(tensor_count());
@@ -125,17 +126,21 @@ EarlyCopy::Sources Arrival::collect(std::span<const std::optional<at::ScalarType
   small.reserve(tensor_count());
   for (size_t index = 0; index < tensor_count(); ++index) {
     const std::optional<at::ScalarType> cast = casts[index % casts.size()];
+    if (!cast) continue;
+    if (!owner->segments) {
+      if (at::Tensor values = delivered_values(index, owner->storages); values.defined())
+        sources.parts[index] = sources.add(std::move(values), *cast);
+      continue;
+    }
     const ReceivedBatch::Layout& layout = contents_.layouts[index];
-    const size_t bytes = contents_.ranges[layout.range].bytes;
-    const std::byte* memory = cast ? address_of(layout.range) : nullptr;
-    if (memory == nullptr && !(cast && bytes == 0)) continue;
-    if (owner->segments && can_share_a_copy(index, *cast)) {
+    const BatchWriter::Range& range = contents_.ranges[layout.range];
+    const std::byte* memory = owner->segments->at(range.segment).data() + range.offset;
+    if (can_share_a_copy(index, *cast)) {
       small.push_back({memory, index});
-      sources.parts[index] = {kNoLeaf, 0, bytes, layout.dtype, layout.dtype};
+      sources.parts[index] = {kNoLeaf, 0, range.bytes, layout.dtype, layout.dtype};
     } else {
-      sources.parts[index] = sources.add(host_tensor(borrow_host(memory, bytes), layout.dtype, layout.offset,
-                                                     contents_.sizes(layout), contents_.strides(layout)),
-                                         *cast);
+      sources.parts[index] =
+          sources.add(contents_.tensor_over(layout, borrow_host(memory, range.bytes), layout.offset), *cast);
     }
   }
   add_runs(std::move(small), sources);
@@ -144,19 +149,32 @@ EarlyCopy::Sources Arrival::collect(std::span<const std::optional<at::ScalarType
 }
 
 [[gnu::flatten]] std::optional<size_t> Arrival::index_of(const at::Tensor& tensor, size_t range) const {
-  for (size_t index = first_in_range_[range]; index != kNoTensor; index = next_in_range_[index]) {
+  size_t index = first_in_range_[range];
+  for (size_t views = 0; index != kNoTensor && views < kMostViewsSearched; ++views, index = next_in_range_[index]) {
     const ReceivedBatch::Layout& layout = contents_.layouts[index];
-    if (layout.offset == tensor.storage_offset() * static_cast<size_t>(tensor.itemsize()) &&
-        layout.dtype == tensor.scalar_type() && contents_.sizes(layout) == tensor.sizes() &&
-        contents_.strides(layout) == tensor.strides()) {
-      return index;
-    }
+    if (contents_.has_layout(layout, tensor, layout.offset)) return index;
   }
   return std::nullopt;
 }
 
+void Arrival::note_pinned(size_t index, const at::Tensor& pinned) {
+  const std::scoped_lock lock(mutex_);
+  if (pinned_.try_emplace(index, pinned.storage()).second)
+    index_of_pinned_[pinned.storage().unsafeGetStorageImpl()] = index;
+}
+
+std::optional<size_t> Arrival::index_of_pinned(const at::Tensor& tensor) const {
+  const std::scoped_lock lock(mutex_);
+  const auto found = index_of_pinned_.find(tensor.storage().unsafeGetStorageImpl());
+  if (found == index_of_pinned_.end() || !contents_.has_layout(contents_.layouts[found->second], tensor, 0))
+    return std::nullopt;
+  return found->second;
+}
+
 bool Arrival::has_been_dropped() const {
-  return std::ranges::all_of(delivered_, [](const Delivered& range) { return range.storage.expired(); });
+  const std::scoped_lock lock(mutex_);
+  return std::ranges::all_of(delivered_, [](const Delivered& range) { return range.storage.expired(); }) &&
+         std::ranges::all_of(pinned_, [](const auto& entry) { return entry.second.storage.expired(); });
 }
 
 }  // namespace ferry::core

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <unordered_map>
+
 #include "core/handoff/handoff.h"
 #include "core/pipeline/early_copy.h"
 
@@ -26,15 +28,19 @@ class Arrival {
 
   // Gives the tensors away. From then on the arrival keeps none of them alive, and keeps the batch's segments only if
   // `collect` is still to come.
-  Delivery deliver(bool pin, bool will_collect, bool short_lived);
+  Delivery deliver(bool will_collect, bool short_lived);
 
   // What an early copy uploads. Tensor `i` gets `casts[i % casts.size()]`, and is left out if that is empty.
   EarlyCopy::Sources collect(std::span<const std::optional<at::ScalarType>> casts, bool snapshots);
 
   // The rest is for delivered batches.
   size_t tensor_count() const { return contents_.layouts.size(); }
-  // Which of the batch's tensors this one is, given its range. Empty for another view of the same memory.
+  // Which of the batch's tensors this one is, given its range. Empty for another view of the same memory, and past
+  // the first few of many views.
   std::optional<size_t> index_of(const at::Tensor& tensor, size_t range) const;
+  // Notes the copy of tensor `index` that a loader's pin thread has made, which takes that tensor's place.
+  void note_pinned(size_t index, const at::Tensor& pinned);
+  std::optional<size_t> index_of_pinned(const at::Tensor& tensor) const;
   bool has_been_dropped() const;
 
   const Sender sender;
@@ -44,27 +50,32 @@ class Arrival {
 
   // The inbox's mutex guards these.
   bool is_delivered = false;
-  bool is_pinned = false;
   bool is_exposed = false;
   bool is_short_lived = false;  // the loop is expected to replace all its tensors before the user sees them
   std::shared_ptr<EarlyCopy> copy;
 
  private:
-  // The storage that a range has been delivered in.
+  // A storage that the user may have, and the memory that it had at first.
   struct Delivered {
+    explicit Delivered(const c10::Storage& of)
+        : storage(of.getWeakStorageImpl()), memory(static_cast<const std::byte*>(of.data())) {}
+
     c10::weak_intrusive_ptr<c10::StorageImpl> storage;
     const std::byte* memory;
   };
 
   void open();
   bool can_share_a_copy(size_t index, at::ScalarType cast) const;
+  at::Tensor delivered_values(size_t index, std::vector<c10::Storage>& owners) const;
 
-  std::mutex mutex_;
+  mutable std::mutex mutex_;
   std::string ticket_;  // empty once the batch is open
   std::exception_ptr error_;
   ReceivedBatch contents_;
   bool was_collected_ = false;
-  std::vector<Delivered> delivered_;
+  std::vector<Delivered> delivered_;              // one per range
+  std::unordered_map<size_t, Delivered> pinned_;  // by the tensor's index
+  std::unordered_map<const c10::StorageImpl*, size_t> index_of_pinned_;
   std::vector<size_t> first_in_range_;  // with the next, a list of each range's tensors
   std::vector<size_t> next_in_range_;
 };

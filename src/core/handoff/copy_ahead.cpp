@@ -84,16 +84,29 @@ void CopyAhead::claim_arrivals(std::span<const Leaf> leaves, bool exposed, std::
     std::vector<EarlyCopy::Match> matches;
   };
   std::map<uint64_t, Taken> batches;
+  const auto batch_of_copy = [&batches](const at::Tensor& tensor) -> uint64_t {
+    if (!streams_that_copied(tensor.storage().data_ptr())) return 0;  // torch has not pinned it
+    for (const auto& [batch, taken] : batches) {
+      if (taken.arrival->index_of_pinned(tensor)) return batch;
+    }
+    return batch_of_pinned(tensor);
+  };
   for (size_t leaf = 0; leaf < leaves.size(); ++leaf) {
+    if (!is_plain_upload(leaves[leaf])) continue;
     const at::Tensor& tensor = *leaves[leaf].tensor;
-    const BatchStorage* storage = is_plain_upload(leaves[leaf]) ? BatchStorage::of(tensor) : nullptr;
-    if (storage == nullptr || storage->batch == 0) continue;
-    const auto [entry, is_new] = batches.try_emplace(storage->batch);
+    const BatchStorage* storage = BatchStorage::of(tensor);
+    const uint64_t batch = storage != nullptr ? storage->batch : batch_of_copy(tensor);
+    if (batch == 0) continue;
+    auto entry = batches.find(batch);
+    if (entry == batches.end()) {
+      std::shared_ptr<Arrival> found = take_arrival(batch);
+      if (!found) continue;
+      entry = batches.emplace(batch, Taken{std::move(found), {}, {}}).first;
+    }
     auto& [arrival, casts, matches] = entry->second;
-    if (is_new) arrival = take_arrival(storage->batch);
-    if (!arrival) continue;
     casts.resize(arrival->tensor_count());
-    const std::optional<size_t> index = arrival->index_of(tensor, storage->range);
+    const std::optional<size_t> index =
+        storage != nullptr ? arrival->index_of(tensor, storage->range) : arrival->index_of_pinned(tensor);
     if (!index) continue;
     // In the loop's own terms where possible, so that the forecast also suits a batch with other tensors.
     const bool is_usual = moved_dtype({&tensor, settings_.dtype}) == moved_dtype(leaves[leaf]);
@@ -101,7 +114,6 @@ void CopyAhead::claim_arrivals(std::span<const Leaf> leaves, bool exposed, std::
     matches.push_back({leaf, *index});
   }
   for (auto& [batch, taken] : batches) {
-    if (!taken.arrival) continue;
     const bool may_have_changed = exposed || taken.arrival->is_exposed;
     // The next copies start before the caller waits for this one.
     copy_ahead_after(*taken.arrival, {this, lane_, settings_.depth, may_have_changed,

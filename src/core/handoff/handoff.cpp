@@ -301,7 +301,7 @@ std::vector<c10::Storage> ReceivedBatch::take_storages(bool short_lived) const {
   std::vector<at::Tensor> tensors;
   tensors.reserve(layouts.size());
   for (const Layout& layout : layouts) {
-    tensors.push_back(host_tensor(storages[layout.range], layout.dtype, layout.offset, sizes(layout), strides(layout)));
+    tensors.push_back(tensor_over(layout, storages[layout.range], layout.offset));
   }
   return tensors;
 }

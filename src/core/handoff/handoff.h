@@ -71,6 +71,16 @@ struct ReceivedBatch {
     return segments->at(range.segment).data() + range.offset;
   }
 
+  // Both take the offset in bytes apart, since a copy of a tensor begins at 0.
+  bool has_layout(const Layout& layout, const at::Tensor& tensor, size_t offset) const {
+    return offset == tensor.storage_offset() * static_cast<size_t>(tensor.itemsize()) &&
+           layout.dtype == tensor.scalar_type() && sizes(layout) == tensor.sizes() &&
+           strides(layout) == tensor.strides();
+  }
+  at::Tensor tensor_over(const Layout& layout, c10::Storage storage, size_t offset) const {
+    return host_tensor(std::move(storage), layout.dtype, offset, sizes(layout), strides(layout));
+  }
+
   // A BatchStorage for each range, which is valid for as long as it is kept. Call it once. With
   // `short_lived`, the small ranges share one allocation, which is much faster, and which any one of them keeps alive.
   std::vector<c10::Storage> take_storages(bool short_lived = false) const;

@@ -10,6 +10,8 @@
 #include <thread>
 
 #include "core/handoff/announcements.h"
+#include "core/handoff/loader_watch.h"
+#include "core/handoff/owning_storage.h"
 #include "core/runtime/worker.h"
 
 namespace ferry::core {
@@ -51,8 +53,8 @@ class Inbox {
   }
 
   Delivery deliver(const Envelope& envelope, std::string_view ticket) {
-    const bool pin = is_pin_memory_thread();
     Dropped dropped;
+    std::shared_ptr<Arrival> arrival;
     std::unique_lock lock(mutex_);
     if (!is_listening_) {
       lock.unlock();
@@ -64,16 +66,14 @@ class Inbox {
       return arrival->pid == envelope.pid && arrival->number == envelope.number && !arrival->is_delivered &&
              arrival->sender.loader == envelope.sender.loader;
     });
-    const std::shared_ptr<Arrival> arrival = known != arrivals_.end() ? *known : admit(envelope, ticket);
+    arrival = known != arrivals_.end() ? *known : admit(envelope, ticket);
     start_copies(dropped);
     const bool will_collect = arrival->copy != nullptr;
-    const bool short_lived = pin || arrival->is_short_lived;
+    const bool short_lived = arrival->is_short_lived;
     lock.unlock();
-    Delivery delivery = arrival->deliver(pin, will_collect, short_lived);
+    Delivery delivery = arrival->deliver(will_collect, short_lived);
     lock.lock();
     arrival->is_delivered = true;
-    arrival->is_pinned = pin;
-    if (pin) start_copies(dropped);
     size_t excess = arrivals_.size() - std::min(arrivals_.size(), kMostArrivals);
     if (excess > 0)
       drop_if(dropped, [&excess](const Arrival& old) { return old.is_delivered && excess > 0 && excess-- > 0; });
@@ -83,6 +83,23 @@ class Inbox {
   void mark_exposed(uint64_t batch) {
     const std::scoped_lock lock(mutex_);
     if (const std::shared_ptr<Arrival> arrival = find(batch)) arrival->is_exposed = true;
+  }
+
+  void note_pinned(const at::Tensor& tensor, const at::Tensor& pinned) {
+    const BatchStorage* storage = tensor.has_storage() ? BatchStorage::of(tensor) : nullptr;
+    if (storage == nullptr) return;
+    const std::scoped_lock lock(mutex_);
+    const std::shared_ptr<Arrival> arrival = find(storage->batch);
+    if (const auto index = arrival ? arrival->index_of(tensor, storage->range) : std::nullopt)
+      arrival->note_pinned(*index, pinned);
+  }
+
+  uint64_t batch_of_pinned(const at::Tensor& tensor) {
+    const std::scoped_lock lock(mutex_);
+    const auto found = std::ranges::find_if(arrivals_, [&tensor](const auto& arrival) {
+      return arrival->is_delivered && arrival->index_of_pinned(tensor).has_value();
+    });
+    return found == arrivals_.end() ? 0 : (*found)->batch;
   }
 
   std::shared_ptr<Arrival> take(uint64_t batch) {
@@ -98,8 +115,7 @@ class Inbox {
   void follow(const Arrival& taken, Forecast forecast) {
     Dropped dropped;
     const std::scoped_lock lock(mutex_);
-    followed_.insert_or_assign(taken.sender.loader,
-                               Followed{std::move(forecast), taken.pid, taken.sender.worker, taken.is_pinned});
+    followed_.insert_or_assign(taken.sender.loader, Followed{std::move(forecast), taken.pid, taken.sender.worker});
     if (is_idle_.exchange(false)) send_announcement({}, getpid());  // so that the listener begins to tidy
     start_copies(dropped);
   }
@@ -122,7 +138,6 @@ class Inbox {
     Forecast forecast;
     int32_t last_pid;
     int32_t last_worker;
-    bool pins;  // so its batches are read only once its pin thread has them
   };
 
   // Nobody says when a worker ends or a batch is dropped, so this thread also looks from time to time.
@@ -181,7 +196,7 @@ class Inbox {
           std::ranges::count_if(pending, [](const auto& entry) { return entry.second->copy != nullptr; });
       for (const auto& [turn, arrival] : pending) {
         if (under_way >= forecast.depth) break;
-        if (arrival->copy || (followed.pins && !arrival->is_delivered)) continue;
+        if (arrival->copy) continue;
         arrival->copy = EarlyCopy::start(
             *forecast.lane, [weak = std::weak_ptr(arrival), casts = forecast.casts, snapshots = forecast.snapshots] {
               const std::shared_ptr<Arrival> alive = weak.lock();
@@ -232,10 +247,17 @@ void listen_for_announcements() { per_process<Inbox>().listen(); }
 Delivery deliver(std::string_view ticket) {
   const std::optional<Envelope> envelope = Envelope::take_from(ticket);
   TORCH_CHECK(envelope, "The ticket of a batch from a DataLoader worker is cut short.");
-  return per_process<Inbox>().deliver(*envelope, ticket);
+  Delivery delivery = per_process<Inbox>().deliver(*envelope, ticket);
+  if (delivery.batch != 0) {
+    watch_pin_memory_thread(
+        [](const at::Tensor& tensor, const at::Tensor& pinned) { per_process<Inbox>().note_pinned(tensor, pinned); });
+  }
+  return delivery;
 }
 
 void mark_exposed(uint64_t batch) { per_process<Inbox>().mark_exposed(batch); }
+
+uint64_t batch_of_pinned(const at::Tensor& tensor) { return per_process<Inbox>().batch_of_pinned(tensor); }
 
 std::shared_ptr<Arrival> take_arrival(uint64_t batch) { return per_process<Inbox>().take(batch); }
 

@@ -15,8 +15,7 @@ std::string announce(std::string_view ticket, Sender sender, int receiver);
 // From now on, this process takes announcements.
 void listen_for_announcements();
 
-// The batch that a ticket stands for. Its tensors are ordinary, and valid for as long as they are kept. On a loader's
-// pin thread they may be pinned already, so that torch passes on the very tensors whose copy has begun.
+// The batch that a ticket stands for. Its tensors are ordinary, and valid for as long as they are kept.
 Delivery deliver(std::string_view ticket);
 
 // Notes that the user's code has had a delivered batch's tensors: Note [Changed after its copy].
@@ -30,6 +29,9 @@ struct Forecast {
   bool snapshots;
   std::shared_ptr<const std::vector<std::optional<at::ScalarType>>> casts;
 };
+
+// The batch of whose tensors a loader's pin thread has made this copy, or 0.
+uint64_t batch_of_pinned(const at::Tensor& tensor);
 
 // Takes a delivered batch out of the inbox. Null if it is not there.
 std::shared_ptr<Arrival> take_arrival(uint64_t batch);

@@ -1,5 +1,7 @@
+// Observes what a DataLoader does, through the hooks of torch's profiler. It changes nothing.
 #pragma once
 
+#include <ATen/core/Tensor.h>
 #include <ATen/record_function.h>
 
 namespace ferry::core {
@@ -19,5 +21,8 @@ class LoaderWatch {
   LoaderWatch* const outer_;
   const at::CallbackHandle callback_;
 };
+
+// If this is a loader's pin thread, calls `pinned` from now on with each tensor that it pins, and with the copy.
+void watch_pin_memory_thread(void (*pinned)(const at::Tensor&, const at::Tensor&));
 
 }  // namespace ferry::core

@@ -13,8 +13,9 @@ namespace ferry::core {
 // The storage of a tensor from the hand-off. It says which batch of the inbox it belongs to, if any, and where.
 class BatchStorage : public c10::StorageImpl {
  public:
-  BatchStorage(size_t bytes, c10::DataPtr memory, c10::Allocator* allocator, bool resizable)
-      : StorageImpl(use_byte_size_t(), static_cast<int64_t>(bytes), std::move(memory), allocator, resizable) {}
+  BatchStorage(void* memory, size_t bytes)
+      : StorageImpl(use_byte_size_t(), static_cast<int64_t>(bytes), c10::DataPtr(memory, c10::kCPU),
+                    c10::GetDefaultCPUAllocator(), /*resizable=*/true) {}
 
   // Null if the tensor has other storage.
   static const BatchStorage* of(const at::Tensor& tensor) {
@@ -46,9 +47,7 @@ class OwningStorage final : public BatchStorage, public Recycled<OwningStorage<O
     return own != nullptr && own->data() == own->memory_ ? &*own->owner_ : nullptr;
   }
 
-  OwningStorage(void* memory, size_t bytes)
-      : BatchStorage(bytes, c10::DataPtr(memory, c10::kCPU), c10::GetDefaultCPUAllocator(), /*resizable=*/true),
-        memory_(memory) {}
+  OwningStorage(void* memory, size_t bytes) : BatchStorage(memory, bytes), memory_(memory) {}
 
   // Torch calls this when only weak references are left.
   void release_resources() override {

@@ -77,10 +77,10 @@ inline std::optional<c10::SmallVector<c10::Stream, 2>> streams_that_copied(const
 }
 
 // Whether this is the thread on which a DataLoader with `pin_memory=True` receives and pins its batches.
-inline bool is_pin_memory_thread() {
-  thread_local const bool has_its_name = c10::getThreadName() == "pt_data_pin";
-  return has_its_name;
-}
+inline bool is_pin_memory_thread() { return c10::getThreadName() == "pt_data_pin"; }
+
+// Whether it is the operator through which `Tensor.pin_memory` makes its copy.
+inline bool is_pinning_operator(std::string_view name) { return name == "aten::_pin_memory"; }
 
 // Whether a profiler scope of this name is the `__next__` of a DataLoader with workers, torch's or torchdata's.
 inline bool is_step_of_worker_loader(std::string_view scope) {

@@ -143,7 +143,7 @@ Kind tensor_kind(PyTypeObject* type, bool overrides_to) {
 
 Kind object_kind(PyTypeObject* type, const Policy& policy) {
   PyObject* to = defined(type, known->to);
-  const bool is_registered = policy.native && is_registered_by_attributes(type);
+  const bool is_registered = policy.registered && is_registered_by_attributes(type);
   if (policy.own_to != Policy::OwnTo::Ignored && !is_registered && is_method(to) &&
       !(policy.native && is_tokenizer_to(type, to))) {
     return Kind::OwnTo;
@@ -198,7 +198,7 @@ const ClassInfo* builtin_class(PyTypeObject* type) {
 ClassInfo classify(PyTypeObject* type, const Policy& policy) {
   ClassInfo info{.type = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(type))};
   py::object functions = py::none();
-  if (policy.native && !known->registry.empty()) functions = known->registry.attr("get")(info.type);
+  if (policy.registered && !known->registry.empty()) functions = known->registry.attr("get")(info.type);
   if (!functions.is_none()) {
     info.kind = Kind::Registered;
     info.flatten = functions[py::int_(0)];
@@ -211,6 +211,7 @@ ClassInfo classify(PyTypeObject* type, const Policy& policy) {
     info.kind = tensor_kind(type, info.overrides_to);
   } else {
     info.kind = object_kind(type, policy);
+    info.is_registered = policy.registered && is_registered_by_attributes(type);
   }
   if (policy.native && info.kind == Kind::OwnTo && known->adapter_lookup) {
     if (py::object adapter = known->adapter_lookup(info.type); !adapter.is_none()) info.adapter = std::move(adapter);

@@ -38,6 +38,7 @@ struct ClassInfo {
   PyTypeObject* native = nullptr;
   bool has_attributes = false;
   bool overrides_to = false;
+  bool is_registered = false;       // without functions
   bool may_hide_tensors = false;    // a leaf whose attributes may hold some
   std::vector<py::object> slots{};  // member descriptors
   py::object fields{};              // a named tuple's

@@ -114,6 +114,7 @@ class Walker {
     if (info.adapter && !request_.call_to) {
       return adapted_kind(info.adapter(py::handle(object), request_.device_object(), request_.options.snapshot), info);
     }
+    if (info.is_registered) return info.kind;
     const bool may_have_to = info.kind == Kind::Leaf || info.has_attributes;
     if (policy_.own_to == Policy::OwnTo::OfInstance && may_have_to) {
       if (PyCallable_Check(py::getattr(object, "to", py::none()).ptr()) != 0) return Kind::OwnTo;
@@ -177,7 +178,7 @@ class Walker {
     } else if (is_container) {
       const uint32_t end = tree_.nodes[index].first_attribute;
       const bool is_builtin = &info == builtin_class(info.python_type());
-      const bool keyed = kind != Kind::Tuple || policy_.native;
+      const bool keyed = kind != Kind::Tuple || policy_.registered;
       for (uint32_t item = first; item < end; ++item) follow(item, dtype, keyed, is_builtin, depth + 1);
       if (end < tree_.nodes[index].end || kind == Kind::Mapping) visit_attributes(index, dtype, depth + 1);
     }
@@ -238,7 +239,7 @@ class Walker {
       // and its `data` count as one level.
       const bool is_data = node.kind == Kind::UserDict && attribute_name(attribute.key).equal(py::str("data"));
       const bool keyed =
-          policy_.native && !is_data && (node.kind != Kind::Mapping || THPVariable_Check(attribute.value.ptr()));
+          policy_.registered && !is_data && (node.kind != Kind::Mapping || THPVariable_Check(attribute.value.ptr()));
       follow(edge, dtype, keyed, false, is_data ? depth - 1 : depth);
     }
     siblings_ = siblings.outer;

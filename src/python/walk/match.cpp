@@ -1,7 +1,11 @@
 #include "python/walk/match.h"
 
+#include <cmath>
+
 namespace ferry::python {
 namespace {
+
+bool is_nan(py::handle value) { return PyFloat_Check(value.ptr()) && std::isnan(PyFloat_AS_DOUBLE(value.ptr())); }
 
 // False also where that cannot be told.
 bool is_same_value(py::handle first, py::handle second, int depth = 0) {
@@ -18,8 +22,9 @@ bool is_same_value(py::handle first, py::handle second, int depth = 0) {
       return std::equal(ours.begin(), ours.end(), theirs.begin(), theirs.end(),
                         [depth](py::handle one, py::handle other) { return is_same_value(one, other, depth + 1); });
     }
-    if (!py::hasattr(first, "dtype")) return first.equal(second);
-    return first.attr("dtype").equal(second.attr("dtype")) && first.attr("tolist")().equal(second.attr("tolist")());
+    if (!py::hasattr(first, "dtype")) return first.equal(second) || (is_nan(first) && is_nan(second));
+    return first.attr("dtype").equal(second.attr("dtype")) &&
+           is_same_value(first.attr("tolist")(), second.attr("tolist")(), depth + 1);
   } catch (const py::error_already_set& error) {
     if (!error.matches(PyExc_Exception)) throw;
     return false;
@@ -125,10 +130,10 @@ class Matcher {
   }
 
   void require_same_value(uint32_t edge, uint32_t out_edge) const {
-    TORCH_CHECK_VALUE(
-        is_same_value(source_.edges[edge].value, out_.edges[out_edge].value), "out has another value at ",
-        path_to(source_, edge),
-        ", in a container that cannot be changed. Use a list, a dict or a dataclass, or pass only the tensors");
+    TORCH_CHECK_VALUE(is_same_value(source_.edges[edge].value, out_.edges[out_edge].value), "out has another value at ",
+                      path_to(source_, edge),
+                      ", in a container whose values torchferry cannot replace. Use a list, a dict or a dataclass, or "
+                      "pass only the tensors");
   }
 
   const Tree& source_;

@@ -1,4 +1,5 @@
 import collections
+import dataclasses
 import json
 import pickle
 import signal
@@ -15,7 +16,7 @@ from lightning.pytorch.utilities import CombinedLoader
 from support import TYPE, eventually
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, default_collate
 
-from torchferry import _handoff, compat, prefetch, sim
+from torchferry import _handoff, compat, prefetch, register, sim
 from torchferry.lightning import PredictionWriter, Prefetch, SimAccelerator
 
 DEVICE = torch.device(TYPE, 0)
@@ -341,6 +342,22 @@ def test_a_hook_may_change_the_batch_on_the_cpu_unless_the_loader_is_run_ahead()
         assert seen(Prefetch(thread=True)) == seen()
 
 
+def test_a_combined_loader_may_change_a_batch_and_a_tensor_that_appears_twice_moves_twice():
+    class Negating(CombinedLoader):
+        def __next__(self):
+            time.sleep(0.02)
+            batch, *indices = super().__next__()
+            return {"ids": batch["index"].neg_(), "labels": batch["index"]}, *indices
+
+    class Masking(Model):
+        def predict_step(self, batch, batch_idx):
+            batch["labels"].fill_(100)
+            return batch["ids"]
+
+    predictions = make_trainer(Prefetch()).predict(Masking(), Negating(loader(num_workers=1), "sequential"))
+    assert torch.cat(predictions).tolist() == [-index for index in range(12)]
+
+
 def test_a_hook_may_move_batches_of_its_own_through_the_strategy():
     class Probing(Model):
         def on_train_epoch_end(self):
@@ -366,6 +383,29 @@ def test_the_users_own_patches_of_the_strategy_are_called_and_kept():
     with pytest.warns(UserWarning, match="batch_to_device moves them itself"):
         trainer.fit(Model(), loader(4))
     assert calls == ["loader", "cpu", "cpu"] and patches.items() <= vars(trainer.strategy).items()
+
+
+def test_batches_move_by_lightnings_rules_and_registered_types_are_entered():
+    @dataclasses.dataclass
+    class Padded:
+        tokens: torch.Tensor
+        lengths: torch.Tensor = dataclasses.field(init=False, default=torch.ones(1))
+
+    @register
+    class Box:
+        def __init__(self):
+            self.content, self.index = torch.ones(1), torch.ones(1)
+
+    class Looking(Model):
+        def predict_step(self, batch, batch_idx):
+            batch["notes"].append(1)
+            tensors = batch["padded"].tokens, batch["padded"].lengths, batch["box"].content, batch["box"].index
+            return len(batch["notes"]), [(one.is_cpu, one.dtype) for one in tensors]
+
+    batch = {"padded": Padded(torch.ones(1)), "box": Box(), "notes": []}
+    prefetch = Prefetch(dtype={"tokens": torch.half}, skip_keys="index")
+    expected = [(False, torch.half), (True, torch.float), (False, torch.float), (True, torch.float)]
+    assert make_trainer(prefetch).predict(Looking(), iter([batch] * 2)) == [(1, expected)] * 2
 
 
 def test_an_own_to_is_called_once_and_any_sequence_is_entered():

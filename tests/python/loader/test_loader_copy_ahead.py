@@ -1,6 +1,8 @@
 """The batches that workers have finished are copied ahead, and the loop still gets what the loader yields."""
 
+import collections
 import dataclasses
+import functools
 import itertools
 import time
 
@@ -113,6 +115,7 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
 def test_a_subclass_may_change_a_batch_whose_copy_has_begun(change, size, pin_memory):
     class Changing(DataLoader):
+        @functools.wraps(DataLoader.__iter__)
         def __iter__(self):
             for step, batch in enumerate(super().__iter__()):
                 if step % 2:
@@ -141,12 +144,36 @@ class ScaledWhenPinned:
         return self
 
 
+class ScaledWhenFilled(collections.UserDict):
+    def __init__(self, pixels):
+        self.data = {"pixels": pixels}
+
+    def update(self, items):
+        self.data = {key: value.div_(2) for key, value in items.items()}
+
+    @property
+    def pixels(self):
+        return self["pixels"]
+
+
 @pytest.mark.parametrize("size", [4, LENT])
-@pytest.mark.parametrize("cls", [Scaled, ScaledWhenPinned])
+@pytest.mark.parametrize("cls", [Scaled, ScaledWhenPinned, ScaledWhenFilled])
 def test_a_batch_may_change_itself_on_its_way(cls, size):
-    options = {"collate_fn": lambda n: cls(torch.full((size,), 2.0 * n)), "pin_memory": cls is ScaledWhenPinned}
+    options = {"collate_fn": lambda n: cls(torch.full((size,), 2.0 * n)), "pin_memory": cls is not Scaled}
     loader = DataLoader(range(6), None, num_workers=1, **options)
     assert [batch.pixels.mean().item() for batch in slowly(ferry.prefetch(loader, DEVICE))] == list(range(6))
+
+
+def test_a_pin_thread_still_gives_each_tensor_memory_of_its_own():
+    def shifted(n):
+        row = numbers(4, n)
+        return {"moved": [row, row], "ids": row[:-1], "labels": row[1:]}
+
+    loader = DataLoader(range(1, 6), None, num_workers=1, collate_fn=shifted, pin_memory=True)
+    for batch in slowly(ferry.prefetch(loader, DEVICE, skip_keys=["ids", "labels"])):
+        batch["labels"].zero_()
+        batch["moved"][1].zero_()
+        assert batch["ids"].all() and batch["moved"][0].all() and batch["ids"].is_pinned()
 
 
 def test_a_dataset_may_change_the_batches_of_a_loader_inside_it():

@@ -1,5 +1,6 @@
 """`prefetch` gives any DataLoader with workers the hand-off, and changes nothing else about it."""
 
+import functools
 import random
 import warnings
 
@@ -7,7 +8,7 @@ import pytest
 import torch
 from loader_support import LENT, Filled, is_filled
 from support import DEVICE
-from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate, get_worker_info
 
 import torchferry as ferry
 from torchferry import _handoff
@@ -61,6 +62,21 @@ def test_order_and_seeds_are_the_loaders_own(cls, options):
         return cls(Noisy(), **{"batch_size": 4, "shuffle": True, "num_workers": 2, **options})
 
     assert handed_off_epochs(loader()) == epochs(loader())
+
+
+def test_a_subclass_sees_its_own_collate_fn_and_may_replace_it_and_start_late():
+    class Curriculum(DataLoader):
+        def __iter__(self):
+            yield torch.tensor([self.collate_fn is default_collate])
+            self.collate_fn = lambda rows: 2 * torch.tensor(rows)
+            yield from super().__iter__()
+
+    before, batches = _handoff.batches_received, ferry.prefetch(Curriculum(range(2), num_workers=1), DEVICE)
+    assert [batch.item() for batch in batches] == [True, 0, 2] and _handoff.batches_received == before + 2
+
+
+def test_a_wrapped_collator_is_an_instance_of_its_class():
+    assert isinstance(ferry.collate(functools.partial(list)), functools.partial)
 
 
 def test_an_iterable_dataset_may_refill_its_buffer():
