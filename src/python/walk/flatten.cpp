@@ -37,6 +37,7 @@ class Walker {
     current = edge;
     const ClassInfo& info = class_of(Py_TYPE(object));
     const Kind kind = kind_of(object, info);
+    if (!request_.runs_user_code && kind == info.kind && is_opened_by_user_code(info)) return;
     if (kind == Kind::Leaf) return visit_leaf(edge, info, dtype, is_unique, depth);
     if (kind == Kind::OwnTo && request_.preserve && !request_.for_sink)
       warn_if_not_preserved(tree_, edge, /*registering_helps=*/true);
@@ -110,7 +111,6 @@ class Walker {
       return core::is_plain_data(THPVariable_Unpack(object)) ? info.kind : Kind::ForeignTensor;
     }
     if (staying_ && info.kind == Kind::OwnTo) return Kind::Leaf;
-    if (!request_.runs_user_code && is_opened_by_user_code(info)) return Kind::Leaf;
     if (info.adapter && !request_.call_to) {
       return adapted_kind(info.adapter(py::handle(object), request_.device_object(), request_.options.snapshot), info);
     }
