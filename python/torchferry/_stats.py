@@ -16,6 +16,8 @@ class Stats:
     """Times that a caller's thread waited for a device. Background threads do not count."""
     staging_bytes: int
     """Pinned staging memory held now."""
+    pinned_bytes: int
+    """All pinned memory held now: staging, and that of offloaded weights and activations."""
 
 
 def stats() -> Stats:

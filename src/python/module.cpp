@@ -20,7 +20,7 @@ void bind_settings(py::module_& module) {
   module.def("set_adapter_lookup", set_adapter_lookup);
   module.def("stats", [] {
     const Stats now = stats();
-    return py::make_tuple(now.copies, now.bytes, now.host_waits, now.staging_bytes);
+    return py::make_tuple(now.copies, now.bytes, now.host_waits, now.staging_bytes, now.pinned_bytes);
   });
   module.def("set_staging_limit", [](int64_t bytes) {
     const WithoutGil released;

@@ -1,6 +1,5 @@
 #include "core/memory/staging.h"
 
-#include <ATen/core/CachingHostAllocator.h>
 #include <c10/util/ScopeExit.h>
 #include <c10/util/SmallVector.h>
 #include <ferry/stats.h>
@@ -11,6 +10,7 @@
 #include <condition_variable>
 
 #include "core/memory/host_cache.h"
+#include "core/memory/pinned_source.h"
 #include "core/runtime/counters.h"
 #include "core/runtime/language.h"
 
@@ -44,9 +44,9 @@ bool is_behind_compute(const Lane& lane, c10::Stream stream) {
 
 // Leases take consecutive ranges of a block while they stay on one stream, so that one event covers them all.
 struct StagingBlock {
-  StagingBlock(Lane& first_user, size_t bytes, bool pinned)
-      : memory(pinned ? allocate_pinned(first_user, bytes) : allocate_host(bytes, /*aligned=*/true)),
-        size(bytes),
+  StagingBlock(Lane& first_user, c10::Storage storage, bool pinned)
+      : memory(std::move(storage)),
+        size(memory.nbytes()),
         pinned(pinned),
         lane(&first_user),
         stream(first_user.upload_stream) {
@@ -134,7 +134,7 @@ class StagingPool {
     if (dropped.empty()) return;
     const LaneGuard guard(*dropped.front()->lane);
     for (const Block& block : dropped) block->memory = {};
-    at::getHostAllocator(dropped.front()->lane->device.type())->empty_cache();
+    release_idle_pinned_memory(*dropped.front()->lane);
   }
 
  private:
@@ -254,39 +254,35 @@ class StagingPool {
       lock.lock();
       end_lease(rationed);
     });
-    Block block = try_new_block(lane, bytes);
-    if (!block && insist) block = new_block_in_shortage(lane, bytes);
+    Block block = insist ? new_block(lane, bytes) : try_new_block(lane, bytes, /*can_do_without=*/true);
     if (!block) return nullptr;
     undo.release();
     block->counts_toward_ration = rationed;
     return block;
   }
 
-  static Block try_new_block(Lane& lane, size_t bytes) {
+  static Block unpinned_block(Lane& lane, size_t bytes) {
+    return std::make_unique<StagingBlock>(lane, allocate_host(bytes, /*aligned=*/true), /*pinned=*/false);
+  }
+
+  static Block try_new_block(Lane& lane, size_t bytes, bool can_do_without) {
     const size_t size = std::max(staging_block_bytes(), std::bit_ceil(bytes));
-    if (!blocks_are_pinned()) return std::make_unique<StagingBlock>(lane, size, /*pinned=*/false);
-    try {
-      return std::make_unique<StagingBlock>(lane, size, /*pinned=*/true);
-    } catch (const std::exception&) {
-      return nullptr;
-    }
+    if (!blocks_are_pinned()) return unpinned_block(lane, size);
+    c10::Storage memory = try_pin(lane, size, can_do_without);
+    return memory ? std::make_unique<StagingBlock>(lane, std::move(memory), /*pinned=*/true) : nullptr;
   }
 
   // Note [Short of pinned memory]
-  static Block new_block_in_shortage(Lane& lane, size_t bytes) {
-    const LaneGuard guard(lane);
-    at::getHostAllocator(lane.device.type())->empty_cache();
-    Block block = try_new_block(lane, bytes);
+  static Block new_block(Lane& lane, size_t bytes) {
+    Block block = try_new_block(lane, bytes, /*can_do_without=*/false);
+    if (!block && shortage == 0) report_pinned_shortage();
     while (!block && bytes <= staging_block_bytes()) {
-      TORCH_WARN_ONCE(
-          "torchferry is short of pinned memory, so its copies are slower and may wait for compute. "
-          "Pin less elsewhere, or lower the limit with set_staging_limit.");
       shortage_ends = Clock::now() + kLongestShortage;
       ++shortage;
       clear_both();
-      block = try_new_block(lane, bytes);
+      block = try_new_block(lane, bytes, /*can_do_without=*/true);
     }
-    return block ? std::move(block) : std::make_unique<StagingBlock>(lane, std::bit_ceil(bytes), /*pinned=*/false);
+    return block ? std::move(block) : unpinned_block(lane, std::bit_ceil(bytes));
   }
 
   Block wait_for(std::unique_lock<std::mutex>& lock, Block block) {

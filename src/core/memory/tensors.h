@@ -32,7 +32,7 @@ c10::Storage allocate_device(const Lane& lane, size_t bytes);
 bool is_out_of_memory(const std::exception& error);
 // Ordinary host memory. If `aligned`, it starts at a multiple of kAlignment.
 c10::Storage allocate_host(size_t bytes, bool aligned);
-// Pinned memory from torch's cache of it.
+// Pinned memory for a result, from torch's cache of it.
 c10::Storage allocate_pinned(const Lane& lane, size_t bytes);
 // Host memory that the caller keeps alive.
 c10::Storage borrow_host(const void* memory, size_t bytes);

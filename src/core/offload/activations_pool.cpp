@@ -1,9 +1,9 @@
 #include "core/offload/activations_pool.h"
 
-#include <ATen/core/CachingHostAllocator.h>
-
 #include <algorithm>
 #include <bit>
+
+#include "core/memory/pinned_source.h"
 
 namespace ferry::core {
 namespace {
@@ -17,12 +17,8 @@ constexpr size_t kMostIdleSteps = 32;
 
 std::vector<ActivationPool::Range> ActivationPool::take(size_t bytes) {
   while (free_bytes_ < bytes && can_pin_) can_pin_ = grow(bytes);
-  if (free_bytes_ < bytes) {
-    TORCH_WARN_ONCE(
-        "offload_activations is short of pinned memory, so its copies are slower and wait for compute. "
-        "Pin less elsewhere, or raise its budget.");
+  if (free_bytes_ < bytes)
     return {{slabs_.insert(slabs_.end(), {allocate_host(bytes, /*aligned=*/true), false}), 0, bytes}};
-  }
   for (auto slab = slabs_.begin(); slab != slabs_.end(); ++slab) {
     for (const auto& [offset, length] : slab->free) {
       if (length >= bytes) return {cut(slab, offset, bytes)};
@@ -52,15 +48,14 @@ bool ActivationPool::grow(size_t bytes) {
   const size_t wanted =
       std::clamp(std::bit_ceil(std::max(bytes, pinned_bytes_ / 8)), kSmallestActivationSlab, kLargestActivationSlab);
   for (size_t size = wanted; size >= kSmallestActivationSlab; size /= 2) {
-    try {
-      slabs_.push_back({allocate_pinned(lane_, size), true, {{0, size}}, step_});
-      pinned_bytes_ += size;
-      free_bytes_ += size;
-      return true;
-    } catch (const std::exception&) {
-      if (size == wanted) at::getHostAllocator(lane_.device.type())->empty_cache();
-    }
+    c10::Storage memory = try_pin(lane_, size, /*can_do_without=*/size < wanted);
+    if (!memory) continue;
+    slabs_.push_back({std::move(memory), true, {{0, size}}, step_});
+    pinned_bytes_ += size;
+    free_bytes_ += size;
+    return true;
   }
+  report_pinned_shortage();
   return false;
 }
 

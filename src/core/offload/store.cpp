@@ -1,7 +1,6 @@
 #include "core/offload/store.h"
 
 #include <ATen/EmptyTensor.h>
-#include <ATen/core/CachingHostAllocator.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/InferenceMode.h>
 
@@ -10,6 +9,7 @@
 #include <cstring>
 
 #include "core/memory/host_copy.h"
+#include "core/memory/pinned_source.h"
 #include "core/memory/staged_upload.h"
 
 namespace ferry::core {
@@ -113,11 +113,9 @@ void WeightStore::for_each_piece(size_t start, size_t bytes, Visit visit) const 
 void WeightStore::add_slab() {
   const size_t bytes = std::min(slab_bytes_, host_bytes_ - slabs_.size() * slab_bytes_);
   if (pinning_) {
-    try {
-      return slabs_.push_back({make_arena(lane_, allocate_pinned(*lane_, std::bit_ceil(bytes))), true});
-    } catch (const std::exception&) {
-      stop_pinning();
-    }
+    if (c10::Storage memory = try_pin(*lane_, std::bit_ceil(bytes)))
+      return slabs_.push_back({make_arena(lane_, std::move(memory)), true});
+    stop_pinning();
   }
   slabs_.push_back({make_arena(nullptr, allocate_host(bytes, /*aligned=*/true)), false});
 }
@@ -125,18 +123,13 @@ void WeightStore::add_slab() {
 // Pinned memory has run out. Staging needs some too, so the last slab moves to pageable memory.
 void WeightStore::stop_pinning() {
   pinning_ = false;
+  report_pinned_shortage();
   if (slabs_.empty()) return;
   c10::Storage pageable = allocate_host(slab_bytes_, /*aligned=*/true);
   const HostCopy copy{pageable.mutable_data(), slabs_.back().memory->data(), slab_bytes_};
   copy_on_host({&copy, 1});
   slabs_.back() = {make_arena(nullptr, std::move(pageable)), false};
-  release_pinned_cache();
-}
-
-void WeightStore::release_pinned_cache() const {
-  if (is_exiting()) return;
-  const c10::DeviceGuard guard(lane_->device);
-  at::getHostAllocator(lane_->device.type())->empty_cache();
+  release_idle_pinned_memory(*lane_);
 }
 
 at::Tensor WeightStore::read(size_t index) const {
@@ -278,7 +271,8 @@ void WeightStore::discard_before(size_t unit) {
   for (size_t index = 0; index < std::min(count, slabs_.size()); ++index) {
     unpinned |= std::exchange(slabs_[index], {nullptr, false}).pinned;
   }
-  if (unpinned) release_pinned_cache();  // or torch would cache the slab, and the host hold the weights twice
+  if (unpinned)
+    release_idle_pinned_memory(*lane_);  // or torch would cache the slab, and the host hold the weights twice
 }
 
 void WeightStore::send_bytes(const Place& from, size_t bytes, const Place& to, bool direct) const {

@@ -115,7 +115,6 @@ class WeightStore {
   void lay_out(Unit& unit);
   void add_slab();
   void stop_pinning();
-  void release_pinned_cache() const;
   void send_bytes(const Place& from, size_t bytes, const Place& to, bool direct) const;
   // Calls `visit(slab, offset in the slab, bytes before this piece, bytes)` for each slab that the range touches.
   template <class Visit>

@@ -7,7 +7,7 @@
 namespace ferry {
 namespace {
 
-std::atomic<int64_t> total_copies, total_bytes, total_host_waits, held_staging;
+std::atomic<int64_t> total_copies, total_bytes, total_host_waits, held_staging, held_pinned;
 thread_local bool in_background = false;
 
 }  // namespace
@@ -23,10 +23,12 @@ void core::count_host_wait() {
 
 void core::count_staging(int64_t change) { held_staging.fetch_add(change, std::memory_order_relaxed); }
 
+void core::count_pinned(int64_t change) { held_pinned.fetch_add(change, std::memory_order_relaxed); }
+
 void core::mark_background_thread() { in_background = true; }
 
 bool core::is_background_thread() { return in_background; }
 
-Stats stats() { return {total_copies, total_bytes, total_host_waits, held_staging}; }
+Stats stats() { return {total_copies, total_bytes, total_host_waits, held_staging, held_pinned}; }
 
 }  // namespace ferry

@@ -61,10 +61,24 @@ def test_weights_that_cannot_be_pinned_stream_through_staging(pinned_slabs, smal
     with pytest.raises(RuntimeError, match=r"out of (pinned )?memory"):
         torch.empty(1 << 22).pin_memory()  # on sim this also empties the cache
     ferry.sim.set_pinned_limit(ferry.sim.counters()["pinned_bytes"] + pinned_slabs * small_slabs + (16 << 10))
-    model, reference = offloaded(Stack())
+    with pytest.warns(UserWarning, match="short of pinned memory"):
+        model, reference = offloaded(Stack())
     assert_agree(model, reference)
     x = sample().to(DEVICE)
     assert counted(lambda: model(x))["pageable"] == 0
+
+
+@pytest.mark.filterwarnings("error:torchferry is short of")
+def test_weights_are_pinned_after_a_failed_attempt_and_count_in_the_stats():
+    gc.collect()
+    before = ferry.stats()
+    if TYPE == "cuda":
+        torch._C._host_emptyCache()  # or no allocation might reach the driver
+    with failing(Fault.PINNED_ALLOCATION) as fired:
+        model = ferry.offload(Stack(), DEVICE, budget=2 * BLOCK)
+    assert fired() and ferry.stats().pinned_bytes - before.pinned_bytes >= 8 * BLOCK
+    ferry.restore(model)
+    assert ferry.stats().pinned_bytes - ferry.stats().staging_bytes == before.pinned_bytes - before.staging_bytes
 
 
 def test_tied_weights_are_stored_and_sent_once():
