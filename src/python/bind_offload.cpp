@@ -1,5 +1,6 @@
 // The scheduler may take the GIL while it holds its own lock, so each call into it releases the GIL first.
 #include <pybind11/stl.h>
+#include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
 
@@ -93,7 +94,7 @@ void bind_streamer(py::module_& module) {
       .def("lent", lent)
       .def("is_view", &WeightStreamer::is_view)
       .def("read", &WeightStreamer::read, without_gil)
-      .def("write", &WeightStreamer::write, without_gil)
+      .def("write", &WeightStreamer::write, py::call_guard<torch::PyWarningHandler, WithoutGil>())  // it may pin
       .def("replace", &WeightStreamer::replace, without_gil)
       .def("cast", &WeightStreamer::cast, without_gil)
       .def("open", of_scheduler(&WeightScheduler::open), without_gil)

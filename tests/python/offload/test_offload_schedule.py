@@ -1,5 +1,6 @@
 """What is copied when, how much memory it takes, and that nothing is read early or overwritten."""
 
+import gc
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ from support import MODULE, TYPE
 from torch import nn
 
 import torchferry as ferry
-from torchferry.sim._testing import busy
+from torchferry.sim._testing import Fault, busy, failing
 
 
 @pytest.mark.parametrize("slots", [1, 2, 3, 5, 8])
