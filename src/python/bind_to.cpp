@@ -57,6 +57,17 @@ py::object move_by_policy(py::handle object, py::handle device, const Policy& po
   return move_now(object, request);
 }
 
+// The tensors that `to` would move, in the order of the walk. An object with its own `to` is not entered.
+py::list leaves(py::handle object, py::handle skip_keys) {
+  Request request(py::str("cpu"), {}, skip_keys, {});
+  request.warns = false;
+  Tree tree;
+  flatten(object, request, tree);
+  py::list tensors;
+  for (const TensorSlot& slot : tree.tensors) tensors.append(tree.edges[slot.edge].value);
+  return tensors;
+}
+
 }  // namespace
 
 void bind_to(py::module_& module) {
@@ -70,6 +81,7 @@ void bind_to(py::module_& module) {
     const auto options = core::Options::immediate(/*packed=*/true, optional_truth_of(non_blocking));
     move_into(object, out, Request(device, dtype, skip_keys, options));
   });
+  module.def("leaves", leaves);
   module.def("resolve", [](py::handle device) { return Request(device, {}, {}, {}).device_object(); });
   module.def("overlapped_to", [](py::handle object, py::handle device, py::handle skip_keys) {
     return move_now(object, Request(device, {}, skip_keys, core::Options::overlapped(/*packed=*/false)));

@@ -46,6 +46,7 @@ struct Request {
   bool for_sink = false;  // an own `to` is called on a copy, and the tensors in what `preserve` opens move too
   bool runs_user_code =
       true;                // false passes over the objects that only the user's code could open, and warns of nothing
+  bool warns = true;       // of tensors that stay behind
   bool use_engine = true;  // false leaves every tensor to Python
   bool device_is_real = true;  // a fake-tensor mode may name one that is not there
 };

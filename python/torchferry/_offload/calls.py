@@ -40,9 +40,7 @@ class CallPlan:
 
 
 def _first_device(inputs: Any, skip_keys: tuple[Hashable, ...]) -> torch.device | None:
-    leaves: list[Any] = []
-    _C.map_leaves(inputs, leaves.append, skip_keys)
-    return next((leaf.device for leaf in leaves if isinstance(leaf, torch.Tensor)), None)
+    return next((leaf.device for leaf in _C.leaves(inputs, skip_keys)), None)
 
 
 def _fetch_if_offloaded(leaf: Any) -> Any:

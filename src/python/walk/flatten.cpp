@@ -78,7 +78,7 @@ class Walker {
       staying_ = was_staying;
       return;
     }
-    if (info.may_hide_tensors && !request_.call_to && !staying_)
+    if (info.may_hide_tensors && request_.warns && !request_.call_to && !staying_)
       warn_if_tensors_stay_behind(tree_, edge, request_.device);
     if (answer && !answer.is_none()) warn_if_not_preserved(tree_, edge, may_hold_data(info.python_type()));
   }

@@ -27,6 +27,16 @@ MAPS = [
 ]
 
 
+def test_outputs_return_to_the_host_if_the_only_input_is_a_librarys_batch():
+    class Packed(Stack):
+        def forward(self, sequences):
+            return super().forward(sequences.data)
+
+    model, reference = dispatched(Packed(), MAPS[1])
+    sequences = nn.utils.rnn.pack_sequence([sample().view(-1, WIDTH)])
+    torch.testing.assert_close(model(sequences), reference(sequences))
+
+
 @pytest.mark.parametrize("device_map", [*MAPS, {"": "cpu"}])
 @pytest.mark.parametrize("origin", ["cpu", f"{TYPE}:0", f"{TYPE}:2"])
 def test_outputs_return_to_the_device_of_the_input(device_map, origin):
