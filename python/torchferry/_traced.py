@@ -32,7 +32,7 @@ class _Walk:
         # Only an upload to a back end with streams is safe without waiting.
         self.non_blocking = bool(non_blocking) and self.device.type in ("cuda", "xpu")
         self.skip = skip
-        self.seen: list[tuple[Any, torch.dtype | None, Any]] = []
+        self.seen: dict[torch.Tensor, dict[torch.dtype | None, Any]] = {}
         self.replaced = 0  # the compiler cannot trace `is` between two containers, so moved tensors are counted
         self.gave_up = False  # on meeting an object that only the C++ walk can rebuild
 
@@ -47,12 +47,10 @@ class _Walk:
         return moved
 
     def move_tensor(self, tensor: torch.Tensor, dtype: torch.dtype | None, depth: int) -> Any:
-        for original, its_dtype, moved in self.seen:
-            if original is tensor and its_dtype == dtype:
-                return moved
-        moved = self.move_by_class(tensor, dtype, depth)
-        self.seen.append((tensor, dtype, moved))
-        return moved
+        results = self.seen.setdefault(tensor, {})
+        if dtype not in results:
+            results[dtype] = self.move_by_class(tensor, dtype, depth)
+        return results[dtype]
 
     def move_by_class(self, obj: Any, dtype: torch.dtype | None, depth: int) -> Any:
         cls = type(obj)
