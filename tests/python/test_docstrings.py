@@ -11,6 +11,18 @@ import pytest
 import torchferry as ferry
 
 MODULES = ["torchferry", "torchferry.compat", "torchferry.lightning", "torchferry.sim"]
+# A constant, and classes whose instances only torchferry makes.
+WITHOUT_EXAMPLE = {
+    "__version__",
+    "PrefetchStats",
+    "Prefetcher",
+    "Stats",
+    "Transfer",
+    "Access",
+    "Race",
+    "RaceError",
+    "Report",
+}
 pytestmark = pytest.mark.subprocess
 
 
@@ -18,9 +30,10 @@ def run_examples(module):
     ferry.sim.enable(devices=4)
     runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
     for name in module.__all__:
-        example = doctest.DocTestParser().get_doctest(inspect.getdoc(getattr(module, name)), {}, name, None, 0)
-        assert not runner.run(example).failed
-    assert runner.tries > 0
+        if name not in WITHOUT_EXAMPLE:
+            example = doctest.DocTestParser().get_doctest(inspect.getdoc(getattr(module, name)), {}, name, None, 0)
+            failed, attempted = runner.run(example)
+            assert attempted and not failed, name
 
 
 @pytest.mark.parametrize("module", MODULES)

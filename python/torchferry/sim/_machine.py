@@ -57,12 +57,23 @@ def set_memory_limit(nbytes: int | None, device: Device = None) -> None:
 
 
 def set_pinned_limit(nbytes: int | None) -> None:
-    """Caps pinned memory as `set_memory_limit` caps a device's. `None` lifts the cap."""
+    """Caps pinned memory as `set_memory_limit` caps a device's. `None` lifts the cap.
+
+    >>> import torchferry as ferry
+    >>> ferry.sim.set_pinned_limit(1 << 30)
+    >>> ferry.sim.set_pinned_limit(None)
+    """
     _sim.set_pinned_limit(_checked_size("nbytes", nbytes))
 
 
 def contexts() -> list[int]:
-    """Returns the indices of the devices on which CUDA would have created a context by now."""
+    """Returns the indices of the devices on which CUDA would have created a context by now.
+
+    >>> import torch, torchferry as ferry
+    >>> batch = torch.ones(2, device="sim:1")
+    >>> 1 in ferry.sim.contexts()
+    True
+    """
     return _sim.contexts()
 
 
@@ -115,5 +126,13 @@ def work(ms: float, device: Device = None) -> None:
 
 
 def now() -> float:
-    """Returns the calling thread's virtual time in milliseconds. It advances when the thread waits for a device."""
+    """Returns the calling thread's virtual time in milliseconds. It advances when the thread waits for a device.
+
+    >>> import torch, torchferry as ferry
+    >>> start = ferry.sim.now()
+    >>> ferry.sim.work(5)
+    >>> torch.accelerator.synchronize()
+    >>> ferry.sim.now() - start >= 4.99
+    True
+    """
     return _sim.now()

@@ -120,8 +120,17 @@ def test_a_failure_at_each_point_is_reported_and_survived(x, fault):
     expected, before = step(x, blocks=4), allocated()
     for nth in itertools.count(1):
         MODULE.empty_cache()
-        with failing(fault, nth) as fired, contextlib.suppress(RuntimeError):
-            assert_close(step(x, ferry.offload_activations(), blocks=4).cpu(), expected.cpu())
+        with failing(fault, nth) as fired:
+            try:
+                outcome = step(x, ferry.offload_activations(), blocks=4)
+            except RuntimeError as error:
+                outcome = error
+        if isinstance(outcome, RuntimeError):
+            assert fired() and isinstance(outcome, torch.OutOfMemoryError) == (fault == Fault.DEVICE_ALLOCATION)
+        else:  # it may do without a block of memory, but not without a copy
+            assert not (fired() and fault == Fault.COPY)
+            assert_close(outcome, expected)
+        del outcome
         assert_close(step(x, ferry.offload_activations(), blocks=4), expected)
         eventually(lambda: allocated() <= before)
         if not fired():
