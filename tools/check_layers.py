@@ -5,7 +5,16 @@ import sys
 from pathlib import Path
 
 SOURCE = Path(__file__).resolve().parents[1] / "src"
-CORE = ["core/runtime", "core/device", "core/memory", "core/transfer", "core/pipeline", "core/handoff", "core/offload"]
+CORE = [
+    "core/runtime",
+    "core/device",
+    "core/memory",
+    "core/transfer",
+    "core/pipeline",
+    "core/handoff",
+    "core/weights",
+    "core/activations",
+]
 SIM = ["sim/model", "sim/checker", "sim/backend", "sim/cuda"]
 # In each stack, a folder may include itself and the folders before it.
 STACKS = [[*CORE, "api"], [*CORE, "python/walk", "python"], [*SIM, "python/sim"]]

@@ -4,7 +4,7 @@
 #include <torch/csrc/PyInterpreter.h>
 #include <torch/csrc/autograd/python_variable.h>
 
-#include "core/offload/activations.h"
+#include "core/activations/saved_activation.h"
 #include "python/bindings.h"
 
 namespace ferry::python {

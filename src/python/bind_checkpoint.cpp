@@ -3,7 +3,7 @@
 
 #include <system_error>
 
-#include "core/offload/checkpoint_file.h"
+#include "core/weights/checkpoint_file.h"
 #include "python/bindings.h"
 
 namespace ferry::python {

@@ -4,9 +4,9 @@
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "core/offload/budget.h"
-#include "core/offload/streamer.h"
 #include "core/runtime/private_torch.h"
+#include "core/weights/budget.h"
+#include "core/weights/streamer.h"
 #include "python/bindings.h"
 #include "python/move.h"
 

@@ -1,4 +1,4 @@
-#include "core/offload/checkpoint_file.h"
+#include "core/weights/checkpoint_file.h"
 
 #include <ATen/ops/cat.h>
 #include <ATen/ops/randint.h>

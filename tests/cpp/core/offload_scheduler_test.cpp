@@ -1,4 +1,4 @@
-#include "core/offload/scheduler.h"
+#include "core/weights/scheduler.h"
 
 #include <ATen/ops/arange.h>
 #include <c10/core/StreamGuard.h>

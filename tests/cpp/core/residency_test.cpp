@@ -1,11 +1,11 @@
-#include "core/offload/residency.h"
+#include "core/weights/residency.h"
 
 #include <gtest/gtest.h>
 
 #include <algorithm>
 #include <random>
 
-#include "core/offload/call_order.h"
+#include "core/weights/call_order.h"
 
 namespace ferry::core {
 namespace {

@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "core/offload/arena.h"
-#include "core/offload/checkpoint_file.h"
+#include "core/weights/arena.h"
+#include "core/weights/checkpoint_file.h"
 
 namespace ferry::core {
 

@@ -1,4 +1,4 @@
-#include "core/offload/checkpoint_file.h"
+#include "core/weights/checkpoint_file.h"
 
 #include <fcntl.h>
 #include <unistd.h>

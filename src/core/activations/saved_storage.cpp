@@ -1,4 +1,4 @@
-#include "core/offload/activations_storage.h"
+#include "core/activations/saved_storage.h"
 
 #include <c10/core/StreamGuard.h>
 

@@ -4,7 +4,7 @@
 
 #include <optional>
 
-#include "core/offload/loader.h"
+#include "core/weights/loader.h"
 
 namespace ferry::core {
 

@@ -12,7 +12,7 @@
 #include <unordered_map>
 #include <utility>
 
-#include "core/offload/activations_storage.h"
+#include "core/activations/saved_storage.h"
 
 namespace ferry::core {
 

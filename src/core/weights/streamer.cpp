@@ -1,4 +1,4 @@
-#include "core/offload/streamer.h"
+#include "core/weights/streamer.h"
 
 #include <c10/core/InferenceMode.h>
 

@@ -1,4 +1,4 @@
-#include "core/offload/activations.h"
+#include "core/activations/saved_activation.h"
 
 #include <c10/core/InferenceMode.h>
 

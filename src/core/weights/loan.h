@@ -2,7 +2,7 @@
 
 #include <thread>
 
-#include "core/offload/slots.h"
+#include "core/weights/slots.h"
 
 namespace ferry::core {
 

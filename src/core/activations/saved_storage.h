@@ -4,7 +4,7 @@
 
 #include <optional>
 
-#include "core/offload/activations_pool.h"
+#include "core/activations/pool.h"
 
 namespace ferry::core {
 

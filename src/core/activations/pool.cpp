@@ -1,4 +1,4 @@
-#include "core/offload/activations_pool.h"
+#include "core/activations/pool.h"
 
 #include <algorithm>
 #include <bit>

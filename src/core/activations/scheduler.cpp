@@ -1,4 +1,4 @@
-#include "core/offload/activations_scheduler.h"
+#include "core/activations/scheduler.h"
 
 #include <ATen/SequenceNumber.h>
 #include <c10/util/ScopeExit.h>

@@ -1,10 +1,10 @@
-#include "core/offload/budget.h"
+#include "core/weights/budget.h"
 
 #include <algorithm>
 #include <numeric>
 
 #include "core/memory/tensors.h"
-#include "core/offload/residency.h"
+#include "core/weights/residency.h"
 
 namespace ferry::core {
 namespace {

@@ -1,4 +1,4 @@
-#include "core/offload/slots.h"
+#include "core/weights/slots.h"
 
 #include <algorithm>
 

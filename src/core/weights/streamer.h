@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/offload/scheduler.h"
+#include "core/weights/scheduler.h"
 
 namespace ferry::core {
 

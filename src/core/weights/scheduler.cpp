@@ -1,4 +1,4 @@
-#include "core/offload/scheduler.h"
+#include "core/weights/scheduler.h"
 
 #include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>

@@ -1,4 +1,4 @@
-#include "core/offload/call_order.h"
+#include "core/weights/call_order.h"
 
 #include <algorithm>
 #include <numeric>

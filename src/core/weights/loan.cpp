@@ -1,4 +1,4 @@
-#include "core/offload/loan.h"
+#include "core/weights/loan.h"
 
 #include <c10/core/InferenceMode.h>
 #include <c10/core/StreamGuard.h>

@@ -3,7 +3,7 @@
 
 #include <ATen/core/DimVector.h>
 
-#include "core/offload/activations_scheduler.h"
+#include "core/activations/scheduler.h"
 
 namespace ferry::core {
 

@@ -1,4 +1,4 @@
-#include "core/offload/arena.h"
+#include "core/weights/arena.h"
 
 #include <c10/core/DeviceGuard.h>
 

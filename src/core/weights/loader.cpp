@@ -1,4 +1,4 @@
-#include "core/offload/loader.h"
+#include "core/weights/loader.h"
 
 #include <c10/core/StreamGuard.h>
 

@@ -3,8 +3,8 @@
 #include <atomic>
 #include <future>
 
-#include "core/offload/store.h"
 #include "core/runtime/worker.h"
+#include "core/weights/store.h"
 
 namespace ferry::core {
 

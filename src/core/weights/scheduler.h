@@ -2,8 +2,8 @@
 
 #include <set>
 
-#include "core/offload/call_order.h"
-#include "core/offload/loan.h"
+#include "core/weights/call_order.h"
+#include "core/weights/loan.h"
 
 namespace ferry::core {
 

@@ -1,4 +1,4 @@
-#include "core/offload/store.h"
+#include "core/weights/store.h"
 
 #include <ATen/EmptyTensor.h>
 #include <c10/core/DeviceGuard.h>

@@ -1,4 +1,4 @@
-#include "core/offload/residency.h"
+#include "core/weights/residency.h"
 
 #include <algorithm>
 #include <functional>
