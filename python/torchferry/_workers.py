@@ -64,13 +64,12 @@ class _Starter:
 
     def __call__(self) -> Any:
         attributes = vars(self._loader)
-        del attributes[START_WORKERS]
+        self.__exit__()  # the loader may be pickled for its workers
         own, self.is_pending = attributes["collate_fn"], False
         ours = attributes["collate_fn"] = collate(own)
         try:
             return getattr(self._loader, START_WORKERS)()
         finally:
-            attributes[START_WORKERS] = self
             if attributes["collate_fn"] is ours:
                 attributes["collate_fn"] = own
 
