@@ -43,17 +43,17 @@ test-cpp: test-build
 	$(ENV) ctest --test-dir "$(BUILD)" --output-on-failure
 
 test-python: test-build
-	$(PY) -m pytest -q tests/python --ignore tests/python/integrations -m "not subprocess"
+	$(PY) -m pytest -q -m "not subprocess"
 
 test-processes: test-build
-	$(PY) -m pytest -q tests/python --ignore tests/python/integrations -m subprocess
+	$(PY) -m pytest -q -m subprocess
 
 # The contract on sim. If torch is a CUDA build, also on cuda under the checker, with the tests of --cuda itself.
 test-device: test-build
 	$(PY) -m pytest -q tests/device --backend sim
 	if $(PY) -c 'import sys, torch; sys.exit(torch.version.cuda is None)'; then \
 	  $(CHECK_CUDA) -m pytest -q tests/device --backend standin && \
-	  $(CHECK_CUDA) -m pytest -q tests/cuda tests/python/sim/test_checker_corpus.py; fi
+	  $(CHECK_CUDA) -m pytest -q -m "cuda or race_corpus"; fi
 
 # The engine's tests and the examples under the race checker.
 test-races: test-build
@@ -61,7 +61,7 @@ test-races: test-build
 
 # The offload and integration tests and the examples on cuda, under the checker. It needs a CUDA build of torch.
 test-cuda: test-build
-	$(CHECK_CUDA) -m pytest -q tests/python/offload tests/python/integrations
+	$(CHECK_CUDA) -m pytest -q -m "offload or integrations"
 	$(CHECK_CUDA) examples/digits.py --epochs 1
 	$(CHECK_CUDA) examples/big_model.py --tokens 3
 
@@ -70,8 +70,8 @@ frameworks-build: venv
 
 # The suites of heavy libraries: accelerate and Lightning under the race checker, then Trainer, PyG and others.
 test-frameworks: frameworks-build
-	$(PY) -m pytest -q --ferry-check tests/python/integrations
-	$(PY) -m pytest -q tests/frameworks
+	$(PY) -m pytest -q --ferry-check -m integrations
+	$(PY) -m pytest -q -m frameworks
 	$(PY) examples/finetune.py --steps 2
 
 # A wheel, an sdist, a git URL and the CMake package, each installed afresh and used outside the checkout.

@@ -57,8 +57,8 @@ cpu-test-races: cpu-wheel
 
 # What test-races leaves out, except the integrations, the command line and the examples in the docs.
 cpu-tests: cpu-wheel
-	$(step) cpu-sim-and-bench $(cpu_python) -m pytest -q tests/python/sim tests/python/test_bench.py -m "not subprocess"
-	$(step) cpu-test-processes $(cpu_python) -m pytest -q tests/python --ignore tests/python/integrations -m subprocess \
+	$(step) cpu-sim-and-bench $(cpu_python) -m pytest -q -m "(sim or tools) and not subprocess"
+	$(step) cpu-test-processes $(cpu_python) -m pytest -q -m subprocess \
 	  -k "not (test_checker_commands.py or test_docs.py or test_docstrings.py)"
 
 ifneq ($(wildcard $(shared)/acceptance),)

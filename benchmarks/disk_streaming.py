@@ -18,7 +18,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import torchferry as ferry
-from torchferry._bench.machine import Machine, open_machine
+from torchferry._tools.bench.machine import Machine, open_machine
 
 BLOCKS, ROUNDS = 16, 7
 # The bytes of the tensors in one block of 32 MiB: matrices with their biases, and a mixture's many small experts.

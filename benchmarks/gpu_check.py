@@ -35,11 +35,15 @@ print(f"torch {torch.__version__}: {', '.join(names)}")
 """
 RUN_BENCHMARK = """
 import runpy, sys
-from torchferry._bench.command import WORKLOADS
+from torchferry._tools.bench.command import WORKLOADS
 sys.argv[1:2] = ["bench", *(name for name in WORKLOADS if str(name.startswith("loader")) == sys.argv[1])]
 runpy.run_module("torchferry", run_name="__main__")
 """
-PRINT_TABLE = "import json, sys; from torchferry._bench.table import table; print(table(json.load(open(sys.argv[1]))))"
+PRINT_TABLE = """
+import json, sys
+from torchferry._tools.bench.table import table
+print(table(json.load(open(sys.argv[1]))))
+"""
 
 
 @dataclass

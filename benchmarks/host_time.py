@@ -14,11 +14,11 @@ from typing import Any
 import torch
 
 import torchferry as ferry
-from torchferry._bench import peers
-from torchferry._bench.batches import BATCHES, features, leaves, mapped
-from torchferry._bench.contest import Contender, time_in_turns
-from torchferry._bench.machine import Machine, open_machine
-from torchferry._bench.table import describe, duration
+from torchferry._tools.bench import peers
+from torchferry._tools.bench.batches import BATCHES, features, leaves, mapped
+from torchferry._tools.bench.contest import Contender, time_in_turns
+from torchferry._tools.bench.machine import Machine, open_machine
+from torchferry._tools.bench.table import describe, duration
 
 CALLS_PER_SAMPLE = 3
 

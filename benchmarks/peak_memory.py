@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 import torchferry as ferry
-from torchferry._bench.machine import Machine, open_machine
+from torchferry._tools.bench.machine import Machine, open_machine
 
 MIB = 1 << 20
 BATCH_BYTES = 2048 * MIB

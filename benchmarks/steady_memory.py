@@ -22,8 +22,8 @@ import torch
 from torch.utils.data import DataLoader
 
 import torchferry as ferry
-from torchferry._bench.machine import open_machine
-from torchferry._bench.table import describe
+from torchferry._tools.bench.machine import open_machine
+from torchferry._tools.bench.table import describe
 from torchferry.sim._testing import busy
 
 MACHINE = open_machine()

@@ -4,8 +4,7 @@ set -euo pipefail
 
 # Left out: the simulator's own tests, those that only start processes, which the checker does not follow, the
 # benchmark's, and the integrations, which `make test-frameworks` checks.
-python -m pytest -q --ferry-check tests/python --ignore tests/python/sim --ignore tests/python/integrations \
-  --ignore tests/python/test_bench.py -m "not subprocess"
+python -m pytest -q --ferry-check -m "not (sim or subprocess or tools)"
 python -m pytest -q --ferry-check tests/device --backend sim
 python -m torchferry check examples/digits.py --epochs 1
 python -m torchferry check examples/big_model.py --tokens 3

@@ -4,7 +4,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from torchferry._arguments import Device, DType, SkipKeys
+from torchferry._support.arguments import Device, DType, SkipKeys
 
 _T = TypeVar("_T")
 

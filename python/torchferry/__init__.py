@@ -1,22 +1,23 @@
 """Moves nested batches of tensors between the host and accelerators. A result is always safe to use at once."""
 
 import importlib
+import sys
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from torchferry import _version_check  # noqa: F401  # isort: split
-from torchferry._activations import offload_activations
 from torchferry._build import VERSION as __version__
-from torchferry._collate import collate
-from torchferry._inputs import place_inputs
-from torchferry._move import to
+from torchferry._loading.collate import collate
+from torchferry._loading.prefetch import Prefetcher, PrefetchStats, prefetch
 from torchferry._offload import dispatch, offload, restore
-from torchferry._prefetch import Prefetcher, PrefetchStats, prefetch
-from torchferry._pretrained import from_pretrained
-from torchferry._register import register
-from torchferry._sink import Sink
-from torchferry._stats import Stats, set_staging_limit, stats
-from torchferry._transfer import Transfer, to_async
+from torchferry._offload.activations import offload_activations
+from torchferry._offload.pretrained import from_pretrained
+from torchferry._support import binary  # noqa: F401  # isort: split
+from torchferry._transfer.asynchronous import Transfer, to_async
+from torchferry._transfer.inputs import place_inputs
+from torchferry._transfer.move import to
+from torchferry._transfer.register import register
+from torchferry._transfer.sink import Sink
+from torchferry._transfer.stats import Stats, set_staging_limit, stats
 
 if TYPE_CHECKING:
     from torchferry import compat as compat
@@ -44,6 +45,10 @@ __all__ = [
     "to",
     "to_async",
 ]
+
+# Pickles of a module with `place_inputs`, or of a loader with `collate`, may name these modules.
+sys.modules["torchferry._inputs"] = sys.modules[place_inputs.__module__]
+sys.modules["torchferry._collate"] = sys.modules[collate.__module__]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from torchferry._bench.command import add_bench_arguments
+from torchferry._tools.bench.command import add_bench_arguments
 from torchferry.sim._commands import add_check_arguments, add_trace_arguments
 
 

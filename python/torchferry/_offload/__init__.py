@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from torchferry._arguments import Device
-from torchferry._checkpoint import Checkpoint
-from torchferry._offload.attach import Options, attach, attachment_of
-from torchferry._offload.blocks import BlockClasses, as_module
-from torchferry._offload.budget import Budget
-from torchferry._offload.layout import ShownDeviceMap, mapped_layout, offload_layout
+from torchferry._offload.attach.steps import Options, attach, attachment_of
+from torchferry._offload.checkpoint import Checkpoint
+from torchferry._offload.plan.blocks import BlockClasses, as_module
+from torchferry._offload.plan.device_map import ShownDeviceMap, mapped_layout, offload_layout
+from torchferry._support.arguments import Device
+from torchferry._support.sizes import Budget
 
 M = TypeVar("M")
 

@@ -7,8 +7,8 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from torchferry import _C
-from torchferry._arguments import SkipKeys
-from torchferry._libraries import Answer
+from torchferry._adapters.batches import Answer
+from torchferry._support.arguments import SkipKeys
 from torchferry.compat._containers import adapt_mapping, adapt_sequence, attributes
 from torchferry.compat._originals import original
 from torchferry.compat._policy import engine_device, known_parts

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from torchferry._libraries import Answer, Build, Parts
+from torchferry._adapters.batches import Answer, Build, Parts
 
 FLAT_SEQUENCES = (str, bytes, range, memoryview, array.array, UserString)
 

@@ -5,7 +5,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.rnn import PackedSequence
 
 from torchferry import _C
-from torchferry._libraries import Answer
+from torchferry._adapters.batches import Answer
 from torchferry.compat._containers import adapt_mapping, adapt_sequence, attributes, is_named_tuple
 from torchferry.compat._originals import original
 from torchferry.compat._policy import engine_device

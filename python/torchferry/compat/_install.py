@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
-from torchferry._arguments import at_least
+from torchferry._support.arguments import at_least
+from torchferry._support.import_hook import ImportHook
 from torchferry.compat import _accelerate, _ddp, _lightning, _loaders
-from torchferry.compat._import_hook import ImportHook
 from torchferry.compat._originals import replaced
 
 

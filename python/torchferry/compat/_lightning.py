@@ -9,7 +9,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from torchferry import _C
-from torchferry._libraries import Answer, Parts
+from torchferry._adapters.batches import Answer, Parts
 from torchferry.compat._containers import FLAT_SEQUENCES, adapt_mapping, adapt_sequence, attributes, by_attributes
 from torchferry.compat._originals import original
 from torchferry.compat._policy import engine_device, known_parts

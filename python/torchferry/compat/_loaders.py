@@ -6,9 +6,9 @@ from types import ModuleType
 from typing import Any
 
 from torchferry import _C
-from torchferry._collate import collate
-from torchferry._exit import register_exit_handler
-from torchferry._workers import HandOff, has_private_batches, worker_loader
+from torchferry._loading.collate import collate
+from torchferry._loading.workers import HandOff, has_private_batches, worker_loader
+from torchferry._support.exit import register_exit_handler
 from torchferry.compat._accelerate import Uploads
 from torchferry.compat._policy import engine_device
 

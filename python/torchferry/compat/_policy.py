@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from torchferry import _C
-from torchferry._libraries import Answer, adapter_for, as_its_own_to
+from torchferry._adapters.batches import Answer, adapter_for, as_its_own_to
 from torchferry.compat._tokenizers import ordinary_entries
 
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torchferry._run_ahead import RunAhead, is_stateful
+from torchferry._loading.run_ahead import RunAhead, is_stateful
 
 
 class _Share:

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchferry import _C
-from torchferry._arguments import DType, SkipKeys, at_least, key_tuple
-from torchferry._collate import CollateFn, collate
-from torchferry._exit import register_exit_handler
-from torchferry._move import to
-from torchferry._run_ahead import RunAhead
-from torchferry._workers import has_private_batches, is_trusted, worker_loader
+from torchferry._loading.collate import CollateFn, collate
+from torchferry._loading.run_ahead import RunAhead
+from torchferry._loading.workers import has_private_batches, is_trusted, worker_loader
+from torchferry._support.arguments import DType, SkipKeys, at_least, key_tuple
+from torchferry._support.exit import register_exit_handler
+from torchferry._transfer.move import to
 from torchferry.compat._lightning import prefetch_policy
 from torchferry.lightning._ahead import LoaderAhead, loader_ahead
 from torchferry.lightning._bases import Callback, classes

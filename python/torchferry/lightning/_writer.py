@@ -2,8 +2,8 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from torchferry._arguments import DType, SkipKeys, key_tuple
-from torchferry._sink import Sink
+from torchferry._support.arguments import DType, SkipKeys, key_tuple
+from torchferry._transfer.sink import Sink
 from torchferry.lightning._bases import BasePredictionWriter
 
 

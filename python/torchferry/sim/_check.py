@@ -5,7 +5,8 @@ import functools
 import threading
 from collections.abc import Iterator
 
-from torchferry import _private_torch, _sim
+from torchferry import _sim
+from torchferry._adapters import torch_ as _private_torch
 from torchferry.sim._machine import enable
 from torchferry.sim._races import Race, RaceError, counted, describe_races, to_race
 from torchferry.sim._slow import Slow, by_line, describe_slow, to_slow

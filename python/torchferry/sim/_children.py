@@ -11,7 +11,8 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from torchferry import _private_torch, _sim
+from torchferry import _sim
+from torchferry._adapters import torch_ as _private_torch
 from torchferry.sim import _check
 from torchferry.sim._check import Report
 

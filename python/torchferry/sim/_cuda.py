@@ -8,7 +8,8 @@ from typing import NoReturn
 
 import torch
 
-from torchferry import _private_torch, _sim
+from torchferry import _sim
+from torchferry._adapters import torch_ as _private_torch
 from torchferry.sim import _children
 
 

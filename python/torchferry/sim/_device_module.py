@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from torchferry import _private_torch, _sim
+from torchferry import _sim
+from torchferry._adapters import torch_ as _private_torch
 
 Device = torch.device | str | int | None
 _Result = TypeVar("_Result")

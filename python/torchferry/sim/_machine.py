@@ -5,7 +5,8 @@ import threading
 
 import torch
 
-from torchferry import _private_torch, _sim
+from torchferry import _sim
+from torchferry._adapters import torch_ as _private_torch
 from torchferry.sim import _device_module
 from torchferry.sim._device_module import Device, _index
 

@@ -4,7 +4,7 @@ import copy
 import gc
 
 import torch
-from support import MODULE, TYPE
+from helpers import MODULE, TYPE
 from torch import nn
 
 import torchferry as ferry

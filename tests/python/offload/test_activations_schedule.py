@@ -8,7 +8,7 @@ import signal
 
 import pytest
 import torch
-from support import DEVICE, MODULE, TYPE, allocated, counted, eventually
+from helpers import DEVICE, MODULE, TYPE, allocated, counted, eventually
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint

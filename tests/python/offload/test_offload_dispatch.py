@@ -2,8 +2,8 @@ import copy
 
 import pytest
 import torch
+from helpers import TYPE
 from offload_models import BLOCK, WIDTH, Layer, Stack, allocated, assert_agree, counted, on_meta, sample
-from support import TYPE
 from torch import nn
 
 import torchferry as ferry

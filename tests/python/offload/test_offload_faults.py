@@ -11,8 +11,8 @@ from functools import partial
 
 import pytest
 import torch
+from helpers import TYPE
 from offload_models import BLOCK, DEVICE, WIDTH, Layer, Stack, allocated, assert_agree, offloaded, on_meta, sample
-from support import TYPE
 
 import torchferry as ferry
 from torchferry.sim._testing import Fault, failing

@@ -8,12 +8,12 @@ import types
 
 import pytest
 import torch
+from helpers import TYPE
 from offload_models import BLOCK, DEVICE, WIDTH, Layer, Stack, allocated, assert_agree, offloaded, on_meta, sample
-from support import TYPE
 from torch import nn
 
 import torchferry as ferry
-from torchferry._offload.budget import parse_budget
+from torchferry._support.sizes import parse_budget
 
 
 def test_parameters_are_frozen_on_the_device_and_the_state_dict_is_real(small_slabs):

@@ -1,5 +1,5 @@
 import pytest
-from support import DEVICE, run_script
+from helpers import DEVICE, run_script
 
 pytestmark = pytest.mark.subprocess
 

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from helpers import MODULE, TYPE
 from offload_models import BLOCK, DEVICE, WIDTH, Layer, Stack, allocated, assert_agree, counted, offloaded, sample
-from support import MODULE, TYPE
 from torch import nn
 
 import torchferry as ferry

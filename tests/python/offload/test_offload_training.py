@@ -5,8 +5,8 @@ import copy
 
 import pytest
 import torch
+from helpers import MODULE, TYPE
 from offload_models import BLOCK, DEVICE, WIDTH, Layer, Stack, allocated, counted, on_meta, sample
-from support import MODULE, TYPE
 from torch import nn
 from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint

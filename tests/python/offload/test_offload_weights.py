@@ -5,6 +5,7 @@ import warnings
 
 import pytest
 import torch
+from helpers import TYPE
 from offload_models import (
     BLOCK,
     DEVICE,
@@ -18,7 +19,6 @@ from offload_models import (
     on_meta,
     sample,
 )
-from support import TYPE
 from torch import nn
 from torch.utils._pytree import tree_leaves
 

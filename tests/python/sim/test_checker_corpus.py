@@ -5,7 +5,7 @@ from race_corpus import CORPUS
 
 from torchferry import sim
 
-pytestmark = [pytest.mark.parametrize("name", CORPUS), pytest.mark.filterwarnings("ignore")]
+pytestmark = [pytest.mark.race_corpus, pytest.mark.parametrize("name", CORPUS), pytest.mark.filterwarnings("ignore")]
 
 
 def marked_line(program, mark):

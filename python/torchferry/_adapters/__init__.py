@@ -1,0 +1,1 @@
+"""One module per library, which alone names that library's internals."""

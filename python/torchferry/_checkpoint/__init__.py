@@ -1,7 +1,0 @@
-"""Finds where a checkpoint holds each tensor of a model, and reads one when it is asked for."""
-
-from torchferry._checkpoint.match import Checkpoint, match_checkpoint
-from torchferry._checkpoint.names import named_tensors
-from torchferry._checkpoint.stored import Stored
-
-__all__ = ["Checkpoint", "Stored", "match_checkpoint", "named_tensors"]

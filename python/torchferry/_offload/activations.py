@@ -1,0 +1,31 @@
+from contextlib import AbstractContextManager
+
+from torchferry import _C
+from torchferry._support.exit import pause_for_autograd_at_exit, register_exit_handler
+from torchferry._support.sizes import Budget, parse_budget
+
+
+def offload_activations(*, budget: Budget = None) -> AbstractContextManager[None]:
+    """Returns a context for a forward. What autograd saves in it waits for the backward in pinned host memory.
+
+    The copies run on a side stream, and the backward reads ahead. Weights, tensors under 128 KiB and tensors that the
+    program still holds stay on the device. Gradients are those of a plain run.
+
+    Args:
+        budget: The most that waits on each device: bytes, or text such as "2GiB". The newest tensors are the ones that
+            stay. The default is just enough for the copies to overlap compute.
+
+    Raises:
+        TypeError, ValueError: `budget` is not a size.
+
+    >>> import torch, torchferry as ferry
+    >>> x = torch.zeros(1 << 20, device="sim:0", requires_grad=True)
+    >>> with ferry.offload_activations():
+    ...     loss = x.sin().sin().sin().sin().sin().sum()
+    >>> loss.backward()
+    >>> x.grad[0].item()
+    1.0
+    """
+    register_exit_handler("activations")
+    pause_for_autograd_at_exit()
+    return _C.ActivationHooks(parse_budget(budget))

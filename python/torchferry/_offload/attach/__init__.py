@@ -1,0 +1,1 @@
+"""Changes a model as its plan says, in steps that `restore` undoes."""

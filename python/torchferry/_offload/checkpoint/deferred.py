@@ -1,0 +1,182 @@
+"""A tensor that records what is done to it in place of doing it.
+
+A library's loader is given these for the tensors of a checkpoint. It renames, casts, stacks and splits them as always,
+and each parameter that comes out holds the recipe for its values. So no conversion is written a second time here.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import torch
+
+from torchferry import _C
+from torchferry._adapters import torch_ as private
+from torchferry._offload.checkpoint.recipe import Memory, Ranges, Recipe, copy_of, cut, view_like
+
+_aten = torch.ops.aten
+_MOST_INTERLEAVED_RANGES = 4096  # more would mean reads of single rows
+
+
+@dataclass(eq=False)
+class _Shared:
+    """What a deferred tensor shares with its views. A write gives it a new `memory`; earlier recipes keep the old."""
+
+    memory: Memory
+
+
+class DeferredTensor(torch.Tensor):
+    """Reports the CPU as its device. An operation that needs its values, such as `torch.equal`, reads them."""
+
+    __slots__ = ("_like", "_shared")
+    _like: torch.Tensor
+    _shared: _Shared
+
+    __torch_function__ = private.NO_TORCH_FUNCTION
+
+    @property
+    def recipe(self) -> Recipe:
+        return Recipe(self._like, self._shared.memory)
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: torch.Tensor) -> None:
+        other = values if isinstance(values, DeferredTensor) else defer(_recipe_of(values))
+        private.set_tensor_data(self, other)
+        self._like, self._shared = other._like, other._shared
+
+    def tolist(self) -> Any:
+        return self.recipe.evaluate().tolist()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        copy = defer(self.recipe).requires_grad_(self.requires_grad)
+        vars(copy).update(vars(self))
+        return copy
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"DeferredTensor(shape={tuple(self.shape)}, dtype={self.dtype})"
+
+    @classmethod
+    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        call = (args, kwargs or {})
+        written = private.tree_leaves(list(private.written_arguments(operator, *call)))
+        if any(isinstance(one, DeferredTensor) for one in written):
+            return _write(operator, call, written)
+        result = None if written else _record(operator, call)
+        return _run(operator, private.tree_map_only(DeferredTensor, _recipe_of, call)) if result is None else result
+
+
+def defer(recipe: Recipe) -> DeferredTensor:
+    return _view(recipe.like, _Shared(recipe.memory))
+
+
+def _view(like: torch.Tensor, shared: _Shared) -> DeferredTensor:
+    tensor: DeferredTensor = private.make_wrapper_subclass(
+        DeferredTensor, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=torch.device("cpu")
+    )
+    _C.forbid_memory(tensor, "This tensor is still in its checkpoint. Load the model first, and then offload it.")
+    tensor._like, tensor._shared = like, shared
+    return tensor
+
+
+def _recipe_of(tensor: torch.Tensor) -> Recipe:
+    if isinstance(tensor, DeferredTensor):
+        return tensor.recipe
+    values = tensor.detach().clone()
+    return copy_of(lambda: values, values)
+
+
+def _run(operator: Any, call: Any) -> Any:
+    args, kwargs = private.tree_map_only(Recipe, Recipe.evaluate, call)
+    return operator(*args, **kwargs)
+
+
+def _sources(call: Any) -> frozenset[tuple[str, torch.dtype]]:
+    return frozenset().union(*(one.memory.sources for one in private.tree_leaves(call) if isinstance(one, Recipe)))
+
+
+def _record(operator: Any, call: Any) -> Any:
+    """Returns deferred results, or None if the operator has to run now."""
+    leaves = private.tree_leaves(call)
+    tensors = [one for one in leaves if isinstance(one, torch.Tensor)]
+    devices = {one.type for one in chain(leaves, (one.device for one in tensors)) if isinstance(one, torch.device)}
+    if not devices <= {"cpu", "meta"} or torch.Tag.nondeterministic_seeded in operator.tags:
+        return None
+    on_meta = private.tree_map_only(torch.device, lambda _: torch.device("meta"), call)
+    args, kwargs = private.tree_map_only(
+        torch.Tensor, lambda one: one._like if isinstance(one, DeferredTensor) else one.to("meta"), on_meta
+    )
+    try:
+        likes = operator(*args, **kwargs)
+    except RuntimeError:  # the result depends on the values, or running it will give the proper error
+        return None
+    if "meta" in devices:
+        return likes
+    outputs = private.tree_leaves(likes)
+    if not all(isinstance(one, torch.Tensor) for one in outputs):
+        return None
+
+    inputs = {one._like.untyped_storage(): one._shared for one in tensors if isinstance(one, DeferredTensor)}
+
+    def result(like: torch.Tensor) -> DeferredTensor:
+        if like.untyped_storage() in inputs:
+            return _view(like, inputs[like.untyped_storage()])
+        index = next(index for index, one in enumerate(outputs) if one is like)
+        recipes = private.tree_map_only(torch.Tensor, _recipe_of, call)
+        fill = partial(_fill, operator, recipes, index, like)
+        return _view(like, _Shared(Memory(fill, _sources(recipes), _ranges_after(operator, recipes, like))))
+
+    return private.tree_map_only(torch.Tensor, result, likes)
+
+
+def _fill(operator: Any, call: Any, index: int, like: torch.Tensor) -> torch.Tensor:
+    values: torch.Tensor = private.tree_leaves(_run(operator, call))[index]
+    if (values.dtype, values.stride(), values.storage_offset()) == (like.dtype, like.stride(), like.storage_offset()):
+        return values
+    storage = torch.empty(like.untyped_storage().nbytes(), dtype=torch.uint8, device="cpu")
+    return view_like(like, storage).copy_(values)
+
+
+def _ranges_after(operator: Any, call: Any, result: torch.Tensor) -> Ranges:
+    """The bytes of `result`, if the operator only copies or joins bytes that lie in files, as fusing experts does."""
+    args, kwargs = call
+    if operator.overloadpacket in (_aten.clone, _aten._to_copy):
+        parts, dim = [args[0]], 0
+    elif operator in (_aten.cat.default, _aten.stack.default):
+        parts, dim = args[0], args[1] if len(args) > 1 else kwargs.get("dim", 0)
+    else:
+        return ()
+    ranges = [part.ranges() if part.like.dtype == result.dtype else () for part in parts]
+    rows = math.prod(result.shape[:dim])
+    if not all(ranges) or not result.is_contiguous() or (rows > 1 and rows * len(parts) > _MOST_INTERLEAVED_RANGES):
+        return ()
+    cuts = [cut(whole, [part.like.nbytes // rows] * rows) for part, whole in zip(parts, ranges, strict=True)]
+    return [one for row in zip(*cuts, strict=True) for part in row for one in part]
+
+
+def _write(operator: Any, call: Any, written: list[Any]) -> DeferredTensor:
+    target: DeferredTensor = written[0]
+    if len(written) > 1 or torch.Tag.inplace_view in operator.tags:
+        raise NotImplementedError(
+            f"The loader applies {operator} to a weight, which needs it in memory. Load the model first, and then "
+            "offload it."
+        )
+    before = target.recipe
+    recipes = private.tree_map_only(torch.Tensor, lambda one: before if one is target else _recipe_of(one), call)
+
+    def fill() -> torch.Tensor:
+        values = view_like(before.like, before.memory.fill())
+        _run(operator, private.tree_map_only(Recipe, lambda one: values if one is before else one, recipes))
+        return values
+
+    if torch.Tag.nondeterministic_seeded in operator.tags:  # every read must give the same random numbers
+        drawn_bytes = torch.empty(0, dtype=torch.uint8, device="cpu").set_(fill().untyped_storage())
+        target._shared.memory = Memory(drawn_bytes.clone, _sources(recipes))
+    else:
+        target._shared.memory = Memory(fill, _sources(recipes))
+    return target

@@ -1,0 +1,43 @@
+"""One tensor of a model, as a checkpoint holds it."""
+
+from collections.abc import Callable
+
+import torch
+
+from torchferry import _C
+from torchferry._adapters import torch_ as private
+from torchferry._offload.checkpoint.recipe import Recipe
+
+
+class Stored:
+    """It holds no values, and no reference to the model. Tied tensors share one."""
+
+    def __init__(self, name: str, recipe: Recipe, dtype: torch.dtype) -> None:
+        self.name = name
+        # Not empty only if these bytes, in order, are the contiguous tensor in the model's shape and dtype.
+        self.ranges: list[_C.FileRange] = list(recipe.ranges()) if recipe.like.dtype == dtype else []
+        self.after_read: Callable[[], object] | None = None
+        self._recipe = recipe
+        self._dtype = dtype
+
+    def read(self) -> torch.Tensor:
+        """Returns a new contiguous CPU tensor in the model's shape and dtype. Any thread may call it."""
+        try:
+            with torch.inference_mode(False), torch.no_grad(), private.DisableAutocast():
+                values = self._recipe.evaluate()
+                is_whole = values.is_contiguous() and values.nbytes == values.untyped_storage().nbytes()
+                values = values.to(self._dtype, copy=not is_whole, memory_format=torch.contiguous_format)
+        except Exception as error:
+            raise naming(self.name, error) from error
+        if (after_read := self.after_read) is not None:
+            after_read()
+        return values
+
+
+def naming(name: str, error: Exception) -> Exception:
+    """An error like `error` that says which tensor was wanted."""
+    message = f"Cannot read {name!r} from the checkpoint: {error}"
+    try:
+        return type(error)(message)
+    except Exception:
+        return RuntimeError(message)

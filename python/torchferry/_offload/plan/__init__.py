@@ -1,0 +1,1 @@
+"""Decides where each tensor of a model goes. Nothing here changes the model."""

@@ -1,0 +1,95 @@
+"""Where each tensor of a model lives, and on which device it is used."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from torchferry import _C
+from torchferry._C import Tier
+from torchferry._support.arguments import Device
+
+
+class Home(NamedTuple):
+    device: torch.device  # where a tensor is used
+    tier: Tier  # only a tensor from a checkpoint can be on disk; any other is then on the host
+
+
+class Layout(NamedTuple):
+    main_device: torch.device  # where streamed weights are used
+    homes: dict[str, Home]  # by the name of a module or tensor; "" is the whole model
+    is_mapped: bool  # by the device map of `dispatch`
+
+    def find(self, name: str) -> Home | None:
+        """The home of the module or tensor `name`, or None if the layout leaves it out."""
+        while name and name not in self.homes:
+            name = name.rpartition(".")[0]
+        return self.homes.get(name)
+
+    def find_first(self, names: list[str]) -> Home | None:
+        return next(filter(None, map(self.find, names)), None)
+
+
+class ShownDeviceMap(dict[str, Any]):
+    """A model's `hf_device_map`. It equals the user's map, but `values` names the devices on which the modules run.
+
+    Libraries take "cpu" or "disk" there for a sign of accelerate's hooks, and PEFT then dispatches the model again.
+    """
+
+    def __init__(self, device_map: Mapping[str, Any]) -> None:
+        super().__init__(device_map)
+        self._main = next((target for target in device_map.values() if not _is_streamed(target)), "cpu")
+
+    def values(self) -> list[Any]:  # type: ignore[override]
+        return [self._main if _is_streamed(target) else target for target in super().values()]
+
+
+def _is_streamed(target: Any) -> bool:
+    return str(target) in ("cpu", "disk")
+
+
+def _usable_device(device: Device) -> torch.device:
+    resolved = _C.resolve(device)
+    if resolved.type == "meta":
+        raise ValueError("A model cannot run on meta, which holds no values.")
+    return resolved
+
+
+def offload_layout(device: Device, has_host_budget: bool) -> Layout:
+    main = _usable_device(device)
+    return Layout(main, {"": Home(main, Tier.HOST_OR_DISK if has_host_budget else Tier.DISK)}, is_mapped=False)
+
+
+def _parse_target(name: str, target: Any) -> torch.device | Tier:
+    if target == "disk":
+        return Tier.DISK
+    try:
+        device = _usable_device(target)
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise ValueError(f"device_map puts {name!r} on {target!r}: {error}") from error
+    return Tier.HOST if device.type == "cpu" else device
+
+
+def mapped_layout(
+    model: nn.Module, device_map: Mapping[str, Any], has_checkpoint: bool, has_host_budget: bool
+) -> Layout:
+    if not isinstance(device_map, Mapping):
+        raise TypeError(
+            f"device_map must map names to devices, but is {device_map!r}. "
+            "accelerate.infer_auto_device_map makes such a map."
+        )
+    listings = (model.named_modules, model.named_parameters, model.named_buffers)
+    names = {name for listing in listings for name, _ in listing(remove_duplicate=False)}
+    targets = {name: _parse_target(name, target) for name, target in device_map.items()}
+    main = next((target for target in targets.values() if isinstance(target, torch.device)), torch.device("cpu"))
+    homes = {}
+    for name, target in targets.items():
+        if name not in names:
+            raise ValueError(f"device_map names {name!r}, which is no module or tensor of the model.")
+        if target is Tier.DISK and not has_checkpoint:
+            raise ValueError(f"device_map puts {name!r} on 'disk', which needs a checkpoint to read it from.")
+        if target is Tier.HOST and has_host_budget:
+            target = Tier.HOST_OR_DISK
+        homes[name] = Home(main, target) if isinstance(target, Tier) else Home(target, Tier.DEVICE)
+    return Layout(main, homes, is_mapped=True)

@@ -1,0 +1,120 @@
+"""Loads a model of transformers or diffusers straight into an offloaded state."""
+
+import contextlib
+import importlib
+import os
+import sys
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from typing import Any
+
+from torchferry._offload.attach.steps import Options, attach
+from torchferry._offload.checkpoint import Stored
+from torchferry._offload.checkpoint.conversions import converts_on_load
+from torchferry._offload.checkpoint.loaders import Loading, take_deferred
+from torchferry._offload.plan.blocks import as_module, roots_of
+from torchferry._offload.plan.device_map import offload_layout
+from torchferry._support.arguments import Device
+from torchferry._support.memory import default_host_budget
+from torchferry._support.sizes import Budget, parse_budget
+
+_PLACING_ARGUMENTS = (
+    *("device_map", "max_memory", "offload_folder"),
+    *("tp_plan", "tp_size", "device_mesh", "distributed_config", "parallel_config"),
+)
+
+
+def from_pretrained(
+    cls: Any,
+    name_or_folder: str | os.PathLike[str],
+    device: Device,
+    *,
+    budget: Budget = None,
+    host_budget: Budget = None,
+    train: bool = False,
+    **loader_arguments: Any,
+) -> Any:
+    """Return what `cls.from_pretrained` would, offloaded to `device`, without loading all of it into memory.
+
+    The library's own loader finds the files, builds the model and decides what each weight is made of. The weights
+    that fit in neither budget are read from the files in each forward, so those must not be overwritten.
+
+    Args:
+        cls: A model class or auto class of transformers or diffusers, or a diffusers pipeline class.
+        name_or_folder: The name of a model on the Hugging Face Hub, or a folder that `save_pretrained` wrote.
+        device: As for `offload`.
+        budget: As for `offload`.
+        host_budget: The most that weights may take in host memory. By default it is half of what is available.
+        train: As for `offload`. Every parameter is frozen, except those that the checkpoint lacks, such as a new head.
+        **loader_arguments: For `cls.from_pretrained`, such as `dtype`, `variant`, `subfolder` or `revision`.
+
+    Raises:
+        ValueError: The model is quantized and exceeds `host_budget`, or a file is damaged. The errors of the loader
+            and of `offload` apply too.
+        TypeError: `cls` has no `from_pretrained`, or an argument such as `device_map` would place the model.
+
+    >>> import tempfile, transformers, torchferry as ferry
+    >>> folder = tempfile.TemporaryDirectory()
+    >>> transformers.GPT2Model(transformers.GPT2Config(n_embd=12, n_layer=2)).save_pretrained(folder.name)
+    >>> ferry.from_pretrained(transformers.AutoModel, folder.name, "sim:0", budget="8MiB").device
+    device(type='sim', index=0)
+    >>> folder.cleanup()
+    """
+    _check_arguments(cls, name_or_folder, loader_arguments)
+    layout = offload_layout(device, has_host_budget=True)  # the arguments are checked before a long download
+    parse_budget(budget)
+    host_bytes = parse_budget(host_budget, "host_budget")
+    host_bytes = default_host_budget() if host_bytes is None else host_bytes
+
+    loading = Loading(host_bytes)
+    with loading.deferring():
+        result = cls.from_pretrained(name_or_folder, **loader_arguments)
+    loaded = result[0] if isinstance(result, tuple) else result  # with output_loading_info
+    module = as_module(loaded)
+    stored = {
+        prefix + name: one for prefix, root in roots_of(module).items() for name, one in take_deferred(root).items()
+    }
+    parameters = set(module.parameters())
+    # The loader itself may have frozen some, which `offload` would take as the user's wish to train the others.
+    if train or not all(parameter.requires_grad for parameter in parameters):
+        for parameter in parameters.difference(loading.new_parameters() if train else ()):
+            parameter.requires_grad_(False)
+    options = Options.parse(module, layout, budget, host_bytes, train=train)
+    with _progress(loaded, set(stored.values())):
+        attach(module, replace(options, stored=stored, keeps_stored_values=True))  # the model has no earlier values
+    return result
+
+
+def _check_arguments(cls: Any, name_or_folder: str | os.PathLike[str], loader_arguments: dict[str, Any]) -> None:
+    if not isinstance(cls, type) or not hasattr(cls, "from_pretrained"):
+        raise TypeError(f"cls must be a class of transformers or diffusers, such as AutoModel, but is {cls!r:.80}.")
+    if cls.__module__.startswith("transformers.") and not converts_on_load(
+        importlib.import_module("transformers.modeling_utils")
+    ):
+        raise ImportError("torchferry.from_pretrained needs transformers 5: pip install --upgrade transformers")
+    for name in _PLACING_ARGUMENTS:
+        if loader_arguments.get(name) is not None:
+            raise TypeError(f"from_pretrained places the model by device, budget and host_budget. Leave out {name}.")
+    if str(name_or_folder).endswith(".gguf"):
+        raise ValueError(
+            f"{name_or_folder} is a GGUF file. For diffusers, load it with from_single_file and pass that model to "
+            "torchferry.offload. For transformers, pass its folder, and its name as gguf_file."
+        )
+
+
+@contextlib.contextmanager
+def _progress(loaded: Any, weights: Collection[Stored]) -> Iterator[None]:
+    """Counts the weights that are read now, on a bar that obeys the library's setting. The rest stay on disk."""
+    is_diffusers = any(base.__module__.startswith("diffusers.") for base in type(loaded).__mro__)
+    logging = sys.modules.get("diffusers.utils.logging" if is_diffusers else "transformers.utils.logging")
+    if logging is None or not weights:
+        yield
+        return
+    with logging.tqdm(desc="Loading weights", total=len(weights), leave=False) as bar:
+        for weight in weights:
+            weight.after_read = bar.update
+        try:
+            yield
+        finally:
+            for weight in weights:
+                weight.after_read = None

@@ -1,0 +1,1 @@
+"""The tensors that take the place of a model's streamed weights."""

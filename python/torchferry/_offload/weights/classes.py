@@ -1,0 +1,76 @@
+"""Makes the placeholder for one of a model's tensors, of a class that still passes for the tensor's own."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchferry import _C
+from torchferry._adapters import torch_ as private
+from torchferry._offload.weights import parts
+from torchferry._offload.weights.placeholder import (
+    CPU,
+    LentWeight,
+    OffloadedWeight,
+    real_form,
+    tie_to_copy,
+    without_memory,
+)
+from torchferry._offload.weights.weight import Source, StreamedWeight
+from torchferry._transfer.move import to
+
+
+@functools.cache
+def _mixed_class(form: type[torch.Tensor], cls: type[torch.Tensor]) -> type[torch.Tensor]:
+    """The class that a weight of class `cls` has in this form. Libraries know their quantized weights by class."""
+    if cls in (torch.Tensor, nn.Parameter):
+        return form
+
+    def torch_function(_: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return cls.__torch_function__(func, tuple(cls if issubclass(one, cls) else one for one in types), args, kwargs)
+
+    def move(self: Any, *args: Any, **kwargs: Any) -> Any:  # the class's own `to` gets real tensors, not the model's
+        probe = torch.empty(0, device=self.device, dtype=self.dtype)
+        if probe.to(*args, **kwargs) is probe:
+            return self
+        return real_form(self, lambda part: part.data.clone(), self.device).to(*args, **kwargs)
+
+    members: dict[str, Any] = {"_ferry_class": cls}
+    if any("__torch_function__" in vars(base) for base in cls.__mro__ if base not in nn.Parameter.__mro__):
+        members["__torch_function__"] = classmethod(torch_function)
+    if form is OffloadedWeight:
+        members |= {"detach": parts.plain} | ({"to": move} if cls.to is not torch.Tensor.to else {})
+    return type(cls.__name__, (form, cls), members)
+
+
+def placeholder_for(weight: StreamedWeight, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Returns the placeholder that `tensor` is to be exchanged with, and gives `tensor` the attributes of one."""
+    placeholder = without_memory(weight.like, _mixed_class(OffloadedWeight, type(tensor)), device)
+    _C.share_version(placeholder, weight.like)
+    if not weight.placeholders:
+        weight.lent_class = _mixed_class(LentWeight, type(tensor))
+    for one in (placeholder, tensor):
+        vars(one)[parts.SOURCE] = Source(weight, weight.like.dtype)
+    if type(tensor) is nn.Parameter:
+        vars(tensor)[private.IS_PARAMETER] = True
+    weight.placeholders.append(tensor)
+    return placeholder
+
+
+def keep_on_host(name: str, tensor: torch.Tensor) -> None:
+    """Frees the device of a tensor that splits into parts. Each operation then uploads the parts that it reads."""
+    for owner, attribute in list(parts.inner_parts(tensor)):
+        if type(part := vars(owner)[attribute]) is torch.Tensor:
+            values = to(part.detach(), CPU)
+            vars(owner)[attribute] = tie_to_copy(without_memory(values, OffloadedWeight, part.device), name, values)
+    if not parts.is_wrapper(tensor):
+        values = to(parts.plain(tensor), CPU)
+        placeholder = without_memory(values, _mixed_class(OffloadedWeight, type(tensor)), tensor.device)
+        _C.swap_tensors(private.swap_tensor_impl, tie_to_copy(tensor, name, values), placeholder)
+
+
+def forget_source(tensor: torch.Tensor) -> None:
+    vars(tensor).pop(parts.SOURCE, None)
+    if type(tensor) is nn.Parameter:
+        vars(tensor).pop(private.IS_PARAMETER, None)

@@ -1,0 +1,1 @@
+"""What several features need, and that knows none of them."""

@@ -1,0 +1,1 @@
+"""Moves one object: now, in the background, or behind the loop."""

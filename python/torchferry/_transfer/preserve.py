@@ -1,0 +1,48 @@
+"""Copies the values that a snapshot does not move, for a `Sink` and for a source that is run ahead."""
+
+import array
+import copy
+import functools
+import types
+from typing import Any, Literal
+
+import torch
+
+from torchferry._adapters.batches import Parts, key_value_cache
+
+_CONSTANTS = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType, torch.dtype, torch.layout, slice)
+
+
+@functools.lru_cache(maxsize=256)
+def _is_constant(cls: Any) -> bool:
+    """By Python's convention, an object that is hashed by its value never changes."""
+    has_hash_by_value = cls.__hash__ is not None and cls.__hash__ is not object.__hash__
+    if cls is memoryview or (cls.__module__ == "numpy" and hasattr(cls, "__setitem__")):
+        return False  # a view, as a row of a structured array is
+    return has_hash_by_value or cls in (object, types.EllipsisType) or issubclass(cls, _CONSTANTS)
+
+
+def _is_array(cls: type) -> bool:
+    """Whether its instances are data and nothing else, as NumPy's arrays, pandas' tables and PIL's images are."""
+    return issubclass(cls, bytearray | set | array.array) or any(
+        hasattr(cls, name) for name in ("__array__", "__array_interface__")
+    )
+
+
+def preserve(obj: Any) -> Parts | Literal[False] | None:
+    """How the walk gets a copy of an object that it does not enter. None if it needs none, and False if there is none.
+
+    Any other object may be a handle, such as an environment or a logger, so a copy of it could be as wrong as none.
+    """
+    cls: Any = type(obj)
+    if _is_constant(cls):
+        return None
+    if (cache := key_value_cache(obj)) is not None:
+        return cache
+    if not _is_array(cls):
+        return False
+    try:
+        duplicate = copy.deepcopy(obj)
+    except (TypeError, copy.Error):  # such as a view of an open file
+        return False
+    return [], lambda _: duplicate, True

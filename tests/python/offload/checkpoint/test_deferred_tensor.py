@@ -1,0 +1,81 @@
+"""What a loader does to deferred tensors gives the values that it gives with real ones."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from torchferry._offload.checkpoint import Stored
+from torchferry._offload.checkpoint.deferred import defer
+from torchferry._offload.checkpoint.formats import contents_of_file
+
+save_file = pytest.importorskip("safetensors.torch").save_file
+
+
+def written_through_a_view(a, b):
+    earlier = a + 1
+    a[1].mul_(b[0])
+    return torch.stack([earlier, a])
+
+
+def cast_as_a_module(a, b):
+    module = nn.Linear(1, 1)
+    module.weight = nn.Parameter(a)
+    return module.half().weight.data
+
+
+def with_new_data(a, b):
+    a.data = torch.ones(3)
+    return a
+
+
+SAME_BYTES = {
+    "untouched": lambda a, b: a[...].to("cpu").contiguous(),
+    "split": lambda a, b: a.chunk(2)[1].clone(),
+    "fused experts": lambda a, b: torch.cat([torch.stack([a, b]), torch.stack([b, a])], dim=1),
+    "fused columns": lambda a, b: torch.cat([a, b], dim=-1)[1:],
+    "reinterpreted": lambda a, b: a.view(torch.int16)[2],
+    "copied": lambda a, b: copy.deepcopy(a),
+}
+OTHER_BYTES = {
+    "transposed": lambda a, b: a.t(),
+    "permuted": lambda a, b: a.view(2, 2, 6).transpose(0, 1).reshape(4, 6),
+    "columns": lambda a, b: a.chunk(3, dim=1)[1].contiguous(),
+    "mixed dtypes": lambda a, b: torch.cat([a.half(), b]),
+    "padded": lambda a, b: torch.cat([a, torch.ones(1, 6)]),
+    "scaled": lambda a, b: a * b.amax() if a.abs().max().item() > 0 else a,
+    "second result": lambda a, b: a.sort(dim=0)[1],
+    "empty": lambda a, b: a[:0],
+    "scalar": lambda a, b: a.t().contiguous()[2, 3],
+    "written": written_through_a_view,
+    "cast": cast_as_a_module,
+    "new data": with_new_data,
+}
+
+
+@pytest.fixture
+def tensors(tmp_path):
+    real = {"a": torch.randn(4, 6), "b": torch.randn(4, 6)}
+    save_file(real, tmp_path / "file")
+    contents = contents_of_file(tmp_path / "file")
+    return real, {key: defer(contents.recipe(key)) for key in real}
+
+
+@pytest.mark.parametrize("name", SAME_BYTES | OTHER_BYTES)
+def test_a_recipe_gives_what_the_operations_would(tensors, name):
+    expected, deferred = ((SAME_BYTES | OTHER_BYTES)[name](**inputs) for inputs in tensors)
+    stored = Stored(name, deferred.recipe, deferred.dtype)
+    assert bool(stored.ranges) == (name in SAME_BYTES)
+    for _ in range(2):
+        values = stored.read()
+        torch.testing.assert_close(values, expected, rtol=0, atol=0)
+        assert values.is_contiguous() and values.untyped_storage().nbytes() == values.nbytes
+        values.zero_()
+
+
+def test_random_values_are_drawn_once(tensors):
+    real, deferred = tensors
+    deferred["a"][0].normal_()
+    first, second = (deferred["a"].recipe.evaluate() for _ in range(2))
+    assert first.equal(second) and first[1:].equal(real["a"][1:]) and not first[0].equal(real["a"][0])
