@@ -12,12 +12,12 @@ from torchferry._offload import dispatch, offload, restore
 from torchferry._offload.activations import offload_activations
 from torchferry._offload.pretrained import from_pretrained
 from torchferry._support import binary  # noqa: F401  # isort: split
-from torchferry._transfer.asynchronous import Transfer, to_async
 from torchferry._transfer.inputs import place_inputs
-from torchferry._transfer.move import to
 from torchferry._transfer.register import register
 from torchferry._transfer.sink import Sink
 from torchferry._transfer.stats import Stats, set_staging_limit, stats
+from torchferry._transfer.to import to
+from torchferry._transfer.to_async import Transfer, to_async
 
 if TYPE_CHECKING:
     from torchferry import compat as compat

@@ -5,6 +5,7 @@
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "core/activations/saved_activation.h"
+#include "core/device/autograd_thread.h"
 #include "python/bindings.h"
 
 namespace ferry::python {
@@ -32,6 +33,7 @@ py::object unpack_saved(const core::SavedActivation& saved) {
   {
     const WithoutGil released;
     tensor = saved.unpack();
+    core::note_backward(tensor.device());
   }
   return checked(THPVariable_Wrap(tensor));
 }

@@ -1,6 +1,4 @@
 // `prefetch` with a source that stays in step with the loop.
-#include <pybind11/stl.h>
-
 #include "core/handoff/copy_ahead.h"
 #include "core/handoff/inbox.h"
 #include "core/pipeline/copy_wait.h"
@@ -45,11 +43,10 @@ class Mover {
   }
 
   // An error here would come too soon. `move` will meet it again.
-  void offer(py::handle batch, const std::optional<Policy>& policy) {
+  void offer(py::handle batch) {
     const CopyWait wait(*totals_);
     Request request = request_;
     request.runs_user_code = false;
-    if (policy) request.policy = *policy;
     Tree tree;
     std::vector<core::Leaf> leaves;
     try {
@@ -100,7 +97,7 @@ void bind_copy_ahead(py::module_& module) {
   py::class_<Mover>(module, "Mover")
       .def(py::init<const Request&, size_t, std::shared_ptr<PrefetchTotals>>())
       .def("move", &Mover::move, py::arg("batch"), py::arg("exposed"))
-      .def("offer", &Mover::offer, py::arg("batch"), py::arg("policy") = py::none())
+      .def("offer", &Mover::offer)
       .def("clear", &Mover::clear);
   module.def("listen_for_announcements", core::listen_for_announcements, py::call_guard<WithoutGil>());
 }

@@ -32,20 +32,6 @@ PyObject* to(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t count)
   }
 }
 
-Policy make_policy(Policy::OwnTo own_to, bool deques, bool all_mappings, Policy::Copies copies, py::object adapter,
-                   bool registered) {
-  // The originals copy a repeated object each time, and nest as deep as Python's recursion lets them.
-  return {own_to,
-          /*native=*/false,
-          registered,
-          deques,
-          all_mappings,
-          /*keeps_identity=*/false,
-          copies,
-          /*max_depth=*/1000,
-          std::move(adapter)};
-}
-
 // Without a device, every tensor goes to `call_to`.
 py::object move_by_policy(py::handle object, py::handle device, const Policy& policy, py::object call_to,
                           core::PinnedRead pinned, bool side_stream, py::handle skip_keys) {
@@ -55,17 +41,6 @@ py::object move_by_policy(py::handle object, py::handle device, const Policy& po
   request.policy = policy;
   request.call_to = std::move(call_to);
   return move_now(object, request);
-}
-
-// The tensors that `to` would move, in the order of the walk. An object with its own `to` is not entered.
-py::list leaves(py::handle object, py::handle skip_keys) {
-  Request request(py::str("cpu"), {}, skip_keys, {});
-  request.warns = false;
-  Tree tree;
-  flatten(object, request, tree);
-  py::list tensors;
-  for (const TensorSlot& slot : tree.tensors) tensors.append(tree.edges[slot.edge].value);
-  return tensors;
 }
 
 }  // namespace
@@ -81,26 +56,14 @@ void bind_to(py::module_& module) {
     const auto options = core::Options::immediate(/*packed=*/true, optional_truth_of(non_blocking));
     move_into(object, out, Request(device, dtype, skip_keys, options));
   });
-  module.def("leaves", leaves);
   module.def("resolve", [](py::handle device) { return Request(device, {}, {}, {}).device_object(); });
   module.def("overlapped_to", [](py::handle object, py::handle device, py::handle skip_keys) {
     return move_now(object, Request(device, {}, skip_keys, core::Options::overlapped(/*packed=*/false)));
   });
 
-  py::enum_<Policy::OwnTo>(module, "OwnTo")
-      .value("IGNORED", Policy::OwnTo::Ignored)
-      .value("OF_CLASS", Policy::OwnTo::OfClass)
-      .value("OF_INSTANCE", Policy::OwnTo::OfInstance);
-  py::enum_<Policy::Copies>(module, "Copies")
-      .value("NONE", Policy::Copies::None)
-      .value("NON_EMPTY", Policy::Copies::NonEmpty)
-      .value("ALL", Policy::Copies::All);
   py::enum_<core::PinnedRead>(module, "PinnedRead")
       .value("IN_STREAM_ORDER", core::PinnedRead::InStreamOrder)
       .value("AFTER_QUEUED_WORK", core::PinnedRead::AfterQueuedWork);
-  py::class_<Policy>(module, "Policy")
-      .def(py::init(&make_policy), py::kw_only(), py::arg("own_to"), py::arg("deques"), py::arg("all_mappings"),
-           py::arg("copies"), py::arg("adapter"), py::arg("registered") = false);
   module.def("move_by_policy", move_by_policy);
 }
 

@@ -5,6 +5,7 @@
 
 #include <thread>
 
+#include "core/device/autograd_thread.h"
 #include "core/device/lane.h"
 #include "core/runtime/process.h"
 
@@ -116,6 +117,7 @@ void bind_threads(py::module_& module) {
   });
   module.def("flush_sinks", [] { core::finish_stage(core::Task::Stage::Writers); }, py::call_guard<WithoutGil>());
   module.def("begin_exit", core::begin_exit, py::call_guard<WithoutGil>());
+  module.def("wait_for_autograd_threads", core::wait_for_autograd_threads, py::call_guard<WithoutGil>());
   module.def("has_used_a_device", core::Lane::any_exists);
 }
 

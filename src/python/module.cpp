@@ -13,11 +13,7 @@ bool cuda_stream_is_capturing() {
   return py::module_::import("torch.cuda").attr("is_current_stream_capturing")().cast<bool>();
 }
 
-void bind_settings(py::module_& module) {
-  module.attr("MAX_DEPTH") = core::kMaxDepth;
-  module.def("is_plain_data", core::is_plain_data);
-  module.def("register", register_class);
-  module.def("set_adapter_lookup", set_adapter_lookup);
+void bind_stats(py::module_& module) {
   module.def("stats", [] {
     const Stats now = stats();
     return py::make_tuple(now.copies, now.bytes, now.host_waits, now.staging_bytes, now.pinned_bytes);
@@ -36,7 +32,9 @@ PYBIND11_MODULE(_C, module) {
   init_classes();
   ferry::core::set_capture_probe(cuda_stream_is_capturing);
   bind_threads(module);
-  bind_settings(module);
+  bind_stats(module);
+  bind_tensors(module);
+  bind_walk(module);
   bind_to(module);
   bind_transfer(module);
   bind_copy_ahead(module);
@@ -44,6 +42,7 @@ PYBIND11_MODULE(_C, module) {
   bind_sink(module);
   bind_handoff(module);
   bind_checkpoint(module);
-  bind_offload(module);
+  bind_planner(module);
+  bind_streamer(module);
   bind_activations(module);
 }

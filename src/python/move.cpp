@@ -150,8 +150,8 @@ void Move::call_own_to() {
     try {
       py::object moved = call_users_to([&] {
         if (request_.call_to) return request_.call_to(object);
-        return py::module_::import("torchferry._transfer.own_to")
-            .attr(request_.for_sink ? "snapshot" : "move")(object, request_.device_object());
+        const NativeRules& rules = native_rules();
+        return (request_.for_sink ? rules.snapshot_by_own_to : rules.move_by_own_to)(object, request_.device_object());
       });
       if (!moved.is_none()) node.result = std::move(moved);
     } catch (const std::exception&) {

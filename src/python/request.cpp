@@ -75,6 +75,10 @@ Request::Request(py::handle device_argument, py::handle dtype_argument, py::hand
   device = core::resolve(device);
 }
 
+Request::Request(py::handle skip_keys_argument) : moves(false), use_engine(false) {
+  if (is_given(skip_keys_argument)) skip_keys = parse_skip_keys(skip_keys_argument);
+}
+
 py::object Request::device_object() const { return checked(THPDevice_New(device)); }
 
 }  // namespace ferry::python

@@ -12,7 +12,7 @@ from typing import Any
 from torch.utils.data import default_collate, default_convert, get_worker_info
 
 from torchferry import _C
-from torchferry._adapters.torch_ import fetcher_of, is_worker_loop
+from torchferry._adapters.torch.data import current_collate_call
 from torchferry._loading import handoff
 
 CollateFn = Callable[[Any], Any]
@@ -32,8 +32,7 @@ class _Collate:
         weakref.finalize(self, _C.release_closed_segments).atexit = False  # usually just after its workers have ended
 
     def __call__(self, samples: Any) -> Any:
-        caller: Any = inspect.currentframe().f_back  # type: ignore[union-attr]
-        fetcher = fetcher_of(caller)
+        fetcher, receiver = current_collate_call()
         is_outermost = getattr(fetcher, "collate_fn", None) is self
         collate_fn = self.__wrapped__
         if collate_fn is None:
@@ -47,10 +46,10 @@ class _Collate:
                 "collate_fn=torchferry.collate(your_function).",
                 stacklevel=2,
             )
-        elif not is_worker_loop(caller.f_back):
+        elif receiver is not None:
             warnings.warn(
-                f"The hand-off is off, and batches travel torch's slower way: {caller.f_back.f_code.co_name} in "
-                f"{caller.f_back.f_code.co_filename} takes them from the loader's fetcher, and may read them.",
+                f"The hand-off is off, and batches travel torch's slower way: {receiver} takes them from the loader's "
+                "fetcher, and may read them.",
                 stacklevel=1,
             )
         elif _can_share(os.getpid()):

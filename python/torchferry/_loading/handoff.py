@@ -14,7 +14,8 @@ import torch
 from torch.utils.data import default_collate
 
 from torchferry import _C
-from torchferry._adapters.torch_ import collate_tensor_fn, default_collate_fn_map, reduce_tensor_subclass
+from torchferry._adapters.torch.data import collate_tensor_fn, default_collate_fn_map, reduce_tensor_subclass
+from torchferry._support.patches import Patches
 
 batches_received = 0
 _receiving_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
@@ -121,15 +122,12 @@ def _collate_into(writer: _C.BatchWriter, collate_fn: Callable[[Any], Any], samp
     """Has `default_collate` stack straight into the writer's memory, also where a custom function calls it."""
     if default_collate_fn_map.get(torch.Tensor) is not collate_tensor_fn:  # the user has a function of their own
         return collate_fn(samples)
-    default_collate_fn_map[torch.Tensor], _current.writer = _stack, writer
-    try:
+    with Patches() as patches:
+        patches.set(default_collate_fn_map, torch.Tensor, _stack)
+        patches.set(_current, "writer", writer)
         if collate_fn is default_collate and not any(issubclass(dict, kind) for kind in default_collate_fn_map):
             return writer.collate(samples, default_collate)
         return collate_fn(samples)
-    finally:
-        _current.writer = None
-        if default_collate_fn_map.get(torch.Tensor) is _stack:
-            default_collate_fn_map[torch.Tensor] = collate_tensor_fn
 
 
 def _stack(samples: Sequence[Any], *, collate_fn_map: Any = None) -> Any:

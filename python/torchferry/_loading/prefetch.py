@@ -1,16 +1,13 @@
-import inspect
 from collections.abc import Iterable, Iterator, Sized
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 from torchferry import _C
-from torchferry._adapters.accelerate import refuse_prepared, refuse_preparing
-from torchferry._adapters.lightning import refuse_unsharded
+from torchferry._loading.guards import Guarded, refuse_running_ahead
 from torchferry._loading.in_step import InStep
 from torchferry._loading.run_ahead import RunAhead, is_stateful
-from torchferry._loading.workers import unwrapped
 from torchferry._support.arguments import Device, DType, SkipKeys, at_least
-from torchferry._support.exit import register_exit_handler
+from torchferry._transfer.exit import register_exit_handler
 
 T = TypeVar("T")
 
@@ -28,20 +25,19 @@ class PrefetchStats:
     """Seconds that the loop waited for staging, for a download, or for a batch to be put together."""
 
 
-class Prefetcher(Generic[T]):
+class Prefetcher(Guarded, Generic[T]):
     """An iterable of batches that are on their device, from `prefetch`.
 
     It has `len`, `state_dict` and `load_state_dict` where its source has. Leaving a `with` block calls `close`.
     """
 
     def __init__(self, source: Iterable[T], request: _C.Request, depth: int, thread: bool | None) -> None:
-        self._source = source
+        super().__init__(source)
         self._totals = _C.PrefetchTotals()
         arguments = source, request, depth, self._totals
         self._epochs = InStep(*arguments) if thread is None else RunAhead(*arguments, bool(thread))
 
     def __iter__(self) -> Iterator[T]:
-        refuse_unsharded(self._source)
         return self._epochs.iterate()
 
     def close(self) -> None:
@@ -63,18 +59,9 @@ class Prefetcher(Generic[T]):
         def state_dict(self) -> Any: ...
         def load_state_dict(self, state: Any) -> None: ...
 
-    else:
-
-        @property
-        def __class__(self):
-            """accelerate's `prepare` asks only whether this is a DataLoader, and would hand it back unsharded."""
-            refuse_preparing(inspect.currentframe().f_back)
-            return type(self)
-
     def __getattr__(self, name: str) -> Any:
         if name in FORWARDED:
             return getattr(self._source, name)
-        refuse_preparing(inspect.currentframe().f_back)  # type: ignore[union-attr]
         if name in ("state_dict", "load_state_dict"):
             raise AttributeError(f"A prefetcher has {name} only if its source has state_dict and load_state_dict.")
         raise AttributeError(
@@ -148,7 +135,7 @@ def prefetch(
     [1, 5]
     """
     if thread is not None:
-        refuse_prepared(unwrapped(iterable))
+        refuse_running_ahead(iterable)
     if not isinstance(iterable, Iterable) and not hasattr(iterable, "__getitem__"):
         raise TypeError(f"prefetch needs an iterable, but got a {type(iterable).__name__}.")
     request = _C.Request(device, dtype, skip_keys, bool(packed))

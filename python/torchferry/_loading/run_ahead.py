@@ -1,7 +1,6 @@
 """A prefetcher with `thread=True` or `thread=False`, which runs its source ahead of the loop."""
 
 import copy
-import inspect
 import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -9,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchferry import _C
+from torchferry._adapters.cpython import is_own_iterator
 from torchferry._loading.workers import HandOff, has_private_batches
 from torchferry._transfer.preserve import preserve
 
@@ -18,20 +18,6 @@ _PATIENCE_SECONDS = 0.25
 
 def is_stateful(source: object) -> bool:
     return all(callable(getattr(source, name, None)) for name in ("state_dict", "load_state_dict"))
-
-
-def _return_self(self: object) -> object:
-    return self
-
-
-def _is_own_iterator(source: object) -> bool:
-    """Whether `iter(source)` is `source`, where it had stopped. An `__iter__` that does anything else may rewind."""
-    if not isinstance(source, Iterator):
-        return False
-    method = type(source).__iter__
-    if inspect.isfunction(method):
-        return method.__code__.co_code == _return_self.__code__.co_code
-    return iter(source) is source
 
 
 @dataclass(frozen=True)
@@ -127,7 +113,7 @@ class RunAhead:
         self._depth = depth
         self._totals = totals
         self._thread = thread
-        self._keeps_batches = _is_own_iterator(source)  # nothing would produce those that were read ahead again
+        self._keeps_batches = is_own_iterator(source)  # nothing would produce those that were read ahead again
         self._running: _C.Epoch | None = None
         self._superseded: list[bool] = []
         self._hand_off = HandOff()

@@ -7,9 +7,11 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from torchferry import _C
-from torchferry._adapters.torch_ import START_WORKERS, is_loader_iterator
+from torchferry._adapters import lightning, tqdm
+from torchferry._adapters.torch.data import START_WORKERS, is_loader_iterator
 from torchferry._loading import handoff
 from torchferry._loading.collate import collate
+from torchferry._support.patches import Patches
 
 # Their loaders and wrappers yield a worker's batch without writing to it.
 _TRUSTED_PACKAGES = ("torch", "torchdata", "tqdm", "lightning", "lightning_fabric", "pytorch_lightning")
@@ -17,11 +19,9 @@ _TRUSTED_PACKAGES = ("torch", "torchdata", "tqdm", "lightning", "lightning_fabri
 
 def _layers(source: Any) -> list[Any]:
     """`source`, and what it iterates over if it is a progress bar or Fabric's wrapper, and so on."""
-    for base in type(source).__mro__:
-        if (base.__module__, base.__name__) == ("tqdm.std", "tqdm"):
-            return [source, *_layers(source.iterable)]
-        if base.__name__ == "_FabricDataLoader":
-            return [source, *_layers(source._dataloader)]
+    for unwrap in (tqdm.iterable_in, lightning.loader_in):
+        if (inner := unwrap(source)) is not None:
+            return [source, *_layers(inner)]
     return [source]
 
 
@@ -53,26 +53,22 @@ class _Starter:
 
     def __init__(self, loader: DataLoader[Any] | None) -> None:
         self._loader = loader
+        self._patches = Patches()
         self.is_pending = loader is not None and START_WORKERS not in vars(loader)
 
     def __enter__(self) -> None:
         if self.is_pending:
-            vars(self._loader)[START_WORKERS] = self
+            self._patches.set(self._loader, START_WORKERS, self._start)
 
     def __exit__(self, *error: object) -> None:
-        if self._loader is not None and vars(self._loader).get(START_WORKERS) is self:
-            del vars(self._loader)[START_WORKERS]
+        self._patches.undo()
 
-    def __call__(self) -> Any:
-        attributes = vars(self._loader)
-        self.__exit__()  # the loader may be pickled for its workers
-        own, self.is_pending = attributes["collate_fn"], False
-        ours = attributes["collate_fn"] = collate(own)
-        try:
+    def _start(self) -> Any:
+        self._patches.undo()  # the loader may be pickled for its workers
+        self.is_pending = False
+        with Patches() as patches:
+            patches.set(self._loader, "collate_fn", collate(vars(self._loader)["collate_fn"]))
             return getattr(self._loader, START_WORKERS)()
-        finally:
-            if attributes["collate_fn"] is ours:
-                attributes["collate_fn"] = own
 
 
 class HandOff:

@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+from torchferry._adapters import accelerate
 from torchferry._offload.attach.steps import Options, attach, attachment_of
 from torchferry._offload.checkpoint import Checkpoint
 from torchferry._offload.plan.blocks import BlockClasses, as_module
-from torchferry._offload.plan.device_map import ShownDeviceMap, mapped_layout, offload_layout
+from torchferry._offload.plan.device_map import ShownDeviceMap, parse_device_map, single_device_map
 from torchferry._support.arguments import Device
 from torchferry._support.sizes import Budget
 
@@ -50,8 +51,8 @@ def offload(
     device(type='sim', index=0)
     """
     module = as_module(model)
-    layout = offload_layout(device, has_host_budget=host_budget is not None)
-    options = Options.parse(module, layout, budget, host_budget, train=train, checkpoint=checkpoint, blocks=blocks)
+    device_map = single_device_map(device, has_host_budget=host_budget is not None)
+    options = Options.parse(module, device_map, budget, host_budget, train=train, checkpoint=checkpoint, blocks=blocks)
     attach(module, options)
     return model
 
@@ -88,9 +89,9 @@ def dispatch(
     device(type='cpu')
     """
     module = as_module(model)
-    layout = mapped_layout(module, device_map, checkpoint is not None, host_budget is not None)
-    attachment = attach(module, Options.parse(module, layout, budget, host_budget, train=train, checkpoint=checkpoint))
-    attachment.override(module, "hf_device_map", ShownDeviceMap(device_map))
+    parsed = parse_device_map(module, device_map, checkpoint is not None, host_budget is not None)
+    attachment = attach(module, Options.parse(module, parsed, budget, host_budget, train=train, checkpoint=checkpoint))
+    attachment.patches.set(module, accelerate.DEVICE_MAP, ShownDeviceMap(device_map))
     return model
 
 

@@ -1,8 +1,8 @@
 from contextlib import AbstractContextManager
 
 from torchferry import _C
-from torchferry._support.exit import pause_for_autograd_at_exit, register_exit_handler
 from torchferry._support.sizes import Budget, parse_budget
+from torchferry._transfer.exit import register_exit_handler
 
 
 def offload_activations(*, budget: Budget = None) -> AbstractContextManager[None]:
@@ -27,5 +27,4 @@ def offload_activations(*, budget: Budget = None) -> AbstractContextManager[None
     1.0
     """
     register_exit_handler("activations")
-    pause_for_autograd_at_exit()
     return _C.ActivationHooks(parse_budget(budget))

@@ -1,20 +1,19 @@
 """Loads a model of transformers or diffusers straight into an offloaded state."""
 
 import contextlib
-import importlib
 import os
-import sys
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
+from torchferry._adapters import diffusers, transformers
 from torchferry._offload.attach.steps import Options, attach
 from torchferry._offload.checkpoint import Stored
-from torchferry._offload.checkpoint.conversions import converts_on_load
-from torchferry._offload.checkpoint.loaders import Loading, take_deferred
+from torchferry._offload.checkpoint.deferring import Loading, take_deferred
 from torchferry._offload.plan.blocks import as_module, roots_of
-from torchferry._offload.plan.device_map import offload_layout
+from torchferry._offload.plan.device_map import single_device_map
 from torchferry._support.arguments import Device
+from torchferry._support.library import package_of
 from torchferry._support.memory import default_host_budget
 from torchferry._support.sizes import Budget, parse_budget
 
@@ -61,7 +60,7 @@ def from_pretrained(
     >>> folder.cleanup()
     """
     _check_arguments(cls, name_or_folder, loader_arguments)
-    layout = offload_layout(device, has_host_budget=True)  # the arguments are checked before a long download
+    device_map = single_device_map(device, has_host_budget=True)  # the arguments are checked before a long download
     parse_budget(budget)
     host_bytes = parse_budget(host_budget, "host_budget")
     host_bytes = default_host_budget() if host_bytes is None else host_bytes
@@ -79,7 +78,7 @@ def from_pretrained(
     if train or not all(parameter.requires_grad for parameter in parameters):
         for parameter in parameters.difference(loading.new_parameters() if train else ()):
             parameter.requires_grad_(False)
-    options = Options.parse(module, layout, budget, host_bytes, train=train)
+    options = Options.parse(module, device_map, budget, host_bytes, train=train)
     with _progress(loaded, set(stored.values())):
         attach(module, replace(options, stored=stored, keeps_stored_values=True))  # the model has no earlier values
     return result
@@ -88,10 +87,8 @@ def from_pretrained(
 def _check_arguments(cls: Any, name_or_folder: str | os.PathLike[str], loader_arguments: dict[str, Any]) -> None:
     if not isinstance(cls, type) or not hasattr(cls, "from_pretrained"):
         raise TypeError(f"cls must be a class of transformers or diffusers, such as AutoModel, but is {cls!r:.80}.")
-    if cls.__module__.startswith("transformers.") and not converts_on_load(
-        importlib.import_module("transformers.modeling_utils")
-    ):
-        raise ImportError("torchferry.from_pretrained needs transformers 5: pip install --upgrade transformers")
+    if package_of(cls) == transformers.TRANSFORMERS.package:
+        transformers.TRANSFORMERS.require(transformers.LOADING)
     for name in _PLACING_ARGUMENTS:
         if loader_arguments.get(name) is not None:
             raise TypeError(f"from_pretrained places the model by device, budget and host_budget. Leave out {name}.")
@@ -105,12 +102,11 @@ def _check_arguments(cls: Any, name_or_folder: str | os.PathLike[str], loader_ar
 @contextlib.contextmanager
 def _progress(loaded: Any, weights: Collection[Stored]) -> Iterator[None]:
     """Counts the weights that are read now, on a bar that obeys the library's setting. The rest stay on disk."""
-    is_diffusers = any(base.__module__.startswith("diffusers.") for base in type(loaded).__mro__)
-    logging = sys.modules.get("diffusers.utils.logging" if is_diffusers else "transformers.utils.logging")
-    if logging is None or not weights:
+    progress_bar = diffusers.progress_bar(loaded) or transformers.progress_bar()
+    if progress_bar is None or not weights:
         yield
         return
-    with logging.tqdm(desc="Loading weights", total=len(weights), leave=False) as bar:
+    with progress_bar(desc="Loading weights", total=len(weights), leave=False) as bar:
         for weight in weights:
             weight.after_read = bar.update
         try:

@@ -8,29 +8,36 @@ from typing import Any
 
 
 class _NotifyingLoader:
-    def __init__(self, loader: Any, notify: Callable[[str], None]) -> None:
+    def __init__(self, loader: Any, notify: Callable[[ModuleType], None]) -> None:
         self._loader = loader
         self._notify = notify
 
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        self._notify(module.__name__)
+        self._notify(module)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
 
 
 class ImportHook:
-    """While it is attached, `notify(name)` runs after a module's body and before any other module has seen it."""
+    """While it is attached, `notify(module)` runs after a module's body and before any other module has seen it."""
 
-    def __init__(self, modules: Collection[str], notify: Callable[[str], None]) -> None:
+    def __init__(self, modules: Collection[str], notify: Callable[[ModuleType], None]) -> None:
         self._modules = modules
         self._notify = notify
 
     def attach(self) -> None:
         if self not in sys.meta_path:
             sys.meta_path.insert(0, self)
+
+    def attach_and_catch_up(self) -> None:
+        """Also notifies of the modules that have been imported already."""
+        self.attach()
+        for name in self._modules:
+            if (module := sys.modules.get(name)) is not None:
+                self._notify(module)
 
     def detach(self) -> None:
         if self in sys.meta_path:

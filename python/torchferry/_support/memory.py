@@ -1,9 +1,11 @@
-"""How much host memory this process can still take."""
+"""How much memory this process can still take, on the host and on a device."""
 
 import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
+
+import torch
 
 # For cgroup v2 and v1: the controller, its folder, the files of the limit and the usage, and the page cache's fields.
 _CGROUPS = (
@@ -26,6 +28,15 @@ def available_memory(root: Path = Path("/")) -> int:
 def default_host_budget() -> int:
     """Half of the available memory, divided among the ranks that `torchrun` has started on this machine."""
     return available_memory() // 2 // max(int(os.environ.get("LOCAL_WORLD_SIZE") or 1), 1)
+
+
+def free_memory(device: torch.device) -> int | None:
+    """What torch could still allocate on `device`, its own cache included. None if the back end does not say."""
+    backend = getattr(torch, device.type, None)
+    if backend is None or not hasattr(backend, "mem_get_info"):
+        return None
+    free, total = backend.mem_get_info(device)
+    return max(0, int(min(free + backend.memory_reserved(device), total) - backend.memory_allocated(device)))
 
 
 def _fields(path: Path) -> dict[str, int]:

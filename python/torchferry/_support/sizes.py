@@ -1,10 +1,10 @@
+"""Sizes in bytes, as users write them."""
+
 import math
 import numbers
 import re
 import sys
 from fractions import Fraction
-
-import torch
 
 Budget = int | float | str | None
 
@@ -29,12 +29,3 @@ def parse_budget(budget: Budget, name: str = "budget") -> int | None:
     if size < 0 or 0 < size < 1 or math.isnan(size):
         raise ValueError(f"{name} must be a number of bytes, but is {budget!r}.")
     return int(min(size, sys.maxsize))
-
-
-def free_memory(device: torch.device) -> int | None:
-    """What torch could still allocate on `device`, its own cache included. None if the back end does not say."""
-    backend = getattr(torch, device.type, None)
-    if backend is None or not hasattr(backend, "mem_get_info"):
-        return None
-    free, total = backend.mem_get_info(device)
-    return max(0, int(min(free + backend.memory_reserved(device), total) - backend.memory_allocated(device)))

@@ -10,7 +10,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from torchferry import _C
-from torchferry._adapters.torch_ import APPLY
+from torchferry._adapters.torch.modules import APPLY
 
 
 def move(obj: Any, device: torch.device) -> Any:

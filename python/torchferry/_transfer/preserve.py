@@ -8,7 +8,8 @@ from typing import Any, Literal
 
 import torch
 
-from torchferry._adapters.batches import Parts, key_value_cache
+from torchferry._support.rules import Opened
+from torchferry._transfer.register import rule_for
 
 _CONSTANTS = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType, torch.dtype, torch.layout, slice)
 
@@ -29,7 +30,7 @@ def _is_array(cls: type) -> bool:
     )
 
 
-def preserve(obj: Any) -> Parts | Literal[False] | None:
+def preserve(obj: Any) -> Opened | Literal[False] | None:
     """How the walk gets a copy of an object that it does not enter. None if it needs none, and False if there is none.
 
     Any other object may be a handle, such as an environment or a logger, so a copy of it could be as wrong as none.
@@ -37,12 +38,12 @@ def preserve(obj: Any) -> Parts | Literal[False] | None:
     cls: Any = type(obj)
     if _is_constant(cls):
         return None
-    if (cache := key_value_cache(obj)) is not None:
-        return cache
+    if (rule := rule_for(cls, True)) is not None and rule.opener is not None:
+        return opened if isinstance(opened := rule.opener(obj, None, True), Opened) else False
     if not _is_array(cls):
         return False
     try:
         duplicate = copy.deepcopy(obj)
     except (TypeError, copy.Error):  # such as a view of an open file
         return False
-    return [], lambda _: duplicate, True
+    return Opened([], lambda _: duplicate, is_stale=True)

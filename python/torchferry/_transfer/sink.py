@@ -5,7 +5,7 @@ from typing import Any
 
 from torchferry import _C
 from torchferry._support.arguments import DType, SkipKeys, at_least
-from torchferry._support.exit import register_exit_handler
+from torchferry._transfer.exit import register_exit_handler
 from torchferry._transfer.preserve import preserve
 
 

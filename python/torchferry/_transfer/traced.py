@@ -1,21 +1,20 @@
 """The walk that torch.compile traces: built-in containers, with one `Tensor.to` per tensor."""
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import torch
 
 from torchferry import _C
-from torchferry._adapters.torch_ import graph_break, has_attributes
+from torchferry._adapters.torch.dynamo import graph_break, has_attributes
 from torchferry._support.arguments import Device, DType, SkipKeys, key_tuple
+from torchferry._transfer.register import with_functions
 
 T = TypeVar("T")
 
 _PYTHON_LEAVES = (type(None), int, float, complex, str, bytes, range, slice, set, frozenset)
 _LEAVES = (*_PYTHON_LEAVES, torch.dtype, torch.device, torch.Size)
-
-registered: dict[type, tuple[Callable[..., Any], Callable[..., Any]]] = {}
 
 
 def _is_named_tuple(cls: Any) -> bool:
@@ -54,8 +53,8 @@ class _Walk:
 
     def move_by_class(self, obj: Any, dtype: torch.dtype | None, depth: int) -> Any:
         cls = type(obj)
-        if cls in registered:
-            flatten, unflatten = registered[cls]
+        if cls in with_functions:
+            flatten, unflatten = with_functions[cls]
             children, context = flatten(obj)
             values = self.move_items(None, children, dtype, depth)
             return obj if values is None else unflatten(values, context)

@@ -7,23 +7,32 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from torchferry import _C
-from torchferry._adapters.batches import Answer
+from torchferry._adapters.accelerate import MOVERS, SEND_TO_DEVICE
 from torchferry._support.arguments import SkipKeys
+from torchferry._support.rules import Answer
 from torchferry.compat._containers import adapt_mapping, adapt_sequence, attributes
+from torchferry.compat._engine import (
+    coalesce_tokenizer_output,
+    engine_device,
+    entering_known_batches,
+    has_to,
+    opening_with,
+)
 from torchferry.compat._originals import original
-from torchferry.compat._policy import engine_device, known_parts
-from torchferry.compat._tokenizers import coalesce_tokenizer_output
-
-MODULE = "accelerate.utils.operations"
 
 
-def _adapt(obj: object) -> Answer:
+def _open(obj: object) -> Answer:
+    if has_to(obj):
+        return _C.Handling.OWN_TO
     if isinstance(obj, list | tuple):
         return adapt_sequence(obj, iter) if attributes(obj) else None
     return adapt_mapping(obj, dict) if isinstance(obj, Mapping) else None
 
 
-_POLICY = _C.Policy(own_to=_C.OwnTo.OF_INSTANCE, deques=False, all_mappings=True, copies=_C.Copies.ALL, adapter=_adapt)
+_POLICY = _C.Policy(opening_with(_open), deques=False, all_mappings=True, copies=_C.Copies.ALL)
+_PREFETCH_POLICY = _C.Policy(
+    entering_known_batches(opening_with(_open)), deques=False, all_mappings=True, copies=_C.Copies.ALL
+)
 
 
 def _spelled_out(device: Any) -> Any:
@@ -61,10 +70,6 @@ def _call_to(obj: Any, device: Any, target: torch.device | None, non_blocking: b
         return obj.to(device)
 
 
-def _policy(adapter: Callable[[Any], Answer]) -> _C.Policy:
-    return _C.Policy(own_to=_C.OwnTo.IGNORED, deques=False, all_mappings=True, copies=_C.Copies.ALL, adapter=adapter)
-
-
 class Uploads:
     """Moves a prepared loader's batches as `send_to_device` would, from copies that have started early."""
 
@@ -72,16 +77,14 @@ class Uploads:
         call_to = functools.partial(
             _call_to, device=device, target=device, non_blocking=non_blocking and not _is_host(device)
         )
-        policy = _policy(lambda obj: known_parts(obj, device) or _adapt(obj))
-        request = _C.Request(device, None, (), False).with_policy(policy, call_to)
+        request = _C.Request(device, None, (), False).with_policy(_PREFETCH_POLICY, call_to)
         self._mover = _C.Mover(request, depth, _C.PrefetchTotals())
-        self._early_policy = _policy(functools.partial(known_parts, device=device))  # `_adapt` runs constructors
         self._exposed = exposed
 
     def hold(self, batch: Any, offer: bool) -> "HeldBatch":
         """With `offer`, the copy starts now. A batch from the hand-off needs none."""
         if offer:
-            self._mover.offer(batch, self._early_policy)
+            self._mover.offer(batch)
         return HeldBatch(functools.partial(self._mover.move, batch, self._exposed))
 
 
@@ -109,7 +112,7 @@ def send_to_device(tensor: Any, device: Any, non_blocking: bool = False, skip_ke
     if type(tensor) is HeldBatch:  # its batch may be None, which the walk would take for a `to` that works in place
         return tensor.to(device)
     non_blocking = non_blocking and not _is_host(device)
-    if is_dynamo_compiling() and (traceable := original("send_to_device", MODULE)) is not None:
+    if is_dynamo_compiling() and (traceable := original(SEND_TO_DEVICE, MOVERS)) is not None:
         return traceable(tensor, device, non_blocking, skip_keys)
     device = _spelled_out(device)
     target = engine_device(device)

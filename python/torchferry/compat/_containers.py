@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from torchferry._adapters.batches import Answer, Build, Parts
+from torchferry._support.rules import Answer, Build, Opened
 
 FLAT_SEQUENCES = (str, bytes, range, memoryview, array.array, UserString)
 
@@ -81,7 +81,7 @@ def adapt_mapping(mapping: Mapping[Any, Any], argument: Callable[[Any], Any]) ->
     cls: Any = type(mapping)
     entries = dict(mapping.items())
     build = _lossless(mapping, lambda values: cls(argument(zip(entries, values, strict=True))), list(entries.values()))
-    return None if build is None else (entries, build)
+    return None if build is None else Opened(entries, build)
 
 
 def adapt_sequence(sequence: Sequence[Any], argument: Callable[[Any], Any]) -> Answer:
@@ -91,10 +91,10 @@ def adapt_sequence(sequence: Sequence[Any], argument: Callable[[Any], Any]) -> A
     build = _lossless(
         sequence, lambda values: cls(*values) if is_named_tuple(sequence) else cls(argument(values)), items
     )
-    return None if build is None else (items, build)
+    return None if build is None else Opened(items, build)
 
 
-def by_attributes(obj: object) -> Parts:
+def by_attributes(obj: object) -> Opened:
     """For a container that neither its class nor the walk can rebuild: a copy whose attributes are moved."""
     stored = attributes(obj)
 
@@ -106,4 +106,4 @@ def by_attributes(obj: object) -> Parts:
             object.__setattr__(result, name, value)
         return result
 
-    return stored, build
+    return Opened(stored, build)

@@ -5,42 +5,39 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.rnn import PackedSequence
 
 from torchferry import _C
-from torchferry._adapters.batches import Answer
+from torchferry._adapters.torch.batches import open_packed_sequence
+from torchferry._adapters.torch.distributed import KEEP_UNCHANGED_CONTAINERS, MOVERS, RECURSIVE_TO
+from torchferry._support.rules import Answer, Opened
 from torchferry.compat._containers import adapt_mapping, adapt_sequence, attributes, is_named_tuple
+from torchferry.compat._engine import (
+    engine_device,
+    opening_with,
+)
 from torchferry.compat._originals import original
-from torchferry.compat._policy import engine_device
-
-MODULE = "torch.distributed.utils"
 
 
-def _adapt_packed(packed: PackedSequence) -> Answer:
-    if type(packed).to is not PackedSequence.to:
-        return True
-
-    def build(moved: list[Any]) -> PackedSequence:
-        data, *indices = moved
-        return packed if data is packed.data else type(packed)(data, packed.batch_sizes, *indices)
-
-    return [packed.data, packed.sorted_indices, packed.unsorted_indices], build
+def _open_packed(packed: PackedSequence) -> Opened:
+    """As under its own `to`, it stays the same object if its data does."""
+    opened = open_packed_sequence(packed, None, False)
+    return Opened(opened.children, lambda moved: packed if moved[0] is packed.data else opened.build(moved))
 
 
-def _adapt(obj: Any) -> Answer:
+def _open(obj: Any) -> Answer:
     if isinstance(obj, PackedSequence):
-        return _adapt_packed(obj)
+        return _C.Handling.OWN_TO if type(obj).to is not PackedSequence.to else _open_packed(obj)
     if is_named_tuple(obj):
         return adapt_sequence(obj, list) if attributes(obj) else None
     if isinstance(obj, list | tuple):  # a subclass comes back as its base
-        return list(obj), list if isinstance(obj, list) else tuple
+        return Opened(list(obj), list if isinstance(obj, list) else tuple)
     return adapt_mapping(obj, iter) if isinstance(obj, dict) else None
 
 
-# Before 2.14, torch rebuilds a container even if nothing in it moves.
-_COPIES = _C.Copies.NONE if torch.__version__ >= "2.14.0.dev" else _C.Copies.NON_EMPTY
-_POLICY = _C.Policy(own_to=_C.OwnTo.IGNORED, deques=False, all_mappings=False, copies=_COPIES, adapter=_adapt)
+_COPIES = _C.Copies.NONE if KEEP_UNCHANGED_CONTAINERS else _C.Copies.NON_EMPTY
+_POLICY = _C.Policy(opening_with(_open), deques=False, all_mappings=False, copies=_COPIES)
 
 
 def _move(inputs: Any, device: torch.device, side_stream: bool) -> Any:
-    if is_dynamo_compiling() and (traceable := original("_recursive_to", MODULE)) is not None:
+    if is_dynamo_compiling() and (traceable := original(RECURSIVE_TO, MOVERS)) is not None:
         return traceable(inputs, device, side_stream)[0]
 
     def call_to(obj: Any) -> Any:

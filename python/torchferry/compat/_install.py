@@ -4,15 +4,21 @@ import inspect
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
+from torchferry._adapters import accelerate, lightning
+from torchferry._adapters.torch import distributed
 from torchferry._support.arguments import at_least
 from torchferry._support.import_hook import ImportHook
-from torchferry.compat import _accelerate, _ddp, _lightning, _loaders
+from torchferry._support.patches import Patches, namespaces
+from torchferry.compat._accelerate import send_to_device
+from torchferry.compat._ddp import recursive_to, to_kwargs
+from torchferry.compat._lightning import move_data_to_device
 from torchferry.compat._originals import replaced
+from torchferry.compat._prepared import Feed
 
 
 @dataclass(frozen=True)
@@ -27,30 +33,25 @@ class _Target:
         return self.module.partition(".")[0]
 
 
-_TORCH = ("2.10", "2.11", "2.12", "2.13", "2.14")
 _TARGETS = (
-    _Target(_accelerate.MODULE, "send_to_device", _accelerate.send_to_device, ("1.16",)),
+    _Target(accelerate.MOVERS, accelerate.SEND_TO_DEVICE, send_to_device, accelerate.COMPARED_RELEASES),
     *(
-        _Target(module, "move_data_to_device", _lightning.move_data_to_device, ("2.6",))
-        for module in _lightning.MODULES
+        _Target(module, lightning.MOVE_DATA_TO_DEVICE, move_data_to_device, lightning.COMPARED_RELEASES)
+        for module in lightning.MOVERS
     ),
-    _Target(_ddp.MODULE, "_recursive_to", _ddp.recursive_to, _TORCH),
-    _Target(_ddp.MODULE, "_to_kwargs", _ddp.to_kwargs, _TORCH),
+    _Target(distributed.MOVERS, distributed.RECURSIVE_TO, recursive_to, distributed.COMPARED_RELEASES),
+    _Target(distributed.MOVERS, distributed.TO_KWARGS, to_kwargs, distributed.COMPARED_RELEASES),
 )
 
-_MODULES = frozenset({_loaders.MODULE, *(target.module for target in _TARGETS)})
+_MODULES = frozenset({accelerate.LOADERS, *(target.module for target in _TARGETS)})
 
 _lock = threading.RLock()
 _prefetch: int | None = None  # the argument of the `install` that is in force
-# By module and name, what each place held before `install`: an original, or a drop-in that the module chose itself.
-_before: dict[tuple[str, str], object] = {}
+_patches = Patches()
 
 
-def _namespaces() -> Iterator[tuple[str, dict[str, Any]]]:
-    """The globals of every other package's modules, read without triggering a lazy module's imports."""
-    for name, module in sys.modules.copy().items():
-        if issubclass(type(module), ModuleType) and name.partition(".")[0] != "torchferry":
-            yield name, object.__getattribute__(module, "__dict__")
+def _holders(name: str, function: object) -> list[dict[str, Any]]:
+    return [namespace for namespace in namespaces() if namespace.get(name) is function]
 
 
 def _parameters(function: Callable[..., Any]) -> inspect.Signature:
@@ -81,28 +82,24 @@ def _examine(target: _Target) -> tuple[Callable[..., Any] | None, str | None]:
 def _switch(modules: Collection[str], prefetch: int) -> None:
     """Replaces what these modules define. They have been imported."""
     examined = [(target, *_examine(target)) for target in _TARGETS if target.module in modules]
-    remarks = [remark for _, _, remark in examined if remark is not None]
-    loaders = sys.modules[_loaders.MODULE] if prefetch and _loaders.MODULE in modules else None
-    if loaders is not None and (missing := _loaders.missing_method(loaders)):
-        remarks.append(f"torchferry cannot prefetch for this version of accelerate, which has no {missing}.")
-        loaders = None
-    for remark in remarks:  # first, so that nothing has changed if warnings are errors
+    # The warnings come first, so that nothing has changed if they are errors.
+    for remark in (remark for _, _, remark in examined if remark is not None):
         warnings.warn(remark, stacklevel=3)
-    found = [(target, function) for target, function, _ in examined if function is not None]
-    for module, namespace in _namespaces():
-        for target, function in found:
-            if namespace.get(target.name) is function:
-                _before.setdefault((module, target.name), function)
-                namespace[target.name] = target.drop_in
-    replaced.update({(target.module, target.name): function for target, function in found})
-    if loaders is not None:
-        _loaders.patch(loaders, prefetch)
+    feeds_loaders = prefetch and accelerate.LOADERS in modules and accelerate.can_patch_loaders()
+    for target, function, _ in examined:
+        if function is None:
+            continue
+        for namespace in _holders(target.name, function):
+            _patches.set(namespace, target.name, target.drop_in)
+        replaced[target.module, target.name] = function
+    if feeds_loaders:
+        accelerate.patch_loaders(_patches, sys.modules[accelerate.LOADERS], Feed(prefetch))
 
 
-def _switch_on_import(module: str) -> None:
+def _switch_on_import(module: ModuleType) -> None:
     with _lock:
         if _prefetch is not None:
-            _switch([module], _prefetch)
+            _switch([module.__name__], _prefetch)
 
 
 _hook = ImportHook(_MODULES, _switch_on_import)
@@ -131,23 +128,19 @@ def install(*, prefetch: int = 0) -> None:
     global _prefetch
     with _lock:
         depth = at_least(0, "prefetch", prefetch) or _prefetch or 0
-        chosen = {
-            (module, target.name): target.drop_in
-            for module, namespace in (_namespaces() if _prefetch is None else ())
-            for target in _TARGETS
-            if namespace.get(target.name) is target.drop_in
-        }
+        for target in _TARGETS if _prefetch is None else ():
+            for namespace in _holders(target.name, target.drop_in):  # it chose the drop-in, and keeps it afterwards
+                _patches.set(namespace, target.name, target.drop_in)
         _switch([module for module in _MODULES if sys.modules.get(module) is not None], depth)
-        _before.update(chosen)
         _prefetch = depth
         _hook.attach()
 
 
 def _original_for(module: str, target: _Target) -> object:
     """Lightning's two packages each have a function of the same name, and a module gets that of its own package."""
-    package = module.partition(".")[0].replace("pytorch_lightning", "lightning_fabric")
+    package = lightning.fabric_package_for(module.partition(".")[0])
     candidates = {
-        home.partition(".")[0]: function for (home, name), function in replaced.items() if name == target.name
+        definer.partition(".")[0]: function for (definer, name), function in replaced.items() if name == target.name
     }
     return candidates.get(package, candidates[target.package])
 
@@ -162,11 +155,9 @@ def uninstall() -> None:
     with _lock:
         _prefetch = None
         _hook.detach()
-        _loaders.unpatch()
-        installed = [target for target in _TARGETS if (target.module, target.name) in replaced]
-        for module, namespace in _namespaces():
-            for target in installed:
-                if namespace.get(target.name) is target.drop_in:
-                    namespace[target.name] = _before.get((module, target.name)) or _original_for(module, target)
-        _before.clear()
+        for target in (target for target in _TARGETS if (target.module, target.name) in replaced):
+            for namespace in _holders(target.name, target.drop_in):
+                if not _patches.has(namespace, target.name):  # it has been imported since
+                    namespace[target.name] = _original_for(str(namespace.get("__name__")), target)
+        _patches.undo()
         replaced.clear()

@@ -9,16 +9,21 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from torchferry import _C
-from torchferry._adapters.batches import Answer, Parts
+from torchferry._adapters.lightning import MOVE_DATA_TO_DEVICE, MOVERS
+from torchferry._support.rules import Answer, Opened
+from torchferry._transfer.register import registered_rule_for
 from torchferry.compat._containers import FLAT_SEQUENCES, adapt_mapping, adapt_sequence, attributes, by_attributes
+from torchferry.compat._engine import (
+    coalesce_tokenizer_output,
+    engine_device,
+    entering_known_batches,
+    has_to,
+    opening_with,
+)
 from torchferry.compat._originals import original
-from torchferry.compat._policy import engine_device, known_parts
-from torchferry.compat._tokenizers import coalesce_tokenizer_output
-
-MODULES = ("lightning.fabric.utilities.apply_func", "lightning_fabric.utilities.apply_func")
 
 
-def _adapt_dataclass(obj: Any) -> Parts:
+def _open_dataclass(obj: Any) -> Opened:
     """Only the fields that `__init__` takes are moved. Other attributes are deep copies, and caches are dropped."""
     fields = [field for field in dataclasses.fields(obj) if hasattr(obj, field.name)]
     values = {field.name: getattr(obj, field.name) for field in fields}
@@ -39,35 +44,35 @@ def _adapt_dataclass(obj: Any) -> Parts:
                 del vars(result)[name]
         return result
 
-    return movable, build
+    return Opened(movable, build)
 
 
-def _adapt(obj: object) -> Answer:
+def _open(obj: object) -> Answer:
+    if has_to(type(obj)):
+        return _C.Handling.OWN_TO
     if dataclasses.is_dataclass(type(obj)):
-        return _adapt_dataclass(obj)
+        return _open_dataclass(obj)
     if isinstance(obj, Mapping):
         return adapt_mapping(obj, OrderedDict)
     if isinstance(obj, list | tuple | deque):
         return adapt_sequence(obj, list) if attributes(obj) else None
     if type(obj) is bytearray:
-        return [], lambda _: obj.copy()
+        return Opened([], lambda _: obj.copy())
     if isinstance(obj, Sequence) and not isinstance(obj, FLAT_SEQUENCES):
         return adapt_sequence(obj, list) or by_attributes(obj)
     return None
 
 
-_POLICY = _C.Policy(own_to=_C.OwnTo.OF_CLASS, deques=True, all_mappings=True, copies=_C.Copies.ALL, adapter=_adapt)
-
-
-def prefetch_policy(device: torch.device) -> _C.Policy:
-    """The same rules for `Prefetch`, which also enters what it can copy early, and what the user has registered."""
-
-    def adapt(obj: Any) -> Answer:
-        return known_parts(obj, device) if callable(getattr(type(obj), "to", None)) else _adapt(obj)
-
-    return _C.Policy(
-        own_to=_C.OwnTo.IGNORED, deques=True, all_mappings=True, copies=_C.Copies.ALL, adapter=adapt, registered=True
-    )
+_POLICY = _C.Policy(opening_with(_open), deques=True, all_mappings=True, copies=_C.Copies.ALL)
+_unregistered_rule_for = entering_known_batches(opening_with(_open))
+# The same rules for `Prefetch`, which also enters what it can copy early, and what the user has registered.
+PREFETCH_POLICY = _C.Policy(
+    lambda cls, is_leaf: registered_rule_for(cls) or _unregistered_rule_for(cls, is_leaf),
+    deques=True,
+    all_mappings=True,
+    copies=_C.Copies.ALL,
+    names_are_keys=True,
+)
 
 
 def move_data_to_device(batch: Any, device: Any) -> Any:
@@ -80,7 +85,7 @@ def move_data_to_device(batch: Any, device: Any) -> Any:
     >>> ferry.compat.move_data_to_device([torch.ones(2)], "sim:0")[0].device
     device(type='sim', index=0)
     """
-    if is_dynamo_compiling() and (traceable := original("move_data_to_device", *MODULES)) is not None:
+    if is_dynamo_compiling() and (traceable := original(MOVE_DATA_TO_DEVICE, *MOVERS)) is not None:
         return traceable(batch, device)
     if isinstance(device, str):
         device = torch.device(device)

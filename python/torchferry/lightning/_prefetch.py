@@ -2,20 +2,21 @@ import functools
 import inspect
 import math
 import warnings
-import weakref
 from dataclasses import dataclass
 from typing import Any
 
 from torchferry import _C
-from torchferry._loading.collate import CollateFn, collate
+from torchferry._adapters import lightning
+from torchferry._adapters.lightning import classes
+from torchferry._loading.collate import collate
 from torchferry._loading.run_ahead import RunAhead
 from torchferry._loading.workers import has_private_batches, is_trusted, worker_loader
 from torchferry._support.arguments import DType, SkipKeys, at_least, key_tuple
-from torchferry._support.exit import register_exit_handler
-from torchferry._transfer.move import to
-from torchferry.compat._lightning import prefetch_policy
+from torchferry._support.patches import Patches
+from torchferry._transfer.exit import register_exit_handler
+from torchferry._transfer.to import to
+from torchferry.compat._lightning import PREFETCH_POLICY
 from torchferry.lightning._ahead import LoaderAhead, loader_ahead
-from torchferry.lightning._bases import Callback, classes
 
 _STRATEGY_METHODS = ("process_dataloader", "batch_to_device")
 # For each of the trainer's stages, the step that takes its batches and the argument that limits them.
@@ -69,30 +70,21 @@ class _Run:
         self._trainer = trainer
         self._options = options
         self._own = {name: getattr(trainer.strategy, name) for name in _STRATEGY_METHODS}
-        self._of_instance = {name: vars(trainer.strategy).get(name) for name in _STRATEGY_METHODS}
         self._loops: dict[str, _Loop | None] = {}
         self._last_fetch: object = None
-        # Each loader's own `collate_fn`, and the one that it was lent.
-        self._functions: weakref.WeakKeyDictionary[Any, tuple[CollateFn, CollateFn]] = weakref.WeakKeyDictionary()
-        vars(trainer.strategy).update({name: getattr(self, name) for name in _STRATEGY_METHODS})
+        self._patches = Patches()
+        for name in _STRATEGY_METHODS:
+            self._patches.set(trainer.strategy, name, getattr(self, name))
 
     def __getstate__(self) -> dict[str, Any]:
         """A spawned worker gets the whole trainer if its dataset or `collate_fn` leads there."""
-        return vars(self) | {"_loops": {}, "_functions": {}}
+        return vars(self) | {"_loops": {}}
 
     def is_active(self) -> bool:
-        return bool(self._of_instance)
+        return self._patches.has(self._trainer.strategy, _STRATEGY_METHODS[0])
 
     def end(self) -> None:
-        methods = vars(self._trainer.strategy)
-        for name, own in self._of_instance.items():
-            if methods.get(name) == getattr(self, name):  # otherwise the user has set another meanwhile
-                del methods[name]
-                methods.update({} if own is None else {name: own})
-        for loader, (own, lent) in self._functions.items():
-            if loader.collate_fn is lent:
-                vars(loader)["collate_fn"] = own
-        self._of_instance.clear()
+        self._patches.undo()
         self._loops.clear()
 
     def drop_early_copies(self, step: str) -> None:
@@ -104,10 +96,7 @@ class _Run:
         if not self.is_active():
             return source
         if (loader := worker_loader(source)) is not None:  # Lightning may start its workers at any time
-            own, lent = loader.collate_fn, collate(loader.collate_fn)
-            if lent is not own:
-                self._functions[loader] = own, lent
-                vars(loader)["collate_fn"] = lent
+            self._patches.set(loader, "collate_fn", collate(loader.collate_fn))
         if (loop := self._current_loop()) is None:
             return source
         if (thread := self._options.thread) is None:
@@ -125,9 +114,9 @@ class _Run:
         if not self.is_active() or trainer.state.stage is None:
             return 0
         limit = getattr(trainer, _STAGES[trainer.state.stage.value][1])
-        count = limit if isinstance(limit, int) else math.inf
-        if trainer.training:  # an epoch may have been resumed
-            count = trainer.num_training_batches - trainer.fit_loop.epoch_loop.batch_progress.current.ready
+        count: float = limit if isinstance(limit, int) else math.inf
+        if trainer.training:
+            count = lightning.batches_left_in_training_epoch(trainer)
         if trainer.training and trainer.max_steps >= 0:
             steps = math.ceil((trainer.max_steps - trainer.global_step) / max(len(trainer.optimizers), 1))
             count = min(count, steps * trainer.accumulate_grad_batches)
@@ -139,16 +128,12 @@ class _Run:
             return self._own["batch_to_device"](batch, *args, **kwargs)
         is_private = self._is_just_fetched() and loop.has_private_batches and not loop.has_hooks
         batch = loop.mover.move(batch, exposed=not is_private)
-        module = self._trainer.lightning_module
-        return module._call_batch_hook("on_after_batch_transfer", batch, kwargs["dataloader_idx"])
+        return lightning.after_batch_transfer(self._trainer, batch, kwargs["dataloader_idx"])
 
     def _is_just_fetched(self) -> bool:
         """Whether the batch comes straight from the loaders. The loop moves each as soon as it has fetched it."""
-        trainer = self._trainer
-        fetcher = (trainer.fit_loop if trainer.training else trainer._active_loop)._data_fetcher
-        last, self._last_fetch = self._last_fetch, (id(fetcher), getattr(fetcher, "fetched", None))
-        is_plain = type(getattr(fetcher, "_combined_loader", None)) in classes("utilities.CombinedLoader")
-        return is_plain and last != self._last_fetch
+        last, self._last_fetch = self._last_fetch, lightning.latest_fetch(self._trainer)
+        return self._last_fetch not in (None, last)
 
     def _current_loop(self) -> _Loop | None:
         if (stage := self._trainer.state.stage) is None:
@@ -172,7 +157,7 @@ class _Run:
         _C.listen_for_announcements()
         device = _C.resolve(trainer.strategy.root_device)
         request = _C.Request(device, options.dtype, options.skip_keys, options.packed)
-        mover = _C.Mover(request.with_policy(prefetch_policy(device), None), options.depth, _C.PrefetchTotals())
+        mover = _C.Mover(request.with_policy(PREFETCH_POLICY, None), options.depth, _C.PrefetchTotals())
         converts = not is_trusted(trainer.precision_plugin.convert_input)
         has_hooks = converts or _overrider(trainer, "on_before_batch_transfer") is not None
         return _Loop(request, mover, has_hooks)
@@ -191,7 +176,7 @@ class _Run:
         return None
 
 
-class Prefetch(Callback):  # type: ignore[misc]
+class Prefetch(lightning.joined_class("callbacks.Callback")):  # type: ignore[misc]
     """Moves the batches of every loop of a `Trainer` as `prefetch` does, so that their copies hide behind compute.
 
     The loaders are those that Lightning has prepared, so each rank keeps its own shard, and their workers get the

@@ -1,26 +1,16 @@
-import functools
-import inspect
 from collections.abc import Sequence
-from types import FrameType
 from typing import Any
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
 
 from torchferry import sim
-from torchferry.lightning._bases import CUDAAccelerator, classes
+from torchferry._adapters import lightning
 from torchferry.sim import _device_module
 
-_FABRIC_CONNECTORS = ("lightning.fabric.connector", "lightning_fabric.connector")
 
-
-def _wrap_in_ddp(strategy: Any, model: torch.nn.Module) -> DistributedDataParallel:
-    return DistributedDataParallel(model, device_ids=strategy.determine_ddp_device_ids(), **strategy._ddp_kwargs)
-
-
-def _refuse_fabric(caller: FrameType | None) -> None:
+def _refuse_fabric(accelerator: object) -> None:
     """Fabric would run on the CPU. It also names CUDA in its autocast and DDP, and has no hook to redirect them."""
-    if caller is not None and caller.f_globals.get("__name__") in _FABRIC_CONNECTORS:
+    if isinstance(accelerator, SimAccelerator):
         raise TypeError(
             'SimAccelerator serves a Trainer, not Fabric. Use Fabric(accelerator="cuda"), and run the script with '
             "`python -m torchferry check --cuda script.py`."
@@ -28,7 +18,7 @@ def _refuse_fabric(caller: FrameType | None) -> None:
 
 
 # The base is CUDAAccelerator because Lightning's automatic strategy silently runs any other kind on the CPU.
-class SimAccelerator(CUDAAccelerator):  # type: ignore[misc]
+class SimAccelerator(lightning.joined_class("accelerators.CUDAAccelerator")):  # type: ignore[misc]
     """Runs a `Trainer` on the simulator, which it enables: `Trainer(accelerator=SimAccelerator(), devices=2)`.
 
     `devices` is a count or a list of indices, and one by default. Several devices train with DDP on gloo. A bad
@@ -41,6 +31,7 @@ class SimAccelerator(CUDAAccelerator):  # type: ignore[misc]
 
     def __init__(self) -> None:
         sim.enable(devices=1)
+        lightning.check_fabrics_accelerator(_refuse_fabric)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()  # a spawned process needs the simulator before it can unpickle a device
@@ -52,12 +43,7 @@ class SimAccelerator(CUDAAccelerator):  # type: ignore[misc]
         _device_module.set_device(device)
 
     def setup(self, trainer: Any) -> None:
-        """Redirects the two places where Lightning names CUDA outright."""
-        strategy, precision = trainer.strategy, trainer.precision_plugin
-        if any(type(strategy)._setup_model is ddp._setup_model for ddp in classes("strategies.DDPStrategy")):
-            strategy._setup_model = functools.partial(_wrap_in_ddp, strategy)
-        if isinstance(precision, classes("plugins.MixedPrecision")) and precision.device == "cuda":
-            precision.device = "sim"
+        lightning.replace_cuda_by("sim", trainer)
 
     def teardown(self) -> None:
         _device_module.empty_cache()
@@ -67,7 +53,6 @@ class SimAccelerator(CUDAAccelerator):  # type: ignore[misc]
 
     @staticmethod
     def parse_devices(devices: int | str | Sequence[int]) -> list[int]:
-        _refuse_fabric(inspect.currentframe().f_back)  # type: ignore[union-attr]
         given = devices
         if isinstance(devices, str):
             numbers = [int(part) for part in devices.split(",") if part.strip()]

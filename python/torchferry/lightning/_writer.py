@@ -2,12 +2,12 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from torchferry._adapters import lightning
 from torchferry._support.arguments import DType, SkipKeys, key_tuple
 from torchferry._transfer.sink import Sink
-from torchferry.lightning._bases import BasePredictionWriter
 
 
-class PredictionWriter(BasePredictionWriter):  # type: ignore[misc]
+class PredictionWriter(lightning.joined_class("callbacks.BasePredictionWriter")):  # type: ignore[misc]
     """Calls `write(prediction, batch_indices, batch_idx, dataloader_idx)` for each batch, in order, on a `Sink`.
 
     The prediction is on the CPU with its final values, and the loop does not wait for it. `batch_indices` lists the
@@ -49,9 +49,7 @@ class PredictionWriter(BasePredictionWriter):  # type: ignore[misc]
         dataloader_idx: int,
     ) -> None:
         assert self._sink is not None
-        # For a loader whose indices it cannot track, Lightning passes those of an earlier one.
-        loader = trainer.predict_loop._combined_loader.flattened[dataloader_idx]
-        is_tracked = hasattr(getattr(loader, "batch_sampler", None), "seen_batch_indices")
+        is_tracked = lightning.tracks_batch_indices(trainer, dataloader_idx)
         indices = list(batch_indices) if is_tracked and batch_indices else None
         self._sink.put(prediction, indices, batch_idx, dataloader_idx)
 

@@ -1,12 +1,12 @@
 """Runs a block of code under the race checker."""
 
 import contextlib
-import functools
 import threading
 from collections.abc import Iterator
 
 from torchferry import _sim
-from torchferry._adapters import torch_ as _private_torch
+from torchferry._adapters.torch.simulator import wrap_backward
+from torchferry._support.patches import Patches
 from torchferry.sim._machine import enable
 from torchferry.sim._races import Race, RaceError, counted, describe_races, to_race
 from torchferry.sim._slow import Slow, by_line, describe_slow, to_slow
@@ -63,7 +63,7 @@ class Report:
 
 
 _open_reports: list[Report] = []
-_undo = contextlib.ExitStack()
+_patches = Patches()
 _changing = threading.RLock()
 
 
@@ -94,7 +94,7 @@ def open_report(timeline: bool = False) -> Report:
         if _open_reports:
             collect()
         else:
-            _undo.callback(_private_torch.wrap_backward(lambda run: functools.partial(_sim.call_backward, run)))
+            wrap_backward(_patches, _sim.call_backward)
         _sim.start_watching(timeline)
         _open_reports.append(report)
     return report
@@ -115,7 +115,7 @@ def watch() -> Iterator[Report]:
                     _open_reports.remove(report)
                     _sim.stop_watching()
                     if not _open_reports:
-                        _undo.close()
+                        _patches.undo()
 
 
 @contextlib.contextmanager

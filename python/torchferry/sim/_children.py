@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from torchferry import _sim
-from torchferry._adapters import torch_ as _private_torch
+from torchferry._adapters.torch.simulator import on_cuda_init
 from torchferry.sim import _check
 from torchferry.sim._check import Report
 
@@ -64,7 +64,7 @@ def _note_use_of_cuda() -> None:
 
 def report_to_parent() -> None:
     """If a command is gathering reports, checks the rest of this process for it."""
-    _private_torch.on_cuda_init(_note_use_of_cuda)
+    on_cuda_init(_note_use_of_cuda)
     if _FOLDER in os.environ:
         _Child(os.environ[_FOLDER])
 

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import torchferry
 from torchferry import _sim
+from torchferry._adapters.cpython import join_threads
 from torchferry.sim import _check, _children, _cuda
 from torchferry.sim._check import CUDA_HINT, Report
 from torchferry.sim._machine import enable
@@ -83,7 +84,7 @@ def _run_program(options: argparse.Namespace, report: Report) -> int:
         return 1
     finally:
         # What the interpreter does at exit. The threads and children that it left running are part of the program.
-        threading._shutdown()  # type: ignore[attr-defined]
+        join_threads()
         for child in multiprocessing.active_children():
             if not child.daemon:
                 child.join()

@@ -9,7 +9,7 @@ from typing import NoReturn
 import torch
 
 from torchferry import _sim
-from torchferry._adapters import torch_ as _private_torch
+from torchferry._adapters.torch.simulator import fit_cuda_to_stand_in, replace_nccl_with_gloo
 from torchferry.sim import _children
 
 
@@ -47,12 +47,9 @@ def finish_setup() -> None:
     """Called once torch has been imported on the stand-in runtime."""
     _sim.replace_cuda_kernels()
     torch.backends.mha.set_fastpath_enabled(False)  # It uses nested tensors.
-    _private_torch.keep_cudnn_off()
-    _private_torch.keep_cuda_allocator_simple()
-    _private_torch.count_devices_without_nvml()
-    _private_torch.broadcast_without_nccl()
+    fit_cuda_to_stand_in()
     if torch.distributed.is_available():
-        _private_torch.replace_nccl_with_gloo(
+        replace_nccl_with_gloo(
             lambda: print("torchferry: NCCL needs GPUs, so --cuda uses gloo in its place.", file=sys.stderr)
         )
     _children.report_to_parent()

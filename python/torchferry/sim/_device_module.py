@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from torchferry import _sim
-from torchferry._adapters import torch_ as _private_torch
+from torchferry._adapters.torch.simulator import custom_device_type
 
 Device = torch.device | str | int | None
 _Result = TypeVar("_Result")
@@ -94,7 +94,7 @@ class Event(torch.Event, metaclass=_EventType):
 
 
 def _stream(index: int, stream_id: int) -> Stream:
-    return Stream(stream_id=stream_id, device_index=index, device_type=_private_torch.custom_device_type())
+    return Stream(stream_id=stream_id, device_index=index, device_type=custom_device_type())
 
 
 def current_stream(device: Device = None) -> Stream:

@@ -6,7 +6,7 @@ import threading
 import torch
 
 from torchferry import _sim
-from torchferry._adapters import torch_ as _private_torch
+from torchferry._adapters.torch.simulator import register_device_module
 from torchferry.sim import _device_module
 from torchferry.sim._device_module import Device, _index
 
@@ -30,7 +30,7 @@ def enable(devices: int = 2, *, memory: int | None = None) -> None:
         _sim.enable(operator.index(devices))
         if first:
             torch.utils.rename_privateuse1_backend("sim")
-            _private_torch.register_device_module("sim", _device_module)
+            register_device_module("sim", _device_module)
             torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
             if torch.distributed.is_available():  # Lets init_process_group(device_id=...) find gloo for sim.
                 torch.distributed.Backend.backend_capability["gloo"].append("sim")

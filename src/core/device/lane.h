@@ -55,6 +55,7 @@ class Lane {
   const std::shared_ptr<Worker> uploader;   // stages the batches that are copied ahead of a loop
   const std::shared_ptr<Worker> reclaimer;  // frees memory for `record_stream`
   std::atomic<size_t> sink_snapshot_bytes{0};  // that wait for their download
+  std::atomic<bool> has_run_backward{false};
 
  private:
   friend class LaneGuard;

@@ -6,7 +6,7 @@ namespace ferry::core {
 
 StagedDownload::~StagedDownload() {
   try {
-    for (const Block& block : in_flight_) block.lease.wait();
+    for (const InFlight& block : in_flight_) block.lease.wait();
     direct_copies_.synchronize();
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the first error is already on its way
   }
@@ -24,7 +24,7 @@ void StagedDownload::add(DeviceRange range) {
   for (size_t begin = 0; !shared->is_direct && begin < shared->bytes;) {
     const size_t bytes = std::min(staging_block_bytes(), shared->bytes - begin);
     current_leaf_ = shared->targets[0].leaf;
-    Block& block = block_with_room(bytes);
+    InFlight& block = block_with_room(bytes);
     current_leaf_ = shared->targets[0].leaf;
     block.chunks.push_back({shared, begin, bytes, block.used});
     block.lease.receive({shared->memory, lane_.keys, shared->start + begin}, bytes, block.used);
@@ -35,16 +35,16 @@ void StagedDownload::add(DeviceRange range) {
   if (stream_ != lane_.download_stream) shared->memory = {};
 }
 
-StagedDownload::Block& StagedDownload::block_with_room(size_t bytes) {
+StagedDownload::InFlight& StagedDownload::block_with_room(size_t bytes) {
   if (!in_flight_.empty() && in_flight_.back().used + bytes <= in_flight_.back().capacity) return in_flight_.back();
   const size_t capacity = std::max(bytes, staging_block_bytes());
   while (!in_flight_.empty()) {
     if (auto lease = Lease::try_take(Direction::Down, lane_, stream_, capacity)) {
-      return in_flight_.emplace_back(Block{std::move(*lease), capacity});
+      return in_flight_.emplace_back(InFlight{std::move(*lease), capacity});
     }
     unpack_oldest();
   }
-  return in_flight_.emplace_back(Block{Lease::take(Direction::Down, lane_, stream_, capacity), capacity});
+  return in_flight_.emplace_back(InFlight{Lease::take(Direction::Down, lane_, stream_, capacity), capacity});
 }
 
 void StagedDownload::finish() {
@@ -53,14 +53,14 @@ void StagedDownload::finish() {
 }
 
 void StagedDownload::unpack_oldest() {
-  Block& block = in_flight_.front();
+  InFlight& block = in_flight_.front();
   block.lease.wait();
   block.lease.mark_complete();
   unpack(block);
   in_flight_.pop_front();
 }
 
-void StagedDownload::unpack(const Block& block) const {
+void StagedDownload::unpack(const InFlight& block) const {
   std::vector<HostCopy> verbatim;
   for (const Chunk& chunk : block.chunks) {
     for (const HostTarget& target : chunk.range->targets) {

@@ -49,21 +49,21 @@ class StagedDownload {
     size_t bytes;
     size_t offset;  // in the lease
   };
-  struct Block {
+  struct InFlight {
     Lease lease;
     size_t capacity;
     size_t used = 0;
     std::vector<Chunk> chunks{};
   };
 
-  Block& block_with_room(size_t bytes);
+  InFlight& block_with_room(size_t bytes);
   void unpack_oldest();
-  void unpack(const Block& block) const;
+  void unpack(const InFlight& block) const;
 
   Lane& lane_;
   c10::Stream stream_;
   size_t& current_leaf_;
-  std::deque<Block> in_flight_;
+  std::deque<InFlight> in_flight_;
   std::vector<std::shared_ptr<DeviceRange>> direct_;
   size_t total_bytes_ = 0;
   Event direct_copies_;

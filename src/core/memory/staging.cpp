@@ -94,7 +94,7 @@ struct StagingBlock {
 
 class StagingPool {
  public:
-  using Block = std::unique_ptr<StagingBlock>;
+  using OwnedBlock = std::unique_ptr<StagingBlock>;
 
   explicit StagingPool(Direction direction) : direction_(direction) {}
 
@@ -105,14 +105,14 @@ class StagingPool {
   }
 
   std::optional<Lease> take(Lane& lane, c10::Stream stream, size_t bytes, bool may_wait) {
-    Block block = find_block(lane, stream, bytes, may_wait);
+    OwnedBlock block = find_block(lane, stream, bytes, may_wait);
     if (!block) return std::nullopt;
     block->lane = &lane;
     block->stream = stream;
     return Lease(*this, std::move(block), bytes);
   }
 
-  void give_back(Block block) {
+  void give_back(OwnedBlock block) {
     if (shortage > 0 && Clock::now() > shortage_ends.load() && shortage.exchange(0) > 0) clear_both();
     const std::scoped_lock lock(mutex_);
     end_lease(block->counts_toward_ration);
@@ -128,46 +128,46 @@ class StagingPool {
   // Drops the blocks that are not leased. The others go when they come back, if they no longer fit the limit.
   void clear() {
     std::unique_lock lock(mutex_);
-    const std::vector<Block> dropped = std::exchange(idle_, {});
+    const std::vector<OwnedBlock> dropped = std::exchange(idle_, {});
     returned_.notify_all();
     lock.unlock();
     if (dropped.empty()) return;
     const LaneGuard guard(*dropped.front()->lane);
-    for (const Block& block : dropped) block->memory = {};
+    for (const OwnedBlock& block : dropped) block->memory = {};
     release_idle_pinned_memory(*dropped.front()->lane);
   }
 
  private:
-  using Position = std::vector<Block>::iterator;
+  using Position = std::vector<OwnedBlock>::iterator;
 
   static size_t capacity() {
     const size_t limit = staging_limit;
     return limit / 2 / block_bytes_under(limit);
   }
 
-  Block find_block(Lane& lane, c10::Stream stream, size_t bytes, bool may_wait) {
+  OwnedBlock find_block(Lane& lane, c10::Stream stream, size_t bytes, bool may_wait) {
     const bool rationed = direction_ == Direction::Up && is_behind_compute(lane, stream);
     bool can_grow = true;
     std::unique_lock lock(mutex_);
     while (true) {
-      if (const auto open = find_open(stream, bytes); open != idle_.end()) return lend(open, rationed);
+      if (const auto open = find_open(stream, bytes); open != idle_.end()) return lease(open, rationed);
       // Note [Staging behind compute]: past the ration, a block can only take the place of another such block.
       const bool past_ration = rationed && count_behind_compute() >= capacity() / kFewestBlocks;
       if (const auto complete = find_complete(lane, bytes, past_ration); complete != idle_.end())
-        return lend(complete, rationed);
+        return lease(complete, rationed);
 
       const bool outgrown = bytes > staging_block_bytes();  // blocks shrank after the caller had made its plan
       if (can_grow && (outgrown || (!past_ration && idle_.size() + leased_ < capacity()))) {
-        const bool has_others = (leased_ > 0 && !outgrown) || std::ranges::any_of(idle_, [&](const Block& block) {
+        const bool has_others = (leased_ > 0 && !outgrown) || std::ranges::any_of(idle_, [&](const OwnedBlock& block) {
                                   return suits(*block, lane, bytes);
                                 });
-        if (Block block = grow(lock, lane, bytes, rationed, /*insist=*/may_wait && !has_others)) return block;
+        if (OwnedBlock block = grow(lock, lane, bytes, rationed, /*insist=*/may_wait && !has_others)) return block;
         can_grow = false;
         continue;
       }
       if (!may_wait) return nullptr;
       if (const auto oldest = find_oldest(lane, bytes, past_ration); oldest != idle_.end()) {
-        return wait_for(lock, lend(oldest, rationed));
+        return wait_for(lock, lease(oldest, rationed));
       }
       if (leased_ > 0) {
         returned_.wait(lock);
@@ -183,12 +183,13 @@ class StagingPool {
   }
 
   size_t count_behind_compute() const {
-    return rationed_leases_ + std::ranges::count_if(idle_, [](const Block& block) { return block->behind_compute(); });
+    return rationed_leases_ +
+           std::ranges::count_if(idle_, [](const OwnedBlock& block) { return block->behind_compute(); });
   }
 
   Position find_open(c10::Stream stream, size_t bytes) {
     const auto open = std::ranges::find_if(
-        idle_, [&](const Block& block) { return block->stream == stream && block->used + bytes <= block->size; });
+        idle_, [&](const OwnedBlock& block) { return block->stream == stream && block->used + bytes <= block->size; });
     if (open == idle_.end()) return open;
     StagingBlock& block = **open;
     if (block.used == 0) return idle_.end();  // an empty block is subject to the ration
@@ -220,14 +221,14 @@ class StagingPool {
 
   // Prefers the kind of block that is asked for, and takes the other kind only if no lease can still come back.
   Position find_oldest(const Lane& lane, size_t bytes, bool behind_compute) {
-    const auto usable = [&](const Block& block) { return suits(*block, lane, bytes); };
+    const auto usable = [&](const OwnedBlock& block) { return suits(*block, lane, bytes); };
     const auto preferred = std::ranges::find_if(
-        idle_, [&](const Block& block) { return usable(block) && block->behind_compute() == behind_compute; });
+        idle_, [&](const OwnedBlock& block) { return usable(block) && block->behind_compute() == behind_compute; });
     return preferred != idle_.end() || leased_ > 0 ? preferred : std::ranges::find_if(idle_, usable);
   }
 
-  Block lend(Position position, bool rationed) {
-    Block block = std::move(*position);
+  OwnedBlock lease(Position position, bool rationed) {
+    OwnedBlock block = std::move(*position);
     if (block->used == 0) block->warmth = position + 1 == idle_.end() ? Warmth::Cached : Warmth::Cold;
     idle_.erase(position);
     begin_lease(rationed);
@@ -247,25 +248,25 @@ class StagingPool {
   }
 
   // A new block, which counts as leased. Null, with `lock` held again, if none could be pinned and `insist` is false.
-  Block grow(std::unique_lock<std::mutex>& lock, Lane& lane, size_t bytes, bool rationed, bool insist) {
+  OwnedBlock grow(std::unique_lock<std::mutex>& lock, Lane& lane, size_t bytes, bool rationed, bool insist) {
     begin_lease(rationed);
     lock.unlock();
     auto undo = c10::make_scope_exit([&] {
       lock.lock();
       end_lease(rationed);
     });
-    Block block = insist ? new_block(lane, bytes) : try_new_block(lane, bytes, /*can_do_without=*/true);
+    OwnedBlock block = insist ? new_block(lane, bytes) : try_new_block(lane, bytes, /*can_do_without=*/true);
     if (!block) return nullptr;
     undo.release();
     block->counts_toward_ration = rationed;
     return block;
   }
 
-  static Block unpinned_block(Lane& lane, size_t bytes) {
+  static OwnedBlock unpinned_block(Lane& lane, size_t bytes) {
     return std::make_unique<StagingBlock>(lane, allocate_host(bytes, /*aligned=*/true), /*pinned=*/false);
   }
 
-  static Block try_new_block(Lane& lane, size_t bytes, bool can_do_without) {
+  static OwnedBlock try_new_block(Lane& lane, size_t bytes, bool can_do_without) {
     const size_t size = std::max(staging_block_bytes(), std::bit_ceil(bytes));
     if (!blocks_are_pinned()) return unpinned_block(lane, size);
     c10::Storage memory = try_pin(lane, size, can_do_without);
@@ -273,8 +274,8 @@ class StagingPool {
   }
 
   // Note [Short of pinned memory]
-  static Block new_block(Lane& lane, size_t bytes) {
-    Block block = try_new_block(lane, bytes, /*can_do_without=*/false);
+  static OwnedBlock new_block(Lane& lane, size_t bytes) {
+    OwnedBlock block = try_new_block(lane, bytes, /*can_do_without=*/false);
     if (!block && shortage == 0) report_pinned_shortage();
     while (!block && bytes <= staging_block_bytes()) {
       shortage_ends = Clock::now() + kLongestShortage;
@@ -285,7 +286,7 @@ class StagingPool {
     return block ? std::move(block) : unpinned_block(lane, std::bit_ceil(bytes));
   }
 
-  Block wait_for(std::unique_lock<std::mutex>& lock, Block block) {
+  OwnedBlock wait_for(std::unique_lock<std::mutex>& lock, OwnedBlock block) {
     lock.unlock();
     try {
       block->after_copies().synchronize();
@@ -301,7 +302,7 @@ class StagingPool {
   const Direction direction_;
   std::mutex mutex_;
   std::condition_variable returned_;
-  std::vector<Block> idle_;  // not leased, oldest first; their copies may be in flight
+  std::vector<OwnedBlock> idle_;  // not leased, oldest first; their copies may be in flight
   size_t leased_ = 0;
   size_t rationed_leases_ = 0;  // those of `leased_` that will be behind compute
 };

@@ -33,12 +33,12 @@ WeightScheduler::WeightScheduler(c10::Device device, StoreSpec spec)
     : device(device),
       lane_(spec.units.empty() ? nullptr : Lane::find(device)),
       store_(std::make_shared<WeightStore>(lane_, std::move(spec))),
-      loader_(lane_ == nullptr ? nullptr : std::make_shared<UnitLoader>(*lane_, store_)),
+      uploader_(lane_ == nullptr ? nullptr : std::make_shared<UnitUploader>(*lane_, store_)),
       order_(2 * store_->unit_count()) {}
 
 WeightScheduler::~WeightScheduler() {
   if (table_) table_->clear();
-  if (loader_) loader_->stop();
+  if (uploader_) uploader_->stop();
 }
 
 WeightScheduler::Lock WeightScheduler::lock() {
@@ -53,7 +53,7 @@ Arena WeightScheduler::allocate_slots(size_t bytes) const {
 }
 
 void WeightScheduler::open(size_t slot_bytes) {
-  if (loader_) loader_->start();
+  if (uploader_) uploader_->start();
   const Lock held = lock();
   if (lane_ != nullptr) table_.emplace(allocate_slots(slot_bytes / kAlignment * kAlignment));
 }
@@ -65,7 +65,7 @@ void WeightScheduler::close() {
   TORCH_CHECK(borrowers_.empty(), "An offloaded model cannot be restored while it is running.");
   shared_units_.clear();
   if (!table_) return;
-  loader_->stop();
+  uploader_->stop();
   overdue_.clear();
   table_.reset();
 }
@@ -78,8 +78,8 @@ void WeightScheduler::discard_before(size_t unit) {
 
 // Afterwards nothing reads the store until the lock is released.
 void WeightScheduler::wait_for_loads(Lock& lock) {
-  while (table_ && !is_ready(loader_->latest())) wait_until_queued(lock, loader_->latest());
-  if (table_) loader_->wait_for_loads();
+  while (table_ && !is_ready(uploader_->latest())) wait_until_queued(lock, uploader_->latest());
+  if (table_) uploader_->wait_for_loads();
 }
 
 void WeightScheduler::copy_plainly(std::span<const size_t> units, WeightLoan& loan) const {
@@ -247,7 +247,7 @@ void WeightScheduler::start_load(WeightSlot& slot) {
   slot.generation = generation_;
   slot.load->through_staging = shared_units_.contains(slot.unit);
   try {
-    loader_->submit(slot.load);
+    uploader_->submit(slot.load);
   } catch (...) {
     slot.valid = false;
     for (Event& read : slot.load->displaced_reads) slot.last_reads.emplace_back(lane_->weight_stream, std::move(read));
@@ -326,9 +326,9 @@ void WeightScheduler::require_room(std::span<const size_t> weights) {
   store_->require_room(weights);
 }
 
-WeightStore::Home WeightScheduler::home_of(size_t weight) {
+WeightStore::KeptIn WeightScheduler::kept_in(size_t weight) {
   const Lock held = lock();
-  return store_->home_of(weight);
+  return store_->kept_in(weight);
 }
 
 void WeightScheduler::invalidate(size_t unit) {

@@ -59,7 +59,7 @@ class WeightScheduler {
   // Returns all of the weight's casts. Unless it `is_lent` to this thread, its stored dtype may change instead.
   Casts cast(size_t weight, at::ScalarType dtype, bool is_lent);
   void require_room(std::span<const size_t> weights);
-  WeightStore::Home home_of(size_t weight);
+  WeightStore::KeptIn kept_in(size_t weight);
   // Makes the next loan of the unit load it again.
   void invalidate(size_t unit);
 
@@ -88,7 +88,7 @@ class WeightScheduler {
 
   Lane* const lane_;
   const std::shared_ptr<WeightStore> store_;
-  const std::shared_ptr<UnitLoader> loader_;
+  const std::shared_ptr<UnitUploader> uploader_;
 
   std::mutex mutex_;
   std::condition_variable released_;

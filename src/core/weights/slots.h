@@ -4,7 +4,7 @@
 
 #include <optional>
 
-#include "core/weights/loader.h"
+#include "core/weights/uploader.h"
 
 namespace ferry::core {
 

@@ -92,11 +92,11 @@ const WeightStore::Weight& WeightStore::weight(size_t index) const {
   return weights_of(unit)[index - units_[unit].first];
 }
 
-WeightStore::Home WeightStore::home_of(size_t index) const {
+WeightStore::KeptIn WeightStore::kept_in(size_t index) const {
   const Weight& found = weight(index);
-  if (found.is_on_disk()) return Home::Disk;
-  return found.fits_room(found.like.scalar_type()) && slabs_.at(found.start / slab_bytes_).pinned ? Home::Pinned
-                                                                                                  : Home::Pageable;
+  if (found.is_on_disk()) return KeptIn::Disk;
+  return found.fits_room(found.like.scalar_type()) && slabs_.at(found.start / slab_bytes_).pinned ? KeptIn::Pinned
+                                                                                                  : KeptIn::Pageable;
 }
 
 template <class Visit>

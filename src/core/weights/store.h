@@ -43,7 +43,7 @@ struct StoreSpec {
 // called.
 class WeightStore {
  public:
-  enum class Home : uint8_t { Pinned, Pageable, Disk };
+  enum class KeptIn : uint8_t { Pinned, Pageable, Disk };
 
   using WeakStorage = std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>>;
 
@@ -71,7 +71,7 @@ class WeightStore {
   size_t bytes_of(size_t unit) const { return units_.at(unit).bytes; }
   std::span<const Weight> weights_of(size_t unit) const;
   const Weight& weight(size_t index) const;
-  Home home_of(size_t index) const;
+  KeptIn kept_in(size_t index) const;
   // Whether `send` usually copies through staging, which takes host time and may wait.
   bool needs_staging() const { return has_disk_ || (lane_ != nullptr && !pinning_); }
 

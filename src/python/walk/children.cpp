@@ -33,21 +33,12 @@ void add_pairs(Tree& tree, py::handle pairs) {
   }
 }
 
-void add_registered(Tree& tree, Node& node, py::handle object) {
-  const py::object parts = node.info->flatten(object);
-  const bool is_pair = (PyTuple_Check(parts.ptr()) || PyList_Check(parts.ptr())) && py::len(parts) == 2;
-  TORCH_CHECK_TYPE(is_pair, "The flatten registered for ", node.info->python_type()->tp_name,
-                   " must return (children, context)");
-  node.constants = node.context = parts[py::int_(1)];
-  add_elements(tree, checked(PySequence_List(py::object(parts[py::int_(0)]).ptr())));
-}
-
-void add_adapted(Tree& tree, Node& node) {
+void add_opened(Tree& tree, Node& node) {
   const py::tuple parts = node.context;
   const py::object children = parts[0];
   node.context = parts[1];
-  node.is_stale = parts.size() > 2 && parts[2].cast<bool>();
-  if (parts.size() > 3) node.constants = parts[3];
+  node.is_stale = parts[2].cast<bool>();
+  node.constants = parts[3];
   if (PyDict_Check(children.ptr())) return add_entries(tree, children);
   add_elements(tree, py::list(children));
 }
@@ -70,10 +61,8 @@ void add_items(Tree& tree, Node& node, py::handle object) {
     }
     case Kind::Mapping:
       return add_pairs(tree, object.attr("items")());
-    case Kind::Registered:
-      return add_registered(tree, node, object);
-    case Kind::Adapted:
-      return add_adapted(tree, node);
+    case Kind::Opened:
+      return add_opened(tree, node);
     case Kind::TensorSubclass:
       return add_edge(tree, {}, object);
     case Kind::Dataclass:
@@ -96,7 +85,7 @@ void add_children(Tree& tree, Node& node) {
   node.first_item = position();
   add_items(tree, node, object);
   node.first_attribute = position();
-  if (node.info->has_attributes && node.kind != Kind::OwnTo && node.kind != Kind::Adapted) {
+  if (node.info->has_attributes && node.kind != Kind::OwnTo && node.kind != Kind::Opened) {
     for_each_attribute(object, *node.info, [&tree](PyObject* key, PyObject* value) { add_edge(tree, key, value); });
     node.is_own_dict = instance_dict(object.ptr()) == object.ptr();
   }

@@ -21,11 +21,9 @@ struct Known {
   py::object to = checked(PyUnicode_InternFromString("to"));
   py::object torch_dispatch = checked(PyUnicode_InternFromString("__torch_dispatch__"));
   py::object torch_function = checked(PyUnicode_InternFromString("__torch_function__"));
-  py::object module_name = checked(PyUnicode_InternFromString("__module__"));
   py::object dataclass_fields = checked(PyUnicode_InternFromString("__dataclass_fields__"));
   py::object fields = checked(PyUnicode_InternFromString("_fields"));
-  py::dict registry;  // from a class to (flatten, unflatten), or to None
-  py::object adapter_lookup;
+  NativeRules rules;
 
   ClassInfo list = exact(Kind::List, &PyList_Type);
   ClassInfo tuple = exact(Kind::Tuple, &PyTuple_Type);
@@ -87,67 +85,21 @@ std::vector<py::object> slots_of(PyTypeObject* type) {
   return slots;
 }
 
-bool is_from(py::handle type, std::string_view package) {
-  PyTypeObject* given = Known::as_type(type);
-  if (!is_written_in_python(given)) return false;
-  PyObject* module = defined(given, known->module_name);
-  if (module == nullptr || !PyUnicode_Check(module)) return false;
-  const auto name = py::handle(module).cast<std::string_view>();
-  return name.starts_with(package) && (name.size() == package.size() || name[package.size()] == '.');
+bool overrides(PyTypeObject* tensor_type, py::handle name) {
+  return defined(tensor_type, name) != defined(Known::as_type(known->tensor), name);
 }
 
-// Reading a value of these mappings evaluates it, which may fail or have effects.
-bool is_configuration(PyTypeObject* type) {
-  return std::ranges::any_of(
-      bases_of(type), [](py::handle base) { return is_from(base, "omegaconf") || is_from(base, "configparser"); });
-}
-
-// transformers' caches are updated in place, each layer on its own device. A moved copy would miss the updates.
-bool is_key_value_cache(PyTypeObject* type) {
-  return std::ranges::any_of(bases_of(type), [](py::handle base) { return is_from(base, "transformers.cache_utils"); });
-}
-
-bool is_registered_by_attributes(PyTypeObject* type) {
-  return !known->registry.empty() && std::ranges::any_of(bases_of(type), [](py::handle base) {
-    return PyDict_GetItem(known->registry.ptr(), base.ptr()) == Py_None;
-  });
-}
-
-// Whether `to` is that of transformers' BatchEncoding or BatchFeature, which works in place and one tensor at a time.
-bool is_tokenizer_to(PyTypeObject* type, PyObject* to) {
-  return std::ranges::any_of(bases_of(type), [to](py::handle base) {
-    const std::string_view name = Known::as_type(base)->tp_name;
-    return (name == "BatchEncoding" || name == "BatchFeature") && defined(Known::as_type(base), known->to) == to &&
-           is_from(base, "transformers");
-  });
-}
-
-// Whether `__torch_function__` is torch's or torchvision's, which make of `to` what the engine does.
-bool has_known_torch_function(PyTypeObject* type) {
-  PyObject* function = defined(type, known->torch_function);
-  return std::ranges::any_of(bases_of(type), [function](py::handle base) {
-    return (base.is(known->tensor) || is_from(base, "torchvision.tv_tensors")) &&
-           defined(Known::as_type(base), known->torch_function) == function;
-  });
-}
-
-Kind tensor_kind(PyTypeObject* type, bool overrides_to) {
+Kind tensor_kind(PyTypeObject* type) {
   if (THPVariable_CheckTypeExact(type)) return Kind::Tensor;
-  const bool dispatches =
-      defined(type, known->torch_dispatch) != defined(Known::as_type(known->tensor), known->torch_dispatch);
   // Subclasses of Parameter, such as the uninitialized one, have rules of their own for what `to` returns.
   const bool is_foreign =
-      overrides_to || dispatches || derives(type, ParameterClass) || !has_known_torch_function(type);
+      overrides(type, known->to) || overrides(type, known->torch_dispatch) || derives(type, ParameterClass);
   return is_foreign ? Kind::ForeignTensor : Kind::TensorSubclass;
 }
 
-Kind object_kind(PyTypeObject* type, const Policy& policy) {
-  PyObject* to = defined(type, known->to);
-  const bool is_registered = policy.registered && is_registered_by_attributes(type);
-  if (policy.own_to != Policy::OwnTo::Ignored && !is_registered && is_method(to) &&
-      !(policy.native && is_tokenizer_to(type, to))) {
-    return Kind::OwnTo;
-  }
+// The kind of a class if its own `to` and `__torch_function__` are left aside.
+Kind structural_kind(PyTypeObject* type, const Policy& policy) {
+  if (derives(type, known->tensor)) return tensor_kind(type);
   if (derives(type, known->enumeration)) return Kind::Leaf;
   if (PyType_FastSubclass(type, Py_TPFLAGS_LIST_SUBCLASS)) return Kind::List;
   if (PyType_FastSubclass(type, Py_TPFLAGS_TUPLE_SUBCLASS)) return Kind::Tuple;
@@ -158,35 +110,44 @@ Kind object_kind(PyTypeObject* type, const Policy& policy) {
     if (derives(type, known->user_dict)) return Kind::UserDict;
     const int is_mapping = PyObject_IsSubclass(reinterpret_cast<PyObject*>(type), known->mapping.ptr());
     checked(is_mapping);
-    if (is_mapping != 0) return policy.native && is_configuration(type) ? Kind::Leaf : Kind::Mapping;
+    if (is_mapping != 0) return Kind::Mapping;
   }
-  const bool is_dataclass = policy.native && defined(type, known->dataclass_fields) != nullptr;
-  return is_registered || is_dataclass ? Kind::Dataclass : Kind::Leaf;
+  return policy.native && defined(type, known->dataclass_fields) != nullptr ? Kind::Dataclass : Kind::Leaf;
+}
+
+Kind default_kind(PyTypeObject* type, Kind structure, const Policy& policy) {
+  if (structure == Kind::TensorSubclass)
+    return overrides(type, known->torch_function) ? Kind::ForeignTensor : structure;
+  if (structure == Kind::Tensor || structure == Kind::ForeignTensor) return structure;
+  return policy.native && is_method(defined(type, known->to)) ? Kind::OwnTo : structure;
+}
+
+void apply_rule(const py::tuple& rule, Kind structure, ClassInfo& info) {
+  switch (const auto handling = rule[0].cast<Handling>()) {
+    case Handling::Opaque:
+      info.kind = Kind::Leaf;
+      break;
+    case Handling::OwnTo:
+      info.kind = Kind::OwnTo;
+      break;
+    case Handling::Container:
+      info.kind = structure;
+      break;
+    case Handling::Attributes:
+      info.kind = structure == Kind::Leaf ? Kind::Dataclass : structure;
+      break;
+    case Handling::Open:
+    case Handling::OpenByUser:
+      info.opener = rule[1];
+      info.opener_runs_user_code = handling == Handling::OpenByUser;
+  }
 }
 
 }  // namespace
 
 void init_classes() { known = new Known; }
 
-void register_class(py::handle type, py::object flatten, py::object unflatten) {
-  TORCH_CHECK_TYPE(PyType_Check(type.ptr()), "register takes a class, but got ", std::string(py::repr(type)), ".");
-  const bool by_attributes = flatten.is_none() && unflatten.is_none();
-  TORCH_CHECK_TYPE(by_attributes || (PyCallable_Check(flatten.ptr()) && PyCallable_Check(unflatten.ptr())),
-                   "flatten and unflatten must both be callable, or both be left out.");
-  PyTypeObject* given = Known::as_type(type);
-  TORCH_CHECK_VALUE(!is_scalar(given) && builtin_class(given) == nullptr, "The handling of ", given->tp_name,
-                    " is built in and cannot be replaced. Register a subclass instead.");
-  if (!by_attributes) {
-    known->registry[type] = py::make_tuple(std::move(flatten), std::move(unflatten));
-    return;
-  }
-  TORCH_CHECK_VALUE(may_hold_data(given) && given != &PyBaseObject_Type && !derives(given, known->tensor),
-                    "The attributes of a ", given->tp_name,
-                    " cannot be entered. Register it with a flatten and an unflatten function.");
-  known->registry[type] = py::none();
-}
-
-void set_adapter_lookup(py::object lookup) { known->adapter_lookup = std::move(lookup); }
+NativeRules& native_rules() { return known->rules; }
 
 const ClassInfo* builtin_class(PyTypeObject* type) {
   for (const ClassInfo* info : {&known->plain_tensor, &known->dict, &known->list, &known->tuple}) {
@@ -197,27 +158,16 @@ const ClassInfo* builtin_class(PyTypeObject* type) {
 
 ClassInfo classify(PyTypeObject* type, const Policy& policy) {
   ClassInfo info{.type = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(type))};
-  py::object functions = py::none();
-  if (policy.registered && !known->registry.empty()) functions = known->registry.attr("get")(info.type);
-  if (!functions.is_none()) {
-    info.kind = Kind::Registered;
-    info.flatten = functions[py::int_(0)];
-    info.unflatten = functions[py::int_(1)];
-    return info;
-  }
-
-  if (derives(type, known->tensor)) {
-    info.overrides_to = defined(type, known->to) != defined(Known::as_type(known->tensor), known->to);
-    info.kind = tensor_kind(type, info.overrides_to);
+  const Kind structure = structural_kind(type, policy);
+  info.kind = default_kind(type, structure, policy);
+  info.overrides_to = structure == Kind::ForeignTensor && overrides(type, known->to);
+  const py::object rule =
+      (policy.rule_for ? policy.rule_for : known->rules.rule_for)(info.type, info.kind == Kind::Leaf);
+  if (rule.is_none()) {
+    info.may_hide_tensors = policy.native && info.kind == Kind::Leaf && may_hold_data(type);
   } else {
-    info.kind = object_kind(type, policy);
-    info.is_registered = policy.registered && is_registered_by_attributes(type);
+    apply_rule(rule, structure, info);
   }
-  if (policy.native && info.kind == Kind::OwnTo && known->adapter_lookup) {
-    if (py::object adapter = known->adapter_lookup(info.type); !adapter.is_none()) info.adapter = std::move(adapter);
-  }
-  info.may_hide_tensors = policy.native && info.kind == Kind::Leaf && may_hold_data(type) && !is_configuration(type) &&
-                          !is_key_value_cache(type);
   if (info.kind < Kind::List && info.kind != Kind::TensorSubclass) return info;
 
   info.native = native_base(type);

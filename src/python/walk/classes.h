@@ -16,8 +16,7 @@ enum class Kind : uint8_t {
   Tensor,          // comes back as a plain tensor
   TensorSubclass,  // ordinary data that keeps its class and attributes
   ForeignTensor,   // moved by Python's Tensor.to
-  Registered,
-  Adapted,  // taken apart by an adapter; never the kind of a class
+  Opened,          // taken apart by a rule's opener; never the kind of a class
   // Containers. Each may have attributes beside its items.
   List,
   Tuple,
@@ -26,10 +25,23 @@ enum class Kind : uint8_t {
   OrderedDict,
   Mapping,    // any other, seen through its methods
   UserDict,   // its items are the attribute `data`
-  Dataclass,  // or a class that was registered without functions; it has only attributes
+  Dataclass,  // or a class with Handling::Attributes; it has only attributes
 };
 
 constexpr bool is_mapping(Kind kind) { return kind >= Kind::Dict && kind <= Kind::UserDict; }
+
+// Note [Rules]
+// The walk knows Python's own containers and torch's tensors, and nothing else. About any other class it asks its
+// policy's `rule_for(cls, is_leaf)`, once per walk. That answers None, which leaves the class to the walk, or
+// (handling, opener). `_support/rules.py` gives the types.
+enum class Handling : uint8_t {
+  Opaque,      // a leaf, with no warning of the tensors in it
+  OwnTo,       // its own `to` moves it
+  Container,   // entered by its structure, despite its own `to` or `__torch_function__`
+  Attributes,  // the same, and its attributes are entered even if it is no container
+  Open,        // its opener takes each instance apart
+  OpenByUser,  // the same, but that may run the user's code
+};
 
 struct ClassInfo {
   Kind kind = Kind::Leaf;
@@ -38,13 +50,11 @@ struct ClassInfo {
   PyTypeObject* native = nullptr;
   bool has_attributes = false;
   bool overrides_to = false;
-  bool is_registered = false;       // without functions
   bool may_hide_tensors = false;    // a leaf whose attributes may hold some
   std::vector<py::object> slots{};  // member descriptors
   py::object fields{};              // a named tuple's
-  py::object flatten{};
-  py::object unflatten{};
-  py::object adapter{};  // for another library's batch: see `set_adapter_lookup`
+  py::object opener{};              // if it answers None, `kind` holds
+  bool opener_runs_user_code = false;
 
   PyTypeObject* python_type() const { return reinterpret_cast<PyTypeObject*>(type.ptr()); }
 };
@@ -52,12 +62,13 @@ struct ClassInfo {
 // Looks up the standard classes. Call it once, before the others.
 void init_classes();
 
-// With None for both functions, the attributes of the class and of its subclasses are entered.
-void register_class(py::handle type, py::object flatten, py::object unflatten);
-
-// `lookup(cls)` is asked about each class that has its own `to`. It returns None, or a function of (object, device,
-// whether the move is a snapshot) that answers as `Policy::adapter` does.
-void set_adapter_lookup(py::object lookup);
+// The functions of the Python package that torchferry's own policy calls.
+struct NativeRules {
+  py::object rule_for;
+  py::object move_by_own_to;      // (object, device)
+  py::object snapshot_by_own_to;  // the same for a Sink
+};
+NativeRules& native_rules();
 
 // Whether instances of exactly this class are leaves under every policy.
 inline bool is_scalar(PyTypeObject* type) {

@@ -72,14 +72,13 @@ class Walker {
     if (in_mapping_storage_ || !request_.runs_user_code) return;
     const py::object answer = request_.preserve ? request_.preserve(tree_.edges[edge].value) : py::object();
     if (answer && PyTuple_Check(answer.ptr())) {
-      adapted_ = answer;
+      opened_ = answer;
       const bool was_staying = std::exchange(staying_, staying_ || !request_.for_sink);
-      add(edge, info, Kind::Adapted, dtype, is_unique, depth);
+      add(edge, info, Kind::Opened, dtype, is_unique, depth);
       staying_ = was_staying;
       return;
     }
-    if (info.may_hide_tensors && request_.warns && !request_.call_to && !staying_)
-      warn_if_tensors_stay_behind(tree_, edge, request_.device);
+    if (info.may_hide_tensors && request_.moves && !staying_) warn_if_tensors_stay_behind(tree_, edge, request_.device);
     if (answer && !answer.is_none()) warn_if_not_preserved(tree_, edge, may_hold_data(info.python_type()));
   }
 
@@ -105,34 +104,27 @@ class Walker {
   }
 
   Kind kind_of(PyObject* object, const ClassInfo& info) {
-    if (info.kind == Kind::Tensor || info.kind == Kind::TensorSubclass) {
-      if (!request_.use_engine || (request_.call_to && has_patched_to(object))) return Kind::ForeignTensor;
-      if (info.kind == Kind::Tensor) return info.kind;
-      return core::is_plain_data(THPVariable_Unpack(object)) ? info.kind : Kind::ForeignTensor;
+    const Kind kind = info.opener ? open(object, info) : info.kind;
+    if (kind == Kind::Tensor || kind == Kind::TensorSubclass) {
+      if (!request_.use_engine || (!policy_.native && has_patched_to(object))) return Kind::ForeignTensor;
+      return kind == Kind::Tensor || core::is_plain_data(THPVariable_Unpack(object)) ? kind : Kind::ForeignTensor;
     }
-    if (staying_ && info.kind == Kind::OwnTo) return Kind::Leaf;
-    if (info.adapter && !request_.call_to) {
-      return adapted_kind(info.adapter(py::handle(object), request_.device_object(), request_.options.snapshot), info);
-    }
-    if (info.is_registered) return info.kind;
-    const bool may_have_to = info.kind == Kind::Leaf || info.has_attributes;
-    if (policy_.own_to == Policy::OwnTo::OfInstance && may_have_to) {
-      if (PyCallable_Check(py::getattr(object, "to", py::none()).ptr()) != 0) return Kind::OwnTo;
-    }
-    return may_have_to && policy_.adapter ? adapted_kind(policy_.adapter(py::handle(object)), info) : info.kind;
+    return staying_ && kind == Kind::OwnTo ? Kind::Leaf : kind;
+  }
+
+  Kind open(py::handle object, const ClassInfo& info) {
+    if (info.opener_runs_user_code && !request_.runs_user_code) return info.kind;
+    const py::object target = request_.moves && !staying_ ? request_.device_object() : py::none();
+    py::object answer = info.opener(object, target, request_.options.snapshot);
+    if (answer.is_none()) return info.kind;
+    if (!PyTuple_Check(answer.ptr())) return Kind::OwnTo;
+    opened_ = std::move(answer);
+    return Kind::Opened;
   }
 
   static bool is_opened_by_user_code(const ClassInfo& info) {
     const bool is_copied = (info.kind == Kind::Dataclass || info.kind == Kind::UserDict) && info.native == nullptr;
-    return is_copied || info.kind == Kind::Registered || info.kind == Kind::Mapping;
-  }
-
-  // For Kind::Adapted, this leaves the adapter's answer for the node that comes next.
-  Kind adapted_kind(py::object answer, const ClassInfo& info) {
-    if (answer.is_none()) return info.kind;
-    if (answer.ptr() == Py_True) return Kind::OwnTo;
-    adapted_ = std::move(answer);
-    return Kind::Adapted;
+    return is_copied || info.kind == Kind::Mapping;
   }
 
   static bool has_patched_to(PyObject* tensor) {
@@ -164,7 +156,7 @@ class Walker {
   void add_node(uint32_t edge, const ClassInfo& info, Kind kind, at::ScalarType dtype, int depth) {
     const auto index = static_cast<uint32_t>(tree_.nodes.size());
     tree_.nodes.push_back({&info, kind, edge});
-    if (kind == Kind::Adapted) tree_.nodes.back().context = std::move(adapted_);
+    if (kind == Kind::Opened) tree_.nodes.back().context = std::move(opened_);
     const bool is_container = kind != Kind::OwnTo && kind != Kind::TensorSubclass;
     if (is_container) check_depth(depth + 1);
     add_children(tree_, tree_.nodes.back());
@@ -178,7 +170,7 @@ class Walker {
     } else if (is_container) {
       const uint32_t end = tree_.nodes[index].first_attribute;
       const bool is_builtin = &info == builtin_class(info.python_type());
-      const bool keyed = kind != Kind::Tuple || policy_.registered;
+      const bool keyed = kind != Kind::Tuple || policy_.names_are_keys;
       for (uint32_t item = first; item < end; ++item) follow(item, dtype, keyed, is_builtin, depth + 1);
       if (end < tree_.nodes[index].end || kind == Kind::Mapping) visit_attributes(index, dtype, depth + 1);
     }
@@ -238,8 +230,8 @@ class Walker {
       // The attributes in which a mapping stores its items are not subject to `skip_keys` or casts by key. A UserDict
       // and its `data` count as one level.
       const bool is_data = node.kind == Kind::UserDict && attribute_name(attribute.key).equal(py::str("data"));
-      const bool keyed =
-          policy_.registered && !is_data && (node.kind != Kind::Mapping || THPVariable_Check(attribute.value.ptr()));
+      const bool keyed = policy_.names_are_keys && !is_data &&
+                         (node.kind != Kind::Mapping || THPVariable_Check(attribute.value.ptr()));
       follow(edge, dtype, keyed, false, is_data ? depth - 1 : depth);
     }
     siblings_ = siblings.outer;
@@ -299,7 +291,7 @@ class Walker {
   Siblings* siblings_ = nullptr;
   bool in_mapping_storage_ = false;  // below a custom mapping's attributes, whose tensors are moved as its items
   bool staying_ = false;             // below a value that is only preserved
-  py::object adapted_;
+  py::object opened_;                // an opener's answer, for the node that comes next
 };
 
 }  // namespace

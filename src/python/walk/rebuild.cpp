@@ -60,8 +60,7 @@ class Builder {
 
   py::object build(const Node& node) const {
     const ClassInfo& info = *node.info;
-    if (node.kind == Kind::Registered) return info.unflatten(sequence(node, &PyList_Type), node.context);
-    if (node.kind == Kind::Adapted) return node.context(sequence(node, &PyList_Type));
+    if (node.kind == Kind::Opened) return node.context(sequence(node, &PyList_Type));
     if (node.kind == Kind::TensorSubclass) return with_attributes(node, value_of(items(node)[0]));
     if (node.kind == Kind::Mapping && (node.hides_items || info.native == nullptr))
       return mapping_with_hidden_items(node);

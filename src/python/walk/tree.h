@@ -38,10 +38,10 @@ struct Node {
   bool has_movables = false;  // it is a movable, or one lies somewhere below
   bool is_own_dict = false;   // self.__dict__ = self
   bool hides_items = false;   // a mapping whose attributes do not hold its items
-  bool is_stale = false;      // its adapter wants it rebuilt even if nothing in it moves
+  bool is_stale = false;      // its opener wants it rebuilt even if nothing in it moves
   bool replaced = false;      // it will be rebuilt, and the tree has let go of the original
   py::object context{};       // what else rebuilding needs: see children.cpp
-  py::object constants{};     // the values in its context, if it is registered or adapted
+  py::object constants{};     // the values in its context, if an opener has taken it apart
   py::object result{};
 };
 

@@ -3,7 +3,7 @@
 namespace ferry::sim {
 
 template <typename Predicate>
-void Checker::drop_if(const Block& block, History& history, const Predicate& predicate) {
+void Checker::drop_if(const MemoryBlock& block, History& history, const Predicate& predicate) {
   PageGuard* pages = guard(block);
   std::erase_if(history, [&](const Access& access) {
     if (!predicate(access)) return false;
@@ -45,7 +45,7 @@ void Checker::check(const Operation& operation, const Accessor& accessor) {
   }
 }
 
-Verdict Checker::check_host(const Block& block, ByteAccess access) {
+Verdict Checker::check_host(const MemoryBlock& block, ByteAccess access) {
   const auto history = histories_.find(&block);
   if (history == histories_.end()) return Verdict::kHarmless;
   Verdict verdict = Verdict::kHarmless;
@@ -62,7 +62,7 @@ Verdict Checker::check_host(const Block& block, ByteAccess access) {
   return verdict;
 }
 
-void Checker::forget(const Block& block, const VectorClock& finished) {
+void Checker::forget(const MemoryBlock& block, const VectorClock& finished) {
   const auto history = histories_.find(&block);
   if (history == histories_.end()) return;
   drop_if(block, history->second, [&](const Access& access) { return finished.covers(access.point); });
@@ -73,12 +73,12 @@ void Checker::forget_pinned(const VectorClock& finished) {
   std::erase_if(guards_, [](const auto& entry) { return entry.second.idle(); });
 }
 
-void Checker::forget_block(const Block& block) {
+void Checker::forget_block(const MemoryBlock& block) {
   histories_.erase(&block);
   guards_.erase(&block);
 }
 
-PageGuard* Checker::guard(const Block& block) {
+PageGuard* Checker::guard(const MemoryBlock& block) {
   const auto found = block.pinned() ? guards_.find(&block) : guards_.end();
   return found == guards_.end() ? nullptr : &found->second;
 }

@@ -30,14 +30,14 @@ class Checker {
 
   void check(const Operation& operation, const Accessor& accessor);
   // Reports the copies that the host's access races with, and stops protecting their pages.
-  Verdict check_host(const Block& block, ByteAccess access);
+  Verdict check_host(const MemoryBlock& block, ByteAccess access);
   // Drops the accesses in `finished`, of one block or of all pinned ones.
-  void forget(const Block& block, const VectorClock& finished);
+  void forget(const MemoryBlock& block, const VectorClock& finished);
   void forget_pinned(const VectorClock& finished);
-  void forget_block(const Block& block);
+  void forget_block(const MemoryBlock& block);
 
   // Null if the block has no protected page.
-  PageGuard* guard(const Block& block);
+  PageGuard* guard(const MemoryBlock& block);
   std::vector<Race> take_races();
 
  private:
@@ -60,13 +60,13 @@ class Checker {
   };
 
   template <typename Predicate>
-  void drop_if(const Block& block, History& history, const Predicate& predicate);
+  void drop_if(const MemoryBlock& block, History& history, const Predicate& predicate);
   void report(RaceKind kind, const Access& first, const Accessor& second, const Stream* second_stream);
 
   Machine& machine_;
   FindSite find_site_;
-  std::unordered_map<const Block*, History> histories_;
-  std::unordered_map<const Block*, PageGuard> guards_;
+  std::unordered_map<const MemoryBlock*, History> histories_;
+  std::unordered_map<const MemoryBlock*, PageGuard> guards_;
   std::vector<Race> races_;
   std::map<std::tuple<RaceKind, Site, Site>, size_t> race_index_;
   // By the first access's slot and the second's stream, which is null for the host.

@@ -29,15 +29,15 @@ struct Watcher final : Observer {
   }
 
   void learned() override { checker.forget_pinned(machine.known); }
-  void reclaimed(const Block& block) override { checker.forget(block, block.busy); }
-  void released(const Block& block) override { checker.forget_block(block); }
+  void reclaimed(const MemoryBlock& block) override { checker.forget(block, block.busy); }
+  void released(const MemoryBlock& block) override { checker.forget_block(block); }
   void context_created(c10::DeviceIndex device) override { slow.note_context(device, find_site()); }
 
-  void expose(const Block& block, Bytes range, bool writes) override {
+  void expose(const MemoryBlock& block, Bytes range, bool writes) override {
     if (PageGuard* guard = checker.guard(block)) guard->expose({range, writes});
   }
 
-  void conceal(const Block& block, Bytes range) override {
+  void conceal(const MemoryBlock& block, Bytes range) override {
     if (PageGuard* guard = checker.guard(block)) guard->conceal(range);
   }
 

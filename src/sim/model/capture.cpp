@@ -7,7 +7,7 @@
 namespace ferry::sim {
 
 void Capture::note(Machine& machine, const Use& use) {
-  const std::shared_ptr<Block> block = machine.find(use.data);
+  const std::shared_ptr<MemoryBlock> block = machine.find(use.data);
   if (!block || std::ranges::find(use.sizes, 0) != use.sizes.end()) return;
   graph->memory.insert(block);
   if (!use.writes || block->pinned()) return;

@@ -19,7 +19,7 @@ namespace ferry::sim {
 // Captured work. Its steps may hold CPU tensors, so it must be replayed and destroyed outside the lock.
 struct Graph {
   std::vector<std::function<void(Stream&)>> steps;  // In the order of capture, whichever stream each was captured on.
-  std::set<std::shared_ptr<Block>> memory;          // Keeps the steps' addresses valid.
+  std::set<std::shared_ptr<MemoryBlock>> memory;    // Keeps the steps' addresses valid.
 };
 
 // A Use with its own copy of the shape.

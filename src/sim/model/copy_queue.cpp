@@ -13,7 +13,7 @@ namespace {
 constexpr size_t kMostCopies = 2048;
 constexpr size_t kMostStagedBytes = size_t{256} << 20U;
 
-bool is_pinned(const std::shared_ptr<Block>& block) { return block && block->pinned(); }
+bool is_pinned(const std::shared_ptr<MemoryBlock>& block) { return block && block->pinned(); }
 
 }  // namespace
 

@@ -4,7 +4,7 @@
 #include <list>
 #include <memory>
 
-#include "sim/model/block.h"
+#include "sim/model/memory_block.h"
 #include "sim/model/vector_clock.h"
 
 namespace ferry::sim {
@@ -17,8 +17,8 @@ struct Copy {
   const std::byte* from = nullptr;
   size_t size = 0;
   // These keep the memory alive. Null for pageable memory.
-  std::shared_ptr<Block> to_block;
-  std::shared_ptr<Block> from_block;
+  std::shared_ptr<MemoryBlock> to_block;
+  std::shared_ptr<MemoryBlock> from_block;
   std::unique_ptr<std::byte[]> staged;
 
   // Copies the source into `staged`, so that later changes to it have no effect.

@@ -21,7 +21,7 @@ void account(Heap& heap, c10::CachingAllocator::StatArray& stat, size_t before, 
   heap.stats.active_bytes = heap.stats.allocated_bytes;
 }
 
-void finish_work_on(Machine& machine, Block& block) {
+void finish_work_on(Machine& machine, MemoryBlock& block) {
   if (block.busy.empty()) return;
   machine.copies.run(block.busy);
   if (block.pinned()) machine.copies.land(block.data, block.capacity);
@@ -29,10 +29,10 @@ void finish_work_on(Machine& machine, Block& block) {
   block.busy = {};
 }
 
-Block* take_cached(Machine& machine, Heap& heap, Stream* pool_stream, size_t size) {
+MemoryBlock* take_cached(Machine& machine, Heap& heap, Stream* pool_stream, size_t size) {
   auto& pool = heap.cached[pool_stream];
   const auto take = [&](auto entry) {
-    Block* block = entry->second;
+    MemoryBlock* block = entry->second;
     pool.erase(entry);
     finish_work_on(machine, *block);
     return block;
@@ -41,7 +41,7 @@ Block* take_cached(Machine& machine, Heap& heap, Stream* pool_stream, size_t siz
   auto oldest = pool.end();
   int busy = 0;
   for (auto entry = pool.lower_bound(size); entry != pool.end() && entry->first <= largest; ++entry) {
-    const Block& block = *entry->second;
+    const MemoryBlock& block = *entry->second;
     if (reserved_bytes(heap) - block.size + size > heap.limit || is_held(machine, block.busy)) continue;
     if (machine.known.covers(block.busy)) return take(entry);
     if (busy++ == 0) oldest = entry;
@@ -52,7 +52,7 @@ Block* take_cached(Machine& machine, Heap& heap, Stream* pool_stream, size_t siz
 
 }  // namespace
 
-Block& add_block(Machine& machine, c10::DeviceIndex device, Stream* pool_stream, size_t size) {
+MemoryBlock& add_block(Machine& machine, c10::DeviceIndex device, Stream* pool_stream, size_t size) {
   Heap& heap = machine.heap(device);
   const auto fits = [&] { return size <= heap.limit && reserved_bytes(heap) <= heap.limit - size; };
   if (!fits()) {
@@ -65,13 +65,13 @@ Block& add_block(Machine& machine, c10::DeviceIndex device, Stream* pool_stream,
                      " is out of ", device == kHost ? "pinned " : "", "memory: tried to allocate ", size,
                      " bytes with ", reserved_bytes(heap), " of ", heap.limit, " in use");
   }
-  return add_block(
-      machine,
-      std::make_shared<Block>(round_up(size, device == kHost ? page_size() : kDeviceAlignment), device, pool_stream),
-      size);
+  return add_block(machine,
+                   std::make_shared<MemoryBlock>(round_up(size, device == kHost ? page_size() : kDeviceAlignment),
+                                                 device, pool_stream),
+                   size);
 }
 
-Block& add_block(Machine& machine, const std::shared_ptr<Block>& block, size_t size) {
+MemoryBlock& add_block(Machine& machine, const std::shared_ptr<MemoryBlock>& block, size_t size) {
   Heap& heap = machine.heap(block->device);
   block->size = size;
   account(heap, heap.stats.reserved_bytes, 0, size);
@@ -80,7 +80,7 @@ Block& add_block(Machine& machine, const std::shared_ptr<Block>& block, size_t s
   return *block;
 }
 
-void remove_block(Machine& machine, Block& block) {
+void remove_block(Machine& machine, MemoryBlock& block) {
   Heap& heap = machine.heap(block.device);
   if (machine.observer != nullptr) machine.observer->released(block);
   account(heap, heap.stats.reserved_bytes, block.size, 0);
@@ -102,7 +102,7 @@ std::byte* allocate_block(Machine& machine, c10::DeviceIndex device, size_t nbyt
   Stream* pool_stream =
       pinned ? nullptr
              : &machine.stream(c10::Stream(c10::Stream::UNSAFE, {kSim, device}, this_thread().streams[device]));
-  Block* block = take_cached(machine, heap, pool_stream, size);
+  MemoryBlock* block = take_cached(machine, heap, pool_stream, size);
   if (block == nullptr) block = &add_block(machine, device, pool_stream, size);
 
   if (block->size != size) account(heap, heap.stats.reserved_bytes, block->size, size);
@@ -118,7 +118,7 @@ std::byte* allocate_block(Machine& machine, c10::DeviceIndex device, size_t nbyt
 void free_block(void* data) {
   if (data == nullptr || in_bad_fork()) return;
   const Locked machine;
-  Block& block = *machine->find(data);
+  MemoryBlock& block = *machine->find(data);
   for (const Stream* stream : block.recorded_streams) block.busy.join(stream->tail.clock);
   block.recorded_streams.clear();
   Heap& heap = machine->heap(block.device);
@@ -134,7 +134,7 @@ void release_cache(Machine& machine, c10::DeviceIndex device) {
   Heap& heap = machine.heap(device);
   for (auto& [pool_stream, pool] : heap.cached) {
     std::erase_if(pool, [&](const auto& entry) {
-      Block& block = *entry.second;
+      MemoryBlock& block = *entry.second;
       if (is_held(machine, block.busy)) return false;
       finish_work_on(machine, block);
       remove_block(machine, block);

@@ -16,9 +16,9 @@ void free_block(void* data);
 void release_cache(Machine& machine, c10::DeviceIndex device);
 
 // Memory straight from the driver, and back. Adding throws c10::OutOfMemoryError beyond the heap's limit.
-Block& add_block(Machine& machine, c10::DeviceIndex device, Stream* pool_stream, size_t size);
-Block& add_block(Machine& machine, const std::shared_ptr<Block>& block, size_t size);
-void remove_block(Machine& machine, Block& block);
+MemoryBlock& add_block(Machine& machine, c10::DeviceIndex device, Stream* pool_stream, size_t size);
+MemoryBlock& add_block(Machine& machine, const std::shared_ptr<MemoryBlock>& block, size_t size);
+void remove_block(Machine& machine, MemoryBlock& block);
 
 size_t allocated_bytes(const Heap& heap);
 size_t reserved_bytes(const Heap& heap);

@@ -92,7 +92,7 @@ Stream& Machine::add_stream(c10::DeviceIndex device, c10::StreamId id) {
   return streams.emplace_back(Stream{device, id, streams.size(), {}, {}, {}});
 }
 
-std::shared_ptr<Block> Machine::find(const void* pointer) const {
+std::shared_ptr<MemoryBlock> Machine::find(const void* pointer) const {
   const auto* address = backing_address(pointer);
   const auto after = blocks.upper_bound(address);
   if (after == blocks.begin()) return nullptr;

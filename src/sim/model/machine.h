@@ -20,9 +20,9 @@
 #include <vector>
 
 #include "ferry/sim.h"
-#include "sim/model/block.h"
 #include "sim/model/copy_queue.h"
 #include "sim/model/link.h"
+#include "sim/model/memory_block.h"
 #include "sim/model/operation.h"
 #include "sim/model/testing.h"
 
@@ -59,7 +59,7 @@ struct Stream {
 struct Heap {
   size_t limit = kDefaultMemory;
   c10::CachingDeviceAllocator::DeviceStats stats;
-  std::map<Stream*, std::multimap<size_t, Block*>> cached;  // Free blocks, per stream and by size.
+  std::map<Stream*, std::multimap<size_t, MemoryBlock*>> cached;  // Free blocks, per stream and by size.
 };
 
 struct Device {
@@ -106,7 +106,7 @@ struct Machine {
   Stream& add_stream(c10::DeviceIndex device, c10::StreamId id);
   Heap& heap(c10::DeviceIndex device) { return device == kHost ? pinned : devices[device].heap; }
   // The block that `pointer` lies in, or null.
-  std::shared_ptr<Block> find(const void* pointer) const;
+  std::shared_ptr<MemoryBlock> find(const void* pointer) const;
   void create_context(c10::DeviceIndex device);
   // The calling thread, with its clock started.
   HostThread& clocked_thread();
@@ -117,7 +117,7 @@ struct Machine {
   std::array<Device, kMostDevices> devices;
   Heap pinned;
   std::deque<Stream> streams;  // By slot.
-  std::map<const std::byte*, std::shared_ptr<Block>> blocks;
+  std::map<const std::byte*, std::shared_ptr<MemoryBlock>> blocks;
   // The operations that the host has seen finish. What one thread has seen counts as known to all.
   VectorClock known;
   Observer* observer = nullptr;

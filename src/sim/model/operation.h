@@ -7,7 +7,7 @@
 #include <span>
 #include <string_view>
 
-#include "sim/model/block.h"
+#include "sim/model/memory_block.h"
 #include "sim/model/vector_clock.h"
 
 namespace ferry::sim {
@@ -61,12 +61,12 @@ class Observer {
   // `Machine::known` has grown.
   virtual void learned() = 0;
   // The allocator has seen `block.busy` finish.
-  virtual void reclaimed(const Block& block) = 0;
-  virtual void released(const Block& block) = 0;
+  virtual void reclaimed(const MemoryBlock& block) = 0;
+  virtual void released(const MemoryBlock& block) = 0;
   virtual void context_created(c10::DeviceIndex device) = 0;
   // Called before and after the simulator itself touches pinned memory.
-  virtual void expose(const Block& block, std::span<const std::byte> range, bool writes) = 0;
-  virtual void conceal(const Block& block, std::span<const std::byte> range) = 0;
+  virtual void expose(const MemoryBlock& block, std::span<const std::byte> range, bool writes) = 0;
+  virtual void conceal(const MemoryBlock& block, std::span<const std::byte> range) = 0;
 };
 
 }  // namespace ferry::sim

@@ -96,9 +96,9 @@ bool queue_transfer(Machine& machine, Stream& stream, const Transfer& transfer) 
   const auto& [kind, from, to, bytes, blocking] = transfer;
   machine.maybe_fail(Fault::kCopy);
   Copy copy{{}, to.data, from.data, bytes, machine.find(to.data), machine.find(from.data), {}};
-  const std::shared_ptr<Block> host = kind == Kind::kPeer     ? nullptr
-                                      : kind == Kind::kUpload ? copy.from_block
-                                                              : copy.to_block;
+  const std::shared_ptr<MemoryBlock> host = kind == Kind::kPeer     ? nullptr
+                                            : kind == Kind::kUpload ? copy.from_block
+                                                                    : copy.to_block;
 
   const std::array uses{from, to};
   Operation operation;

@@ -7,8 +7,9 @@ import torch
 from torch import nn
 
 from torchferry import _C
-from torchferry._adapters import torch_ as private
+from torchferry._adapters.torch.modules import TABLES
 from torchferry._offload.plan.inventory import Entry
+from torchferry._support.patches import Patches
 
 
 class Attachment:
@@ -27,8 +28,7 @@ class Attachment:
         self.placed: set[int] = set()
         self.with_parts: set[int] = set()
         self.streamed: set[int] = set()  # at least in part
-        # By a module's id and a name: our member, and the earlier one.
-        self._overrides: dict[int, dict[str, tuple[Any, Any]]] = {}
+        self.patches = Patches()  # of the modules' members
         self._steps: list[Callable[[], object]] = []
 
     def on_undo(self, step: Callable[[], object]) -> None:
@@ -43,20 +43,6 @@ class Attachment:
                 self._steps[-1]()
                 self._steps.pop()
 
-    def override(self, module: nn.Module, name: str, member: Any) -> None:
-        if id(module) not in self._overrides:
-            self.on_undo(lambda: setattr(module, "__dict__", self.own_attributes(module)))
-        self._overrides.setdefault(id(module), {})[name] = member, vars(module).get(name)
-        vars(module)[name] = member
-
     def own_attributes(self, module: nn.Module) -> dict[str, Any]:
-        """The module's attributes without the overrides, apart from those that the user has replaced or wrapped."""
-        attributes = dict(vars(module))
-        for name, (member, earlier) in self._overrides.get(id(module), {}).items():
-            if attributes.get(name) is not member:
-                continue
-            if earlier is None:
-                del attributes[name]
-            else:
-                attributes[name] = dict(dict.items(attributes[name])) if name in private.TABLES else earlier
-        return attributes
+        """The attributes that the module would have without the patches."""
+        return self.patches.unpatched(module) | {name: dict(dict.items(vars(module)[name])) for name in TABLES}

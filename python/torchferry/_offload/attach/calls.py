@@ -13,9 +13,9 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from torchferry import _C
-from torchferry._adapters import torch_ as private
+from torchferry._adapters.torch.modules import rnn_weight_cache
 from torchferry._offload.weights.placeholder import OffloadedWeight
-from torchferry._transfer.move import to
+from torchferry._transfer.to import to
 
 
 @dataclass
@@ -80,7 +80,7 @@ class _Forward:
             return self._run(module, args, kwargs, place=state.spans_devices)
 
         def run_outermost() -> Any:
-            return _C.map_leaves(self._run(module, args, kwargs, place=True), _fetch_if_offloaded, ())
+            return _C.map(self._run(module, args, kwargs, place=True), _fetch_if_offloaded)
 
         origin = _first_device((args, kwargs), state.skip_keys) if call_plan.returns_outputs else None
         output = state.streamer.run_forward(call_plan.is_whole_forward, run_outermost)
@@ -101,7 +101,7 @@ class _Forward:
         """A wrong "no" costs memory and nothing else: the weights that autograd saves are then escaped weights."""
         return torch.is_grad_enabled() and (
             self._state.train
-            or any(isinstance(leaf, torch.Tensor) and leaf.requires_grad for leaf in private.tree_leaves(inputs))
+            or any(leaf.requires_grad for leaf in _C.leaves(inputs, self._state.skip_keys))
             or any(parameter.requires_grad for parameter in module.parameters())
         )
 
@@ -113,7 +113,7 @@ class _Forward:
         # A recurrent layer caches a list of its weights, whose addresses cuDNN reads. So during the call, and only
         # then, that list holds real tensors.
         with self._rnn_lock:
-            cache = private.rnn_weight_cache(module, _fetch_if_offloaded)
+            cache = rnn_weight_cache(module, _fetch_if_offloaded)
             kept = {name: vars(module)[name] for name in cache}
             try:
                 vars(module).update(cache)

@@ -11,42 +11,49 @@ import torch
 from torch import nn
 
 from torchferry import _C
-from torchferry._adapters import torch_ as private
+from torchferry._adapters.torch.modules import buffer_table, parameter_table
+from torchferry._adapters.torch.tensors import (
+    DisableTorchFunctionSubclass,
+    contents_id,
+    make_subclass,
+    set_tensor_data,
+    swap_tensor_impl,
+)
 from torchferry._offload.attach.attachment import Attachment
 from torchferry._offload.plan.inventory import Entry, Site, sites_in
 from torchferry._offload.weights import parts
-from torchferry._offload.weights.classes import forget_source, placeholder_for
+from torchferry._offload.weights.classes import forget_value, placeholder_for
 from torchferry._offload.weights.placeholder import CPU, OffloadedWeight, real_form
 from torchferry._offload.weights.weight import StreamedWeight
-from torchferry._transfer.move import to
+from torchferry._transfer.to import to
 
 OnUndo = Callable[[Callable[[], object]], None]
 
 
 class _Exchange:
-    """Swaps a tensor's contents and class with a stand-in's, so that ties, lists and the user's references see the
+    """Swaps a tensor's contents and class with a replacement's, so that ties, lists and the user's references see the
     change. Each keeps its attributes. The original, with its gradient and hooks, is put aside."""
 
-    def __init__(self, tensor: torch.Tensor, stand_in: torch.Tensor) -> None:
+    def __init__(self, tensor: torch.Tensor, replacement: torch.Tensor) -> None:
         self.tensor = tensor
-        self._aside = stand_in, private.contents_id(tensor)
+        self._aside = replacement, contents_id(tensor)
 
     @property
     def is_made(self) -> bool:
-        return private.contents_id(self._aside[0]) == self._aside[1]
+        return contents_id(self._aside[0]) == self._aside[1]
 
     def swap(self) -> None:
         torch.clear_autocast_cache()  # its references to the tensor would prevent the swap
-        _C.swap_tensors(private.swap_tensor_impl, self.tensor, self._aside[0])
+        _C.swap_tensors(swap_tensor_impl, self.tensor, self._aside[0])
 
     def fill_original(self, values: torch.Tensor) -> None:
         original = self._aside[0]
-        with private.DisableTorchFunctionSubclass(), torch.inference_mode(original.is_inference()):
+        with DisableTorchFunctionSubclass(), torch.inference_mode(original.is_inference()):
             if original.is_meta:
-                real = private.make_subclass(type(original), values, original.requires_grad)
-                self._aside = real, private.contents_id(real)
+                real = make_subclass(type(original), values, original.requires_grad)
+                self._aside = real, contents_id(real)
             else:
-                private.set_tensor_data(original, values.clone() if original.is_inference() else values)
+                set_tensor_data(original, values.clone() if original.is_inference() else values)
                 if original.is_leaf and original.grad is not None and original.grad.dtype != values.dtype:
                     original.grad.data = original.grad.to(values.dtype)
 
@@ -58,7 +65,7 @@ class Placement:
         self.entry = entry
         self._attachment = attachment
         self._exchanges: list[_Exchange] = []
-        self._home = CPU if entry.tensor.is_meta else entry.tensor.device  # where the values return to
+        self._origin = CPU if entry.tensor.is_meta else entry.tensor.device  # where the values return to
         self._are_originals_empty = False
         # What a model has learned is of use only with its other values. Those on meta may not fit in memory, though.
         is_frozen = isinstance(entry.tensor, nn.Parameter) and entry.role != _C.Role.TRAINABLE
@@ -71,42 +78,42 @@ class Placement:
             return self._exchange(lambda tensor: parts.empty_wrapper(tensor, type(tensor), entry.device))
         # A batched upload would need a device buffer beyond the budget, and the first forward may run on any stream.
         values = to(entry.values(), entry.device, non_blocking=False)
-        self._exchange(lambda tensor: private.make_subclass(type(tensor), values, entry.role == _C.Role.TRAINABLE))
+        self._exchange(lambda tensor: make_subclass(type(tensor), values, entry.role == _C.Role.TRAINABLE))
 
     def make_streamed(self, weight: StreamedWeight, on_disk: bool) -> None:
         if not on_disk:
             weight.streamer.write(weight.index, to(self.entry.values(), CPU))
         self._exchange(lambda tensor: placeholder_for(weight, tensor, self.entry.device))
 
-    def _exchange(self, stand_in_for: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    def _exchange(self, replacement_for: Callable[[torch.Tensor], torch.Tensor]) -> None:
         for tensor in {id(site.tensor): site.tensor for site in self.entry.sites}.values():
-            self._exchanges.append(_Exchange(tensor, stand_in_for(tensor)))
+            self._exchanges.append(_Exchange(tensor, replacement_for(tensor)))
             self._exchanges[-1].swap()
         if self.entry.stored is None and not parts.is_wrapper(self.entry.tensor):
             self._are_originals_empty = True
             for exchange in self._exchanges:
-                exchange.fill_original(torch.empty(0, dtype=self.entry.tensor.dtype, device=self._home))
+                exchange.fill_original(torch.empty(0, dtype=self.entry.tensor.dtype, device=self._origin))
 
     def undo(self) -> None:
         made = [exchange for exchange in self._exchanges if exchange.is_made]
         if self._are_originals_empty or (self._replaces_originals and self._attachment.is_complete):
             current = made[0].tensor
             if isinstance(current, OffloadedWeight):
-                values = current.on_host().to(self._home, copy=True)
+                values = current.on_host().to(self._origin, copy=True)
             else:
-                values = to(parts.plain(current), self._home)
+                values = to(parts.plain(current), self._origin)
             for exchange in made:
                 exchange.fill_original(values)
             self._are_originals_empty = self._replaces_originals = False
         for exchange in made:
             exchange.swap()
         for site in self.entry.sites:
-            forget_source(site.tensor)
+            forget_value(site.tensor)
 
 
 def let_subclasses_prepare(model: nn.Module, device: torch.device) -> None:
     """Sends each parameter that has its own `to` to the device and back. Some are quantized by their first move."""
-    for site in sites_in(model, private.parameter_table):
+    for site in sites_in(model, parameter_table):
         origin = site.tensor.device
         if parts.has_own_to(site.tensor) and not parts.is_wrapper(site.tensor) and origin == CPU:
             try:
@@ -157,11 +164,11 @@ def place_whole(entry: Entry, on_undo: OnUndo) -> None:
 def _later_sites(model: nn.Module, entries: list[Entry]) -> list[Site]:
     """The parameters and buffers that the model has gained since it was offloaded, such as adapters."""
     known = {id(site.tensor) for entry in entries for site in entry.sites}
-    sites = sites_in(model, private.parameter_table) + sites_in(model, private.buffer_table)
+    sites = sites_in(model, parameter_table) + sites_in(model, buffer_table)
     return [site for site in sites if id(site.tensor) not in known]
 
 
-def return_later_tensors(attachment: Attachment, entries: list[Entry], home: torch.device) -> None:
+def return_later_tensors(attachment: Attachment, entries: list[Entry], origin: torch.device) -> None:
     """Some may be views of streamed weights, as `weight_norm` makes them. So this needs the store."""
     sites = [site for site in _later_sites(attachment.model, entries) if site.tensor.device in attachment.devices]
     for site in sites:
@@ -170,5 +177,5 @@ def return_later_tensors(attachment: Attachment, entries: list[Entry], home: tor
             site.put(real_form(tensor, lambda part: part.on_host().clone(), CPU))
         elif isinstance(tensor, OffloadedWeight):
             _Exchange(tensor, tensor.with_own_class(tensor.on_host().clone())).swap()
-            forget_source(tensor)
-    _move_whole(sites, home)
+            forget_value(tensor)
+    _move_whole(sites, origin)

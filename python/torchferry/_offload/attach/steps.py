@@ -11,27 +11,31 @@ import torch
 from torch import nn
 
 from torchferry import _C
-from torchferry._adapters import torch_ as private
-from torchferry._offload.attach import members, placement
+from torchferry._adapters import accelerate, diffusers, transformers
+from torchferry._adapters.torch.modules import APPLY, SAVE_TO_STATE_DICT, TABLES, parameter_table
+from torchferry._offload.attach import placement
 from torchferry._offload.attach.attachment import Attachment
 from torchferry._offload.attach.calls import CallPlan, ModelState, wrap_forward
+from torchferry._offload.attach.casts import convert
+from torchferry._offload.attach.state import check_load, copy_submodule, save_real_weights
+from torchferry._offload.attach.summary import describe
+from torchferry._offload.attach.tables import TensorTable
 from torchferry._offload.checkpoint import Checkpoint, Stored, match_checkpoint
 from torchferry._offload.plan.blocks import BlockClasses, Matcher, block_matcher, is_callable, roots_of
-from torchferry._offload.plan.device_map import Layout
+from torchferry._offload.plan.device_map import DeviceMap
 from torchferry._offload.plan.inventory import Entry, list_entries
 from torchferry._offload.plan.planner import Plan, make_plan
 from torchferry._offload.weights import parts
 from torchferry._offload.weights.placeholder import CPU, OffloadedWeight
 from torchferry._offload.weights.weight import StreamedWeight
-from torchferry._support.arguments import key_tuple
-from torchferry._support.exit import pause_for_autograd_at_exit, register_exit_handler
-from torchferry._support.memory import available_memory
-from torchferry._support.sizes import Budget, free_memory, parse_budget
+from torchferry._support.memory import available_memory, free_memory
+from torchferry._support.sizes import Budget, parse_budget
+from torchferry._transfer.exit import register_exit_handler
 
 
 @dataclass
 class Options:
-    layout: Layout
+    device_map: DeviceMap
     budget: int | None
     host_budget: int | None
     stored: Mapping[str, Stored]
@@ -43,7 +47,7 @@ class Options:
     def parse(
         cls,
         model: nn.Module,
-        layout: Layout,
+        device_map: DeviceMap,
         budget: Budget,
         host_budget: Budget,
         *,
@@ -57,12 +61,12 @@ class Options:
             raise TypeError(f"train must be True or False, but is {train!r}.")
         budgets = parse_budget(budget), parse_budget(host_budget, "host_budget")
         matches = block_matcher(model, blocks)
-        return cls(layout, *budgets, match_checkpoint(model, checkpoint), matches, train)
+        return cls(device_map, *budgets, match_checkpoint(model, checkpoint), matches, train)
 
 
 def attachment_of(module: nn.Module) -> Attachment | None:
-    table = private.parameter_table(module)
-    return table.attachment if isinstance(table, members.TensorTable) else None
+    table = parameter_table(module)
+    return table.attachment if isinstance(table, TensorTable) else None
 
 
 def _require_detached(model: nn.Module) -> None:
@@ -72,19 +76,19 @@ def _require_detached(model: nn.Module) -> None:
             raise TypeError(f"{what} is TorchScript, whose weights cannot be offloaded.")
         if attachment_of(module) or any(isinstance(own, OffloadedWeight) for own in module.parameters(recurse=False)):
             raise ValueError(f"{what} is offloaded or dispatched already. Call torchferry.restore on it first.")
-        if getattr(module, "_hf_hook", None) is not None:
+        if accelerate.has_hooks(module):
             raise ValueError(f"{what} has accelerate's hooks. Call accelerate.hooks.remove_hook_from_submodules first.")
 
 
 def attach(model: nn.Module, options: Options) -> Attachment:
     if not options.train:
         _warn_of_freezing(model)
-    layout, device = options.layout, options.layout.main_device
+    device_map, device = options.device_map, options.device_map.main_device
     with torch.inference_mode(False), torch.no_grad():
         placement.let_subclasses_prepare(model, device)
-        entries = list_entries(model, layout, options.stored, options.train)
+        entries = list_entries(model, device_map, options.stored, options.train)
         free = free_memory(device) if options.budget is None else None
-        budgets = _C.Budgets(device, options.budget, options.host_budget, free, layout.is_mapped)
+        budgets = _C.Budgets(device, options.budget, options.host_budget, free, device_map.is_mapped)
         plan = make_plan(model, [entry for entry in entries if entry.device == device], budgets, options.matches)
         attachment = Attachment(model, _make_streamer(plan, device, options.host_budget), device, entries)
         try:
@@ -111,13 +115,12 @@ def _warn_of_freezing(model: nn.Module) -> None:
 
 
 def _make_streamer(plan: Plan, device: torch.device, host_budget: int | None) -> _C.WeightStreamer:
-    def describe(entry: Entry) -> tuple[str, torch.Tensor, list[_C.FileRange]]:
+    def spec_of(entry: Entry) -> tuple[str, torch.Tensor, list[_C.FileRange]]:
         ranges = entry.stored.ranges if entry.stored is not None and entry.like.is_contiguous() else []
         return entry.name, entry.like.detach(), ranges
 
     register_exit_handler("offload")
-    pause_for_autograd_at_exit()
-    units = [(list(map(describe, unit)), on_disk) for unit, on_disk in zip(plan.units, plan.on_disk, strict=True)]
+    units = [(list(map(spec_of, unit)), on_disk) for unit, on_disk in zip(plan.units, plan.on_disk, strict=True)]
     # The reader holds nothing that leads back to the model, because the garbage collector cannot see into C++.
     stored: list[Any] = [entry.stored for unit in plan.units for entry in unit]
     slab_bytes = _C.LARGEST_SLAB
@@ -129,40 +132,42 @@ def _make_streamer(plan: Plan, device: torch.device, host_budget: int | None) ->
 def _take_over_modules(attachment: Attachment, entries: list[Entry], plan: Plan, options: Options) -> None:
     model = attachment.model
     roots = roots_of(model).values()
-    call_plans = _call_plans(model, entries, options.layout, plan)
+    call_plans = _call_plans(model, entries, options.device_map, plan)
     state = ModelState(
         streamer=attachment.streamer,
         skip_keys=_skip_keys(model),
         spans_devices=len((attachment.devices | {call_plan.device for _, call_plan in call_plans}) - {None}) > 1,
         train=options.train,
     )
+    attachment.on_undo(attachment.patches.undo)
     for module, call_plan in call_plans:
-        override = partial(attachment.override, module)
-        for name in private.TABLES:
-            override(name, members.TensorTable(vars(module)[name], attachment))
-        override(private.APPLY, partial(members.convert, attachment, module))
-        if any(vars(module)[name] for name in private.TABLES):
-            override(private.SAVE_TO_STATE_DICT, partial(members.save_real_weights, attachment, module))
+        override = partial(attachment.patches.set, module)
+        for name in TABLES:
+            table = TensorTable(vars(module)[name], attachment)
+            attachment.on_undo(table.update_original)
+            override(name, table)
+        override(APPLY, partial(convert, attachment, module))
+        if any(vars(module)[name] for name in TABLES):
+            override(SAVE_TO_STATE_DICT, partial(save_real_weights, attachment, module))
         if is_callable(module):
             override("forward", wrap_forward(module, state, call_plan))
         if module in roots:
-            override("extra_repr", partial(members.describe, attachment, module))
-            attachment.on_undo(module.register_load_state_dict_pre_hook(partial(members.check_load, attachment)).remove)
+            override("extra_repr", partial(describe, attachment, module))
+            attachment.on_undo(module.register_load_state_dict_pre_hook(partial(check_load, attachment)).remove)
         else:
-            override("__deepcopy__", partial(members.copy_submodule, attachment, module))
+            override("__deepcopy__", partial(copy_submodule, attachment, module))
     attachment.on_undo(partial(setattr, state, "attached", False))
 
 
 def _skip_keys(model: nn.Module) -> tuple[Hashable, ...]:
     """The keys that transformers' and diffusers' models name, for arguments that must stay the same objects."""
-    names = ("_skip_keys_device_placement", "_skip_keys")
-    named = (vars(module).get(name, getattr(type(module), name, None)) for module in model.modules() for name in names)
-    return tuple({key: None for keys in named for key in key_tuple(keys)})
+    named = (library.skip_keys(module) for module in model.modules() for library in (transformers, diffusers))
+    return tuple({key: None for keys in named for key in keys})
 
 
 def _place_tensors(attachment: Attachment, entries: list[Entry], plan: Plan, options: Options) -> None:
     streamer, on_undo = attachment.streamer, attachment.on_undo
-    home = next((entry.tensor.device for entry in entries if not entry.tensor.is_meta), CPU)
+    origin = next((entry.tensor.device for entry in entries if not entry.tensor.is_meta), CPU)
     placement.give_own_objects(entries, on_undo)
     placements = {
         entry: placement.Placement(entry, attachment, options.keeps_stored_values, options.train) for entry in entries
@@ -197,10 +202,12 @@ def _place_tensors(attachment: Attachment, entries: list[Entry], plan: Plan, opt
                 attachment.with_parts.add(id(tensor))
             if any(isinstance(part, OffloadedWeight) for part in (tensor, *inner)):
                 attachment.streamed.add(id(tensor))
-    on_undo(partial(placement.return_later_tensors, attachment, entries, home))
+    on_undo(partial(placement.return_later_tensors, attachment, entries, origin))
 
 
-def _call_plans(model: nn.Module, entries: list[Entry], layout: Layout, plan: Plan) -> list[tuple[nn.Module, CallPlan]]:
+def _call_plans(
+    model: nn.Module, entries: list[Entry], device_map: DeviceMap, plan: Plan
+) -> list[tuple[nn.Module, CallPlan]]:
     """Plans the call of each module that holds tensors, or that the map puts on another device than its parent."""
     own: dict[int, list[torch.device]] = {}
     for entry in entries:
@@ -210,16 +217,18 @@ def _call_plans(model: nn.Module, entries: list[Entry], layout: Layout, plan: Pl
     call_plans = []
     for name, module in model.named_modules():
         devices = [device for inner in module.modules() for device in own.get(id(inner), ())]
-        home = layout.find(name)
-        if not devices and name and (home is None or home == layout.find(name.rpartition(".")[0])):
+        destination = device_map.find(name)
+        if not devices and name and (destination is None or destination == device_map.find(name.rpartition(".")[0])):
             continue
         # Inputs go where the module first needs them. A container that spans devices leaves that to its children.
         device: torch.device | None = None
         if devices and (id(module) in own or len(set(devices)) == 1 or not name):
             device = devices[0]
-        elif home is not None or not name:
-            device = home.device if home else layout.main_device
+        elif destination is not None or not name:
+            device = destination.device if destination else device_map.main_device
         holds_blocks = id(module) not in plan.units_of and any(plan.units_of.get(id(one)) for one in module.modules())
         units = plan.units_of.get(id(module), [])
-        call_plans.append((module, CallPlan(device, units, not name or holds_blocks, layout.is_mapped and not name)))
+        call_plans.append(
+            (module, CallPlan(device, units, not name or holds_blocks, device_map.is_mapped and not name))
+        )
     return call_plans

@@ -34,9 +34,9 @@ class Contents:
 
     def keys_outside(self, recipes: Iterable[Recipe]) -> list[str]:
         """The keys of the tensors that go into none of `recipes`."""
-        used = {key for recipe in recipes for key, _ in recipe.memory.sources}
+        used = {key for recipe in recipes for key, _ in recipe.memory.keys}
         # The tensors that a file from torch.save ties have one recipe, which names only the first.
-        used |= {key for key, recipe in self._recipes.items() if any(one in used for one, _ in recipe.memory.sources)}
+        used |= {key for key, recipe in self._recipes.items() if any(one in used for one, _ in recipe.memory.keys)}
         return [key for key in self.makers if key not in used]
 
     def update(self, shard: "Contents") -> None:

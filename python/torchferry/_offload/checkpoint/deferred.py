@@ -13,8 +13,16 @@ from typing import Any
 import torch
 
 from torchferry import _C
-from torchferry._adapters import torch_ as private
-from torchferry._offload.checkpoint.recipe import Memory, Ranges, Recipe, copy_of, cut, view_like
+from torchferry._adapters.torch.tensors import (
+    NO_TORCH_FUNCTION,
+    TO_COPY,
+    make_wrapper_subclass,
+    set_tensor_data,
+    tree_leaves,
+    tree_map_only,
+    written_arguments,
+)
+from torchferry._offload.checkpoint.recipe import Ranges, Recipe, Storage, copy_of, cut, view_like
 
 _aten = torch.ops.aten
 _MOST_INTERLEAVED_RANGES = 4096  # more would mean reads of single rows
@@ -24,21 +32,21 @@ _MOST_INTERLEAVED_RANGES = 4096  # more would mean reads of single rows
 class _Shared:
     """What a deferred tensor shares with its views. A write gives it a new `memory`; earlier recipes keep the old."""
 
-    memory: Memory
+    memory: Storage
 
 
 class DeferredTensor(torch.Tensor):
     """Reports the CPU as its device. An operation that needs its values, such as `torch.equal`, reads them."""
 
-    __slots__ = ("_like", "_shared")
-    _like: torch.Tensor
-    _shared: _Shared
+    __slots__ = ("_ferry_like", "_ferry_shared")
+    _ferry_like: torch.Tensor
+    _ferry_shared: _Shared
 
-    __torch_function__ = private.NO_TORCH_FUNCTION
+    __torch_function__ = NO_TORCH_FUNCTION
 
     @property
     def recipe(self) -> Recipe:
-        return Recipe(self._like, self._shared.memory)
+        return Recipe(self._ferry_like, self._ferry_shared.memory)
 
     @property
     def data(self) -> torch.Tensor:
@@ -47,8 +55,8 @@ class DeferredTensor(torch.Tensor):
     @data.setter
     def data(self, values: torch.Tensor) -> None:
         other = values if isinstance(values, DeferredTensor) else defer(_recipe_of(values))
-        private.set_tensor_data(self, other)
-        self._like, self._shared = other._like, other._shared
+        set_tensor_data(self, other)
+        self._ferry_like, self._ferry_shared = other._ferry_like, other._ferry_shared
 
     def tolist(self) -> Any:
         return self.recipe.evaluate().tolist()
@@ -64,11 +72,11 @@ class DeferredTensor(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         call = (args, kwargs or {})
-        written = private.tree_leaves(list(private.written_arguments(operator, *call)))
+        written = tree_leaves(list(written_arguments(operator, *call)))
         if any(isinstance(one, DeferredTensor) for one in written):
             return _write(operator, call, written)
         result = None if written else _record(operator, call)
-        return _run(operator, private.tree_map_only(DeferredTensor, _recipe_of, call)) if result is None else result
+        return _run(operator, tree_map_only(DeferredTensor, _recipe_of, call)) if result is None else result
 
 
 def defer(recipe: Recipe) -> DeferredTensor:
@@ -76,11 +84,11 @@ def defer(recipe: Recipe) -> DeferredTensor:
 
 
 def _view(like: torch.Tensor, shared: _Shared) -> DeferredTensor:
-    tensor: DeferredTensor = private.make_wrapper_subclass(
+    tensor: DeferredTensor = make_wrapper_subclass(
         DeferredTensor, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=torch.device("cpu")
     )
     _C.forbid_memory(tensor, "This tensor is still in its checkpoint. Load the model first, and then offload it.")
-    tensor._like, tensor._shared = like, shared
+    tensor._ferry_like, tensor._ferry_shared = like, shared
     return tensor
 
 
@@ -92,24 +100,24 @@ def _recipe_of(tensor: torch.Tensor) -> Recipe:
 
 
 def _run(operator: Any, call: Any) -> Any:
-    args, kwargs = private.tree_map_only(Recipe, Recipe.evaluate, call)
+    args, kwargs = tree_map_only(Recipe, Recipe.evaluate, call)
     return operator(*args, **kwargs)
 
 
-def _sources(call: Any) -> frozenset[tuple[str, torch.dtype]]:
-    return frozenset().union(*(one.memory.sources for one in private.tree_leaves(call) if isinstance(one, Recipe)))
+def _keys_in(call: Any) -> frozenset[tuple[str, torch.dtype]]:
+    return frozenset().union(*(one.memory.keys for one in tree_leaves(call) if isinstance(one, Recipe)))
 
 
 def _record(operator: Any, call: Any) -> Any:
     """Returns deferred results, or None if the operator has to run now."""
-    leaves = private.tree_leaves(call)
+    leaves = tree_leaves(call)
     tensors = [one for one in leaves if isinstance(one, torch.Tensor)]
     devices = {one.type for one in chain(leaves, (one.device for one in tensors)) if isinstance(one, torch.device)}
     if not devices <= {"cpu", "meta"} or torch.Tag.nondeterministic_seeded in operator.tags:
         return None
-    on_meta = private.tree_map_only(torch.device, lambda _: torch.device("meta"), call)
-    args, kwargs = private.tree_map_only(
-        torch.Tensor, lambda one: one._like if isinstance(one, DeferredTensor) else one.to("meta"), on_meta
+    on_meta = tree_map_only(torch.device, lambda _: torch.device("meta"), call)
+    args, kwargs = tree_map_only(
+        torch.Tensor, lambda one: one._ferry_like if isinstance(one, DeferredTensor) else one.to("meta"), on_meta
     )
     try:
         likes = operator(*args, **kwargs)
@@ -117,25 +125,27 @@ def _record(operator: Any, call: Any) -> Any:
         return None
     if "meta" in devices:
         return likes
-    outputs = private.tree_leaves(likes)
+    outputs = tree_leaves(likes)
     if not all(isinstance(one, torch.Tensor) for one in outputs):
         return None
 
-    inputs = {one._like.untyped_storage(): one._shared for one in tensors if isinstance(one, DeferredTensor)}
+    inputs = {
+        one._ferry_like.untyped_storage(): one._ferry_shared for one in tensors if isinstance(one, DeferredTensor)
+    }
 
     def result(like: torch.Tensor) -> DeferredTensor:
         if like.untyped_storage() in inputs:
             return _view(like, inputs[like.untyped_storage()])
         index = next(index for index, one in enumerate(outputs) if one is like)
-        recipes = private.tree_map_only(torch.Tensor, _recipe_of, call)
+        recipes = tree_map_only(torch.Tensor, _recipe_of, call)
         fill = partial(_fill, operator, recipes, index, like)
-        return _view(like, _Shared(Memory(fill, _sources(recipes), _ranges_after(operator, recipes, like))))
+        return _view(like, _Shared(Storage(fill, _keys_in(recipes), _ranges_after(operator, recipes, like))))
 
-    return private.tree_map_only(torch.Tensor, result, likes)
+    return tree_map_only(torch.Tensor, result, likes)
 
 
 def _fill(operator: Any, call: Any, index: int, like: torch.Tensor) -> torch.Tensor:
-    values: torch.Tensor = private.tree_leaves(_run(operator, call))[index]
+    values: torch.Tensor = tree_leaves(_run(operator, call))[index]
     if (values.dtype, values.stride(), values.storage_offset()) == (like.dtype, like.stride(), like.storage_offset()):
         return values
     storage = torch.empty(like.untyped_storage().nbytes(), dtype=torch.uint8, device="cpu")
@@ -145,7 +155,7 @@ def _fill(operator: Any, call: Any, index: int, like: torch.Tensor) -> torch.Ten
 def _ranges_after(operator: Any, call: Any, result: torch.Tensor) -> Ranges:
     """The bytes of `result`, if the operator only copies or joins bytes that lie in files, as fusing experts does."""
     args, kwargs = call
-    if operator.overloadpacket in (_aten.clone, _aten._to_copy):
+    if operator.overloadpacket in (_aten.clone, TO_COPY.overloadpacket):
         parts, dim = [args[0]], 0
     elif operator in (_aten.cat.default, _aten.stack.default):
         parts, dim = args[0], args[1] if len(args) > 1 else kwargs.get("dim", 0)
@@ -167,16 +177,16 @@ def _write(operator: Any, call: Any, written: list[Any]) -> DeferredTensor:
             "offload it."
         )
     before = target.recipe
-    recipes = private.tree_map_only(torch.Tensor, lambda one: before if one is target else _recipe_of(one), call)
+    recipes = tree_map_only(torch.Tensor, lambda one: before if one is target else _recipe_of(one), call)
 
     def fill() -> torch.Tensor:
         values = view_like(before.like, before.memory.fill())
-        _run(operator, private.tree_map_only(Recipe, lambda one: values if one is before else one, recipes))
+        _run(operator, tree_map_only(Recipe, lambda one: values if one is before else one, recipes))
         return values
 
     if torch.Tag.nondeterministic_seeded in operator.tags:  # every read must give the same random numbers
         drawn_bytes = torch.empty(0, dtype=torch.uint8, device="cpu").set_(fill().untyped_storage())
-        target._shared.memory = Memory(drawn_bytes.clone, _sources(recipes))
+        target._ferry_shared.memory = Storage(drawn_bytes.clone, _keys_in(recipes))
     else:
-        target._shared.memory = Memory(fill, _sources(recipes))
+        target._ferry_shared.memory = Storage(fill, _keys_in(recipes))
     return target

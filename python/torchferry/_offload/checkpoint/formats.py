@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from torchferry import _C
-from torchferry._adapters import torch_ as private
+from torchferry._adapters.torch.archives import bytes_in_archive, load_without_values, offset_in_archive
 from torchferry._offload.checkpoint.contents import Contents, contents_of_mapping
 from torchferry._offload.checkpoint.recipe import Recipe, in_file
 
@@ -134,12 +134,12 @@ def _archive_contents(file: _C.CheckpointFile) -> Contents | None:
 
     contents = Contents()
     recipes: dict[Any, Recipe] = {}  # tied tensors get the same one
-    for key, tensor in _require_mapping(private.load_without_values(opened)).items():
+    for key, tensor in _require_mapping(load_without_values(opened)).items():
         if not isinstance(key, str) or not isinstance(tensor, torch.Tensor):
             contents.update(contents_of_mapping({key: tensor}))
             continue
-        offset = private.offset_in_archive(tensor)
-        if offset is None or sizes.get(offset) != private.bytes_in_archive(tensor):
+        offset = offset_in_archive(tensor)
+        if offset is None or sizes.get(offset) != bytes_in_archive(tensor):
             return None
         geometry = (tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
         like = torch.empty(sizes[offset] // tensor.itemsize, dtype=tensor.dtype, device="meta").as_strided(*geometry)

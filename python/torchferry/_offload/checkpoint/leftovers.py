@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchferry._adapters import torch_ as private
+from torchferry._adapters import transformers
+from torchferry._adapters.torch.modules import parameter_table
 from torchferry._offload.checkpoint.contents import Contents
 from torchferry._offload.checkpoint.recipe import Recipe
 from torchferry._offload.checkpoint.stored import Stored
@@ -26,7 +27,7 @@ def looks_quantized(key: str) -> bool:
 
 def refuse_dropped_scales(recipes: Iterable[Recipe], unused: Collection[str], remedy: str) -> None:
     """A quantized weight means nothing without the tensors that are saved with it."""
-    dtypes = dict(source for recipe in recipes for source in recipe.memory.sources)
+    dtypes = dict(source for recipe in recipes for source in recipe.memory.keys)
     narrow = {_module_of(key): key for key, dtype in dtypes.items() if dtype.itemsize == 1 and dtype != torch.bool}
     float8 = {module: key for module, key in narrow.items() if dtypes[key].is_floating_point}
 
@@ -54,9 +55,9 @@ def refuse_dropped_biases(
     model: nn.Module, recipes: dict[str, Recipe], contents: Contents, unused: Collection[str]
 ) -> None:
     """Refuses a tensor for a parameter that the module has turned off. `recipes` is by the model's names."""
-    for name, key in ((name, key) for name, recipe in recipes.items() for key, _ in recipe.memory.sources):
+    for name, key in ((name, key) for name, recipe in recipes.items() for key, _ in recipe.memory.keys):
         module = model.get_submodule(_module_of(name))
-        for attribute, parameter in private.parameter_table(module).items():
+        for attribute, parameter in parameter_table(module).items():
             extra = key[: key.rfind(".") + 1] + attribute
             if (
                 parameter is None
@@ -70,14 +71,14 @@ def refuse_dropped_biases(
 
 
 def warn_of_unused(model: Any, unused: Iterable[str]) -> None:
-    expected = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+    expected = transformers.patterns_of_unused_keys(model)
     if keys := [key for key in unused if not any(re.search(pattern, key) for pattern in expected)]:
         _warn(f"The model has no place for these tensors of the checkpoint, and runs without them: {_listed(keys)}.")
 
 
 def judge_missing_buffers(model: Any, buffers: dict[str, torch.Tensor]) -> None:
     """`buffers` are saved by `state_dict`, but are not in the checkpoint."""
-    expected = getattr(model, "_keys_to_ignore_on_load_missing", None) or ()
+    expected = transformers.patterns_of_missing_keys(model)
     names = [name for name in buffers if not any(re.search(pattern, name) for pattern in expected)]
     for name in names:
         if not name.endswith("num_batches_tracked") and not _is_constant(buffers[name]):

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from torchferry import _C
-from torchferry._adapters import torch_ as private
+from torchferry._adapters.torch.modules import buffer_table, is_persistent, parameter_table
 from torchferry._offload.checkpoint import leftovers
 from torchferry._offload.checkpoint.contents import Contents, contents_of_mapping
 from torchferry._offload.checkpoint.folders import contents_of_path
@@ -52,7 +52,7 @@ def _open(checkpoint: Any) -> Contents:
 
 
 def _saved_buffers(module: nn.Module) -> dict[str, Any]:
-    return {name: one for name, one in private.buffer_table(module).items() if private.is_persistent(module, name)}
+    return {name: one for name, one in buffer_table(module).items() if is_persistent(module, name)}
 
 
 def _targets(model: nn.Module, table_of: Callable[[nn.Module], dict[str, Any]]) -> list[_Target]:
@@ -63,7 +63,7 @@ def _targets(model: nn.Module, table_of: Callable[[nn.Module], dict[str, Any]]) 
 
 
 def _match(model: nn.Module, contents: Contents) -> dict[str, Stored]:
-    parameters, buffers = _targets(model, private.parameter_table), _targets(model, _saved_buffers)
+    parameters, buffers = _targets(model, parameter_table), _targets(model, _saved_buffers)
     needed = [one for one in parameters if one.tensor.is_meta] or parameters
     all_names = [name for target in parameters + buffers for name in target.names]
     names = Names(model, all_names, [target.names for target in needed], contents)
@@ -119,7 +119,7 @@ def _require_parameter(target: _Target, unused: list[str]) -> None:
 def _require_fit(name: str, recipe: Recipe, tensor: torch.Tensor) -> None:
     if (shape := tuple(recipe.like.shape)) != tensor.shape:
         raise ValueError(f"The checkpoint's {name!r} has shape {shape}, but the model needs {tuple(tensor.shape)}.")
-    dtypes = [dtype for _, dtype in recipe.memory.sources]  # as saved, since the library's loader casts anything
+    dtypes = [dtype for _, dtype in recipe.memory.keys]  # as saved, since the library's loader casts anything
     if dtypes and not any(
         one == tensor.dtype or (one.is_floating_point and tensor.is_floating_point()) for one in dtypes
     ):

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from torchferry._adapters import diffusers, transformers
 from torchferry._offload.checkpoint import conversions
 from torchferry._offload.checkpoint.contents import Contents
 from torchferry._offload.checkpoint.recipe import Recipe
@@ -32,8 +33,7 @@ class Names:
         self._contents = contents
         self._converted: dict[str, Recipe] = {}
         self.failures: dict[str, str] = {}  # why the library could not make a tensor
-        # Building a model on meta can undo its ties, but transformers still lists them.
-        self._ties: dict[str, str] = dict(getattr(model, "all_tied_weights_keys", None) or {})
+        self._ties = transformers.declared_ties(model)
         if conversions.is_converted_on_load(model):
             self._convert_if_better(model, needed)
 
@@ -72,12 +72,11 @@ class Names:
 
 def _keys_by_name(model: Any, names: list[str], contents: Contents) -> dict[str, str]:
     keys = {key: key for key in [*contents.makers, *contents.ties]}
-    if hasattr(model, "_fix_state_dict_keys_on_load"):  # diffusers' older names for attention layers
-        model._fix_state_dict_keys_on_load(keys)
+    diffusers.rename_older_keys(model, keys)
     # The keys are the names as they are, or with the base model's prefix added, or with it removed. One rule must
     # serve all names, or a head's `norm` could get the values of the base model's `norm`.
     readings = [{name: name for name in names}]
-    if base := getattr(model, "base_model_prefix", None):
+    if base := transformers.base_model_prefix(model):
         prefix = f"{base}."
         readings.append({name: prefix + name for name in names})
         shadowed = {name.removeprefix(prefix) for name in names if name.startswith(prefix)}

@@ -12,18 +12,18 @@ Ranges = Sequence[_C.FileRange]
 
 
 @dataclass(frozen=True, eq=False)
-class Memory:
+class Storage:
     """How to fill the storage of a tensor."""
 
     fill: Callable[[], torch.Tensor]  # returns a CPU tensor over a new storage with these bytes
-    sources: frozenset[tuple[str, torch.dtype]]  # the keys and dtypes of the checkpoint's tensors that go into it
+    keys: frozenset[tuple[str, torch.dtype]]  # the keys and dtypes of the checkpoint's tensors that go into it
     ranges: Ranges = ()  # its bytes, if they lie in files just as they are
 
 
 @dataclass(frozen=True, eq=False)
 class Recipe:
     like: torch.Tensor  # on meta, with the tensor's dtype, and its shape, strides and offset in `memory`
-    memory: Memory
+    memory: Storage
 
     def ranges(self) -> Ranges:
         """The bytes of the tensor, if it is contiguous and lies in files just as it is."""
@@ -70,11 +70,11 @@ def _read(ranges: Ranges) -> torch.Tensor:
 
 
 def in_file(key: str, like: torch.Tensor, storage: _C.FileRange) -> Recipe:
-    return Recipe(like, Memory(partial(_read, [storage]), frozenset({(key, like.dtype)}), [storage]))
+    return Recipe(like, Storage(partial(_read, [storage]), frozenset({(key, like.dtype)}), [storage]))
 
 
 def copy_of(get: Callable[[], torch.Tensor], like: torch.Tensor, key: str | None = None) -> Recipe:
     """A recipe that copies the tensor which `get` returns, and which has the shape and dtype of `like`."""
     like = torch.empty(like.shape, dtype=like.dtype, device="meta")
-    sources = frozenset(() if key is None else {(key, like.dtype)})
-    return Recipe(like, Memory(lambda: torch.empty_like(like, device="cpu").copy_(get()), sources))
+    keys = frozenset(() if key is None else {(key, like.dtype)})
+    return Recipe(like, Storage(lambda: torch.empty_like(like, device="cpu").copy_(get()), keys))

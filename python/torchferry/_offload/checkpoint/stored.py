@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 from torchferry import _C
-from torchferry._adapters import torch_ as private
+from torchferry._adapters.torch.tensors import DisableAutocast
 from torchferry._offload.checkpoint.recipe import Recipe
 
 
@@ -23,7 +23,7 @@ class Stored:
     def read(self) -> torch.Tensor:
         """Returns a new contiguous CPU tensor in the model's shape and dtype. Any thread may call it."""
         try:
-            with torch.inference_mode(False), torch.no_grad(), private.DisableAutocast():
+            with torch.inference_mode(False), torch.no_grad(), DisableAutocast():
                 values = self._recipe.evaluate()
                 is_whole = values.is_contiguous() and values.nbytes == values.untyped_storage().nbytes()
                 values = values.to(self._dtype, copy=not is_whole, memory_format=torch.contiguous_format)

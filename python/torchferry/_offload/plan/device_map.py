@@ -11,23 +11,23 @@ from torchferry._C import Tier
 from torchferry._support.arguments import Device
 
 
-class Home(NamedTuple):
+class Destination(NamedTuple):
     device: torch.device  # where a tensor is used
     tier: Tier  # only a tensor from a checkpoint can be on disk; any other is then on the host
 
 
-class Layout(NamedTuple):
+class DeviceMap(NamedTuple):
     main_device: torch.device  # where streamed weights are used
-    homes: dict[str, Home]  # by the name of a module or tensor; "" is the whole model
+    destinations: dict[str, Destination]  # by the name of a module or tensor; "" is the whole model
     is_mapped: bool  # by the device map of `dispatch`
 
-    def find(self, name: str) -> Home | None:
-        """The home of the module or tensor `name`, or None if the layout leaves it out."""
-        while name and name not in self.homes:
+    def find(self, name: str) -> Destination | None:
+        """The destination of the module or tensor `name`, or None if the map leaves it out."""
+        while name and name not in self.destinations:
             name = name.rpartition(".")[0]
-        return self.homes.get(name)
+        return self.destinations.get(name)
 
-    def find_first(self, names: list[str]) -> Home | None:
+    def find_first(self, names: list[str]) -> Destination | None:
         return next(filter(None, map(self.find, names)), None)
 
 
@@ -56,9 +56,11 @@ def _usable_device(device: Device) -> torch.device:
     return resolved
 
 
-def offload_layout(device: Device, has_host_budget: bool) -> Layout:
+def single_device_map(device: Device, has_host_budget: bool) -> DeviceMap:
     main = _usable_device(device)
-    return Layout(main, {"": Home(main, Tier.HOST_OR_DISK if has_host_budget else Tier.DISK)}, is_mapped=False)
+    return DeviceMap(
+        main, {"": Destination(main, Tier.HOST_OR_DISK if has_host_budget else Tier.DISK)}, is_mapped=False
+    )
 
 
 def _parse_target(name: str, target: Any) -> torch.device | Tier:
@@ -71,9 +73,9 @@ def _parse_target(name: str, target: Any) -> torch.device | Tier:
     return Tier.HOST if device.type == "cpu" else device
 
 
-def mapped_layout(
+def parse_device_map(
     model: nn.Module, device_map: Mapping[str, Any], has_checkpoint: bool, has_host_budget: bool
-) -> Layout:
+) -> DeviceMap:
     if not isinstance(device_map, Mapping):
         raise TypeError(
             f"device_map must map names to devices, but is {device_map!r}. "
@@ -83,7 +85,7 @@ def mapped_layout(
     names = {name for listing in listings for name, _ in listing(remove_duplicate=False)}
     targets = {name: _parse_target(name, target) for name, target in device_map.items()}
     main = next((target for target in targets.values() if isinstance(target, torch.device)), torch.device("cpu"))
-    homes = {}
+    destinations = {}
     for name, target in targets.items():
         if name not in names:
             raise ValueError(f"device_map names {name!r}, which is no module or tensor of the model.")
@@ -91,5 +93,5 @@ def mapped_layout(
             raise ValueError(f"device_map puts {name!r} on 'disk', which needs a checkpoint to read it from.")
         if target is Tier.HOST and has_host_budget:
             target = Tier.HOST_OR_DISK
-        homes[name] = Home(main, target) if isinstance(target, Tier) else Home(target, Tier.DEVICE)
-    return Layout(main, homes, is_mapped=True)
+        destinations[name] = Destination(main, target) if isinstance(target, Tier) else Destination(target, Tier.DEVICE)
+    return DeviceMap(main, destinations, is_mapped=True)

@@ -1,4 +1,4 @@
-"""Lists a model's weights and buffers, checks them against the layout and the checkpoint, and changes nothing."""
+"""Lists a model's weights and buffers, checks them against the device map and the checkpoint, and changes nothing."""
 
 import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchferry._adapters import torch_ as private
+from torchferry._adapters.torch.modules import buffer_table, is_persistent, parameter_table
 from torchferry._C import Role, Tier
 from torchferry._offload.checkpoint import Stored, named_tensors
-from torchferry._offload.plan.device_map import Home, Layout
+from torchferry._offload.plan.device_map import Destination, DeviceMap
 from torchferry._offload.weights import parts
 
 # A smaller vector may be a running statistic, whose updates torch does not count, or be read by a raw kernel.
@@ -93,32 +93,34 @@ def _is_small_vector(tensor: torch.Tensor) -> bool:
     return tensor.dim() < 2 and tensor.numel() * tensor.element_size() < _LARGE_VECTOR_BYTES
 
 
-def list_entries(model: nn.Module, layout: Layout, stored: Mapping[str, Stored], train: bool) -> list[Entry]:
+def list_entries(model: nn.Module, device_map: DeviceMap, stored: Mapping[str, Stored], train: bool) -> list[Entry]:
     """Returns the parameters and then the buffers, each followed by its parts."""
-    homes: dict[Site, Home] = {}
+    destinations: dict[Site, Destination] = {}
     beside: dict[int, torch.device] = {}
-    for site in sites_in(model, private.parameter_table):
-        if (home := layout.find_first(site.names)) is None:
+    for site in sites_in(model, parameter_table):
+        if (destination := device_map.find_first(site.names)) is None:
             raise ValueError(f"device_map leaves out the parameter {site.names[0]!r}.")
         if site.tensor.is_meta and site.names[0] not in stored:
             raise ValueError(f"The parameter {site.names[0]!r} is on meta and has no values. Pass a checkpoint.")
-        homes[site], beside[id(site.module)] = home, home.device
-    for site in sites_in(model, private.buffer_table):
+        destinations[site], beside[id(site.module)] = destination, destination.device
+    for site in sites_in(model, buffer_table):
         if site.tensor.is_meta and site.names[0] not in stored:
             raise ValueError(
                 f"The buffer {site.names[0]!r} is on meta, but buffers must be real. Build the model under "
                 "accelerate.init_empty_weights(), which puts only parameters there."
             )
-        homes[site] = layout.find_first(site.names) or Home(
-            beside.get(id(site.module), layout.main_device), Tier.DEVICE
+        destinations[site] = device_map.find_first(site.names) or Destination(
+            beside.get(id(site.module), device_map.main_device), Tier.DEVICE
         )
 
     devices: dict[int, set[torch.device]] = {}
-    for site, home in homes.items():
-        devices.setdefault(id(site.tensor), set()).add(home.device)
+    for site, destination in destinations.items():
+        devices.setdefault(id(site.tensor), set()).add(destination.device)
     entries: dict[Hashable, Entry] = {}
-    for site, home in homes.items():
-        for entry in _entries_of(site, home, stored.get(site.names[0]), train, len(devices[id(site.tensor)]) > 1):
+    for site, destination in destinations.items():
+        for entry in _entries_of(
+            site, destination, stored.get(site.names[0]), train, len(devices[id(site.tensor)]) > 1
+        ):
             first = entries.setdefault((_identity(entry), entry.device), entry)
             if first is not entry:
                 first.sites += entry.sites
@@ -126,9 +128,11 @@ def list_entries(model: nn.Module, layout: Layout, stored: Mapping[str, Stored],
     return list(entries.values())
 
 
-def _entries_of(site: Site, home: Home, stored: Stored | None, train: bool, spans_devices: bool) -> Iterator[Entry]:
+def _entries_of(
+    site: Site, destination: Destination, stored: Stored | None, train: bool, spans_devices: bool
+) -> Iterator[Entry]:
     tensor, name = site.tensor, site.names[0]
-    is_buffer = site.table_of is private.buffer_table
+    is_buffer = site.table_of is buffer_table
     role = Role.AUXILIARY if is_buffer or (train and _is_small_vector(tensor)) else Role.FROZEN
     if train and tensor.requires_grad and not is_buffer:
         if spans_devices:
@@ -139,19 +143,19 @@ def _entries_of(site: Site, home: Home, stored: Stored | None, train: bool, span
     if stored is not None and (has_parts or not splits):
         raise TypeError(f"{name!r} is no plain dense tensor, and cannot be read from a checkpoint.")
     if not splits or (has_parts and spans_devices) or (role == Role.TRAINABLE and stored is None):
-        yield Entry([site], home.device, Tier.DEVICE, role, None, moves_whole=True)
+        yield Entry([site], destination.device, Tier.DEVICE, role, None, moves_whole=True)
         return
 
-    tier = home.tier if stored is not None else min(home.tier, Tier.HOST, key=int)
+    tier = destination.tier if stored is not None else min(destination.tier, Tier.HOST, key=int)
     if is_buffer:  # a forward may write to it
         tier = min(tier, Tier.HOST_OR_DISK, key=int)
-    is_state = is_buffer and (_is_small_vector(tensor) or not private.is_persistent(site.module, site.attribute))
+    is_state = is_buffer and (_is_small_vector(tensor) or not is_persistent(site.module, site.attribute))
     stays = role == Role.TRAINABLE or is_state
-    if stays or (tier == Tier.HOST and home.device.type == "cpu"):
+    if stays or (tier == Tier.HOST and destination.device.type == "cpu"):
         tier = Tier.DEVICE
     for part in _with_parts(site):
         is_empty = parts.is_wrapper(part.tensor) or part.tensor.numel() == 0
-        yield Entry([part], home.device, Tier.DEVICE if is_empty else tier, role, stored, moves_whole=False)
+        yield Entry([part], destination.device, Tier.DEVICE if is_empty else tier, role, stored, moves_whole=False)
 
 
 def _identity(entry: Entry) -> Hashable:

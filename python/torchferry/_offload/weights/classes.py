@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from torchferry import _C
-from torchferry._adapters import torch_ as private
+from torchferry._adapters.torch.tensors import IS_PARAMETER, swap_tensor_impl
 from torchferry._offload.weights import parts
 from torchferry._offload.weights.placeholder import (
     CPU,
@@ -17,8 +17,8 @@ from torchferry._offload.weights.placeholder import (
     tie_to_copy,
     without_memory,
 )
-from torchferry._offload.weights.weight import Source, StreamedWeight
-from torchferry._transfer.move import to
+from torchferry._offload.weights.weight import Expression, StreamedWeight
+from torchferry._transfer.to import to
 
 
 @functools.cache
@@ -51,9 +51,9 @@ def placeholder_for(weight: StreamedWeight, tensor: torch.Tensor, device: torch.
     if not weight.placeholders:
         weight.lent_class = _mixed_class(LentWeight, type(tensor))
     for one in (placeholder, tensor):
-        vars(one)[parts.SOURCE] = Source(weight, weight.like.dtype)
+        vars(one)[parts.VALUE] = Expression(weight, weight.like.dtype)
     if type(tensor) is nn.Parameter:
-        vars(tensor)[private.IS_PARAMETER] = True
+        vars(tensor)[IS_PARAMETER] = True
     weight.placeholders.append(tensor)
     return placeholder
 
@@ -67,10 +67,10 @@ def keep_on_host(name: str, tensor: torch.Tensor) -> None:
     if not parts.is_wrapper(tensor):
         values = to(parts.plain(tensor), CPU)
         placeholder = without_memory(values, _mixed_class(OffloadedWeight, type(tensor)), tensor.device)
-        _C.swap_tensors(private.swap_tensor_impl, tie_to_copy(tensor, name, values), placeholder)
+        _C.swap_tensors(swap_tensor_impl, tie_to_copy(tensor, name, values), placeholder)
 
 
-def forget_source(tensor: torch.Tensor) -> None:
-    vars(tensor).pop(parts.SOURCE, None)
+def forget_value(tensor: torch.Tensor) -> None:
+    vars(tensor).pop(parts.VALUE, None)
     if type(tensor) is nn.Parameter:
-        vars(tensor).pop(private.IS_PARAMETER, None)
+        vars(tensor).pop(IS_PARAMETER, None)

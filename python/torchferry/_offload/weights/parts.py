@@ -14,9 +14,14 @@ import torch
 from torch import nn
 
 from torchferry import _C
-from torchferry._adapters import torch_ as private
+from torchferry._adapters.torch.modules import apply_to_tensors, buffer_table, parameter_table
+from torchferry._adapters.torch.tensors import (
+    DisableTorchFunctionSubclass,
+    make_subclass,
+    make_wrapper_subclass,
+)
 
-SOURCE = "_ferry_source"  # the attribute that ties a placeholder to its values
+VALUE = "_ferry_value"  # the attribute that ties a placeholder to its values
 _DEEPEST = 4  # attributes of attributes
 
 
@@ -30,12 +35,12 @@ def has_own_to(tensor: torch.Tensor) -> bool:
 
 def plain(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor's own memory, without its class."""
-    with private.DisableTorchFunctionSubclass():
+    with DisableTorchFunctionSubclass():
         return torch.Tensor.detach(tensor)
 
 
 def own_attributes(value: object) -> dict[str, Any]:
-    return {name: attribute for name, attribute in vars(value).items() if name != SOURCE}
+    return {name: attribute for name, attribute in vars(value).items() if name != VALUE}
 
 
 def _names_of_parts(value: Any) -> list[str]:
@@ -51,7 +56,7 @@ def _names_of_parts(value: Any) -> list[str]:
 def splits(value: Any, device: torch.device, depth: int = 0) -> bool:
     """Whether all the tensors in `value` are plain data on `device`, and lie where `inner_parts` finds them."""
     if isinstance(value, dict | list | tuple):
-        return not any(isinstance(leaf, torch.Tensor) for leaf in private.tree_leaves(value))
+        return not _C.leaves(value)
     if isinstance(value, torch.Tensor) and not (
         value.device == device and (is_wrapper(value) or _C.is_plain_data(value))
     ):
@@ -79,7 +84,7 @@ def inner_tensors(value: Any) -> list[torch.Tensor]:
 def empty_wrapper(like: torch.Tensor, cls: type[torch.Tensor], device: torch.device) -> torch.Tensor:
     """A tensor without memory that has the shape, strides and dtype of `like`."""
     with torch.inference_mode(False):  # or it could not be a view of a parameter
-        return private.make_wrapper_subclass(
+        return make_wrapper_subclass(
             cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
         )
 
@@ -101,7 +106,7 @@ def map_parts(value: Any, replace: Callable[[torch.Tensor], torch.Tensor], devic
         elif is_wrapper(value):
             result = empty_wrapper(value, type(value), device)
         else:
-            result = private.make_subclass(type(value), plain(value))
+            result = make_subclass(type(value), plain(value))
     vars(result).update(own_attributes(value) | vars(result) | changed)
     return result
 
@@ -114,7 +119,7 @@ def convert_in_tables(
     keys = [(table, name, str(id(dict.get(table, name)))) for table, name in places]
     for table, name, key in keys:
         tensor = dict.get(table, name)
-        (private.parameter_table if isinstance(tensor, nn.Parameter) else private.buffer_table)(holder)[key] = tensor
-    private.apply_to_tensors(holder, convert)
+        (parameter_table if isinstance(tensor, nn.Parameter) else buffer_table)(holder)[key] = tensor
+    apply_to_tensors(holder, convert)
     for table, name, key in keys:
         table[name] = getattr(holder, key)

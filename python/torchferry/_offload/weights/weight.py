@@ -7,11 +7,11 @@ from weakref import WeakSet, WeakValueDictionary
 import torch
 
 from torchferry import _C
-from torchferry._adapters import torch_ as private
-from torchferry._transfer.move import to
+from torchferry._adapters.torch.tensors import version_of
+from torchferry._transfer.to import to
 
 
-class Source(NamedTuple):
+class Expression(NamedTuple):
     """How a placeholder's values are made from a weight."""
 
     weight: "StreamedWeight | WeightCopy"
@@ -95,24 +95,24 @@ class WeightCopy(_Weight):
     Until its weight changes, a cast is computed anew at each use. So autograd can save it without taking memory.
     """
 
-    def __init__(self, name: str, like: torch.Tensor, values: torch.Tensor | Source, device: torch.device) -> None:
+    def __init__(self, name: str, like: torch.Tensor, values: torch.Tensor | Expression, device: torch.device) -> None:
         super().__init__(name, like)
         self._values = values
         self._device = device
-        if isinstance(values, Source):
-            self._version = private.version_of(values.weight.like)
+        if isinstance(values, Expression):
+            self._version = version_of(values.weight.like)
             values.weight.deferred.add(self)
 
     @property
     def device(self) -> torch.device:
         """Where the values wait."""
-        return torch.device("cpu") if isinstance(self._values, Source) else self._values.device
+        return torch.device("cpu") if isinstance(self._values, Expression) else self._values.device
 
     def _is_stale(self) -> bool:
         """Whether the weight was written to without `before_write`, as through a state dict."""
-        return isinstance(self._values, Source) and private.version_of(self._values.weight.like) != self._version
+        return isinstance(self._values, Expression) and version_of(self._values.weight.like) != self._version
 
-    def _current(self) -> torch.Tensor | Source:
+    def _current(self) -> torch.Tensor | Expression:
         if self._is_stale():
             raise RuntimeError(
                 f"The offloaded weight {self.name!r} was modified by an inplace operation, while a cast or an earlier "
@@ -122,11 +122,11 @@ class WeightCopy(_Weight):
 
     @property
     def origin(self) -> StreamedWeight | None:
-        return self._values.weight.origin if isinstance(self._values, Source) else None
+        return self._values.weight.origin if isinstance(self._values, Expression) else None
 
     def on_device(self, writing: bool) -> torch.Tensor:
         values = self._current()
-        if isinstance(values, Source):
+        if isinstance(values, Expression):
             values = torch.Tensor.to(values.select(values.weight.on_device(writing=False)), self.like.dtype)
         values = to(values, self._device)
         if writing:
@@ -135,7 +135,7 @@ class WeightCopy(_Weight):
         return values
 
     def read(self) -> torch.Tensor:
-        if isinstance(values := self._current(), Source):
+        if isinstance(values := self._current(), Expression):
             return values.select(values.weight.read()).to(self.like.dtype, copy=True)
         return to(values, "cpu")
 

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from torchferry._adapters.torch.distributed import RECURSIVE_TO
+
 Move = Callable[[Any], Any]
 
 _MODULES = {
@@ -63,7 +65,7 @@ def movers(accelerator: torch.device, target: torch.device) -> dict[str, Move]:
         move_data_to_device = lightning.move_data_to_device
         moves["Lightning"] = lambda batch: move_data_to_device(batch, target)
     if ddp := installed("DDP"):
-        recursive_to = ddp._recursive_to
+        recursive_to = getattr(ddp, RECURSIVE_TO)
         moves["DDP"] = lambda batch: recursive_to(batch, target, up)[0]
     return moves
 

@@ -35,7 +35,7 @@ void open_all_pages() {
 
 std::byte* page_start(std::byte* address) { return address - std::bit_cast<uintptr_t>(address) % page_size(); }
 
-Bytes whole_pages(const Block& block) {
+Bytes whole_pages(const MemoryBlock& block) {
   std::byte* first = page_start(block.data + page_size() - 1);
   return {first, std::max(first, page_start(block.data + block.capacity))};
 }
@@ -59,7 +59,7 @@ void erase_first(std::vector<ByteAccess>& claims, Bytes range, const Match& matc
 
 }  // namespace
 
-PageGuard::PageGuard(const Block& block)
+PageGuard::PageGuard(const MemoryBlock& block)
     : start_(page_start(block.data)),
       own_(whole_pages(block)),
       listed_(list_range(own_)),

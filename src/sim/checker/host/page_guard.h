@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "sim/checker/region.h"
-#include "sim/model/block.h"
+#include "sim/model/memory_block.h"
 
 namespace ferry::sim {
 
@@ -23,7 +23,7 @@ struct ByteAccess {
 // open.
 class PageGuard {
  public:
-  explicit PageGuard(const Block& block);
+  explicit PageGuard(const MemoryBlock& block);
   PageGuard(const PageGuard&) = delete;
   PageGuard& operator=(const PageGuard&) = delete;
   ~PageGuard();

@@ -10,7 +10,7 @@
 #include <string>
 #include <vector>
 
-#include "sim/model/block.h"
+#include "sim/model/memory_block.h"
 
 namespace ferry::sim {
 namespace {

@@ -26,7 +26,7 @@ auto keep_errno() {
   return c10::make_scope_exit([saved = errno] { errno = saved; });
 }
 
-PageGuard* guard_at(Machine& machine, const Block* block) {
+PageGuard* guard_at(Machine& machine, const MemoryBlock* block) {
   Checker* checker = active_checker(machine);
   return checker != nullptr && block != nullptr ? checker->guard(*block) : nullptr;
 }

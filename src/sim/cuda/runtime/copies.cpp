@@ -7,7 +7,7 @@
 namespace ferry::sim::cuda {
 namespace {
 
-bool is_on_device(const std::shared_ptr<Block>& block) { return block && !block->pinned(); }
+bool is_on_device(const std::shared_ptr<MemoryBlock>& block) { return block && !block->pinned(); }
 
 // Counts the copy and does only the host's share of it: a driver passes pageable memory through a buffer of its own.
 void copy_host_only(Machine& machine, const Stream& stream, const Transfer& copy, bool pageable) {
@@ -36,7 +36,7 @@ void capture_transfer(Locked& machine, Capture& capture, const Transfer& copy) {
         (void)queue_transfer(*Locked(), stream, {kind, from.use(), to.use(), bytes, false});
       });
   if (copy.kind == Kind::kDownload) return;
-  const std::shared_ptr<Block> source = machine->find(copy.from.data);
+  const std::shared_ptr<MemoryBlock> source = machine->find(copy.from.data);
   const std::span<const std::byte> range(copy.from.data, copy.bytes);
   if (machine->observer != nullptr) machine->observer->expose(*source, range, false);
   std::memcpy(copy.to.data, copy.from.data, copy.bytes);
@@ -60,7 +60,7 @@ FERRY_CUDA_API Status cudaMemcpyAsync(void* to, const void* from, size_t size, i
     if (const auto hook = before_transfer().load()) hook();
     Locked machine;
     Stream& stream = use_stream(*machine, handle);
-    const std::shared_ptr<Block> source = machine->find(from), target = machine->find(to);
+    const std::shared_ptr<MemoryBlock> source = machine->find(from), target = machine->find(to);
     if (!is_on_device(source) && !is_on_device(target)) return refuse("A cudaMemcpy from host memory to host memory");
     const Kind kind = !is_on_device(source) ? Kind::kUpload : !is_on_device(target) ? Kind::kDownload : Kind::kPeer;
     const bool pageable = !source || !target;

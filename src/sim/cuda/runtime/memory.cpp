@@ -24,9 +24,9 @@ struct PointerAttributes {
   const void* host_pointer;
 };
 
-Block& allocate(Machine& machine, c10::DeviceIndex device, size_t size) {
+MemoryBlock& allocate(Machine& machine, c10::DeviceIndex device, size_t size) {
   machine.maybe_fail(device == kHost ? Fault::kPinnedAllocation : Fault::kDeviceAllocation);
-  Block& block = add_block(machine, device, nullptr, size);
+  MemoryBlock& block = add_block(machine, device, nullptr, size);
   // Writing also makes the pages resident, as pinning does. Device memory is left untouched while the host is timed.
   if (device == kHost || !host_only()) std::memset(block.data, kPoison, size);
   runtime().allocated_ever += std::max(size, kSmallestCountedBytes);
@@ -37,7 +37,7 @@ Status release(void* address, bool pinned, bool registered) {
   return locked([&](Locked& machine) {
     use_current_device(*machine);
     if (address == nullptr) return kSuccess;
-    const std::shared_ptr<Block> block = machine->find(address);
+    const std::shared_ptr<MemoryBlock> block = machine->find(address);
     if (!block || block->data != backing_address(address) || block->pinned() != pinned ||
         block->registered != registered) {
       return fail(registered ? kNotRegistered : kInvalidValue);
@@ -53,7 +53,7 @@ void note_allocation(void* address, size_t size, c10::DeviceIndex device) {
   if (host_only()) return;
   Stream& stream = current_stream(device);
   const Locked machine;
-  const std::shared_ptr<Block> block = machine->find(address);
+  const std::shared_ptr<MemoryBlock> block = machine->find(address);
   if (!block) return;
   std::byte* data = backing_address(address);
   block->parts.erase(block->parts.lower_bound(data), block->parts.lower_bound(data + size));
@@ -97,7 +97,7 @@ FERRY_CUDA_API Status cudaHostRegister(void* address, size_t size, unsigned /*fl
     const auto next = machine->blocks.lower_bound(data);
     if (machine->find(data) || (next != machine->blocks.end() && next->first < data + size))
       return fail(kAlreadyRegistered);
-    add_block(*machine, std::make_shared<Block>(data, size), size);
+    add_block(*machine, std::make_shared<MemoryBlock>(data, size), size);
     return kSuccess;
   });
 }
@@ -110,7 +110,7 @@ FERRY_CUDA_API Status cudaPointerGetAttributes(PointerAttributes* attributes, co
   return locked([&](Locked& machine) {
     constexpr int kOnNoDevice = -2;
     const int current = static_cast<unsigned char>(use_current_device(*machine));
-    const std::shared_ptr<Block> block = machine->find(address);
+    const std::shared_ptr<MemoryBlock> block = machine->find(address);
     if (!block) {
       *attributes = {PointerAttributes::kPageable, kOnNoDevice, nullptr, address};
     } else if (block->pinned()) {

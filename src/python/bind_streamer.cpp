@@ -4,11 +4,9 @@
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "core/runtime/private_torch.h"
-#include "core/weights/budget.h"
+#include "core/device/autograd_thread.h"
 #include "core/weights/streamer.h"
 #include "python/bindings.h"
-#include "python/move.h"
 
 namespace ferry::python {
 namespace {
@@ -54,6 +52,7 @@ py::object run_forward(WeightStreamer& streamer, bool whole, const py::object& f
 
 py::object with_weights(WeightStreamer& streamer, const Indices& units, bool exposed, const py::object& function) {
   if (streamer.has_lent(units)) return function();
+  core::note_backward(streamer.scheduler.device);
   py::object result;
   const WithoutGil released;
   streamer.with_weights(units, exposed, [&](core::WeightLoan& loan) {
@@ -78,14 +77,16 @@ auto of_scheduler(Result (core::WeightScheduler::*method)(Arguments...)) {
       [method](WeightStreamer& streamer, Arguments... arguments) { return (streamer.scheduler.*method)(arguments...); };
 }
 
+}  // namespace
+
 void bind_streamer(py::module_& module) {
   using core::WeightScheduler;
-  using Home = core::WeightStore::Home;
+  using KeptIn = core::WeightStore::KeptIn;
   const py::call_guard<WithoutGil> without_gil;
-  py::enum_<Home>(module, "Home")
-      .value("PINNED", Home::Pinned)
-      .value("PAGEABLE", Home::Pageable)
-      .value("DISK", Home::Disk);
+  py::enum_<KeptIn>(module, "KeptIn")
+      .value("PINNED", KeptIn::Pinned)
+      .value("PAGEABLE", KeptIn::Pageable)
+      .value("DISK", KeptIn::Disk);
   py::class_<WeightStreamer, std::shared_ptr<WeightStreamer>>(module, "WeightStreamer")
       .def(py::init(&make_streamer))
       .def("run_forward", run_forward)
@@ -100,88 +101,13 @@ void bind_streamer(py::module_& module) {
       .def("open", of_scheduler(&WeightScheduler::open), without_gil)
       .def("close", of_scheduler(&WeightScheduler::close), without_gil)
       .def("share", of_scheduler(&WeightScheduler::share), without_gil)
-      .def("home_of", of_scheduler(&WeightScheduler::home_of), without_gil)
+      .def("kept_in", of_scheduler(&WeightScheduler::kept_in), without_gil)
       .def("discard_before", of_scheduler(&WeightScheduler::discard_before), without_gil)
       .def(
           "require_room",
           [](WeightStreamer& streamer, const Indices& weights) { streamer.scheduler.require_room(weights); },
           without_gil);
   module.attr("LARGEST_SLAB") = core::kLargestSlab;
-}
-
-void bind_budget(py::module_& module) {
-  using core::OffloadPlan, core::Role, core::Tier;
-  using Size = std::optional<size_t>;
-  py::enum_<Tier>(module, "Tier")
-      .value("DEVICE", Tier::Device)
-      .value("HOST", Tier::Host)
-      .value("HOST_OR_DISK", Tier::HostOrDisk)
-      .value("DISK", Tier::Disk);
-  py::enum_<Role>(module, "Role")
-      .value("FROZEN", Role::Frozen)
-      .value("TRAINABLE", Role::Trainable)
-      .value("AUXILIARY", Role::Auxiliary);
-  py::class_<core::BudgetItem>(module, "BudgetItem").def(py::init<std::string, size_t, Tier, Role>());
-  py::class_<core::Budgets>(module, "Budgets").def(py::init<c10::Device, Size, Size, Size, bool>());
-  py::class_<core::Block>(module, "Block").def(py::init<size_t, std::string, Indices>());
-  py::class_<OffloadPlan>(module, "OffloadPlan")
-      .def_readonly("units", &OffloadPlan::units)
-      .def_readonly("on_disk", &OffloadPlan::on_disk)
-      .def_readonly("units_of", &OffloadPlan::units_of)
-      .def_readonly("slot_bytes", &OffloadPlan::slot_bytes)
-      .def_readonly("spare_host_bytes", &OffloadPlan::spare_host_bytes);
-  module.def("plan_offload", [](const std::vector<core::BudgetItem>& weights, const core::Budgets& budgets,
-                                const py::object& find_blocks) {
-    return core::plan_offload(weights, budgets, [&](const Indices& streamed, size_t limit) {
-      return find_blocks(streamed, limit).cast<std::vector<core::Block>>();
-    });
-  });
-}
-
-// Exchanges the contents and the classes of two tensors, with no line of Python in between for Ctrl-C to stop at.
-void swap_tensors(const py::object& swap_contents, py::handle first, py::handle second) {
-  const py::type first_class = py::type::of(first);
-  const py::type second_class = py::type::of(second);
-  const auto set_classes = [&](const py::type& of_first, const py::type& of_second) {
-    first.attr("__class__") = of_first;
-    second.attr("__class__") = of_second;
-  };
-  set_classes(second_class, first_class);
-  try {
-    swap_contents(first, second);
-  } catch (...) {
-    set_classes(first_class, second_class);
-    throw;
-  }
-}
-
-// Makes reading a wrapper subclass's null data pointer an error. `tensor.data = wrapper` copies that pointer, and no
-// Python hook sees it.
-void forbid_memory(const at::Tensor& wrapper, std::string reason) {
-  core::forbid_data_access(wrapper.storage(), std::move(reason));
-}
-
-void share_version(const at::Tensor& tensor, const at::Tensor& other) {
-  tensor.unsafeGetTensorImpl()->set_version_counter(other.unsafeGetTensorImpl()->version_counter());
-}
-
-// Walks `object` as `torchferry.to` does, but replaces each leaf with `function(leaf)` and moves nothing.
-py::object map_leaves(py::handle object, py::object function, py::handle skip_keys) {
-  Request request(py::str("cpu"), {}, skip_keys, core::Options());
-  request.use_engine = false;
-  request.call_to = std::move(function);
-  return move_now(object, request);
-}
-
-}  // namespace
-
-void bind_offload(py::module_& module) {
-  bind_streamer(module);
-  bind_budget(module);
-  module.def("swap_tensors", swap_tensors);
-  module.def("share_version", share_version);
-  module.def("forbid_memory", forbid_memory);
-  module.def("map_leaves", map_leaves);
 }
 
 }  // namespace ferry::python

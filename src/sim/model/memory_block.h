@@ -37,13 +37,13 @@ struct Allocation {
 
 // A piece of device or pinned memory, in use or cached. A pinned block shares its pages with nothing else, unless it is
 // `registered`.
-struct Block {
-  Block(size_t capacity, c10::DeviceIndex device, Stream* pool_stream);
+struct MemoryBlock {
+  MemoryBlock(size_t capacity, c10::DeviceIndex device, Stream* pool_stream);
   // Pins memory that the program owns, as cudaHostRegister does.
-  Block(std::byte* data, size_t size);
-  Block(const Block&) = delete;
-  Block& operator=(const Block&) = delete;
-  ~Block();
+  MemoryBlock(std::byte* data, size_t size);
+  MemoryBlock(const MemoryBlock&) = delete;
+  MemoryBlock& operator=(const MemoryBlock&) = delete;
+  ~MemoryBlock();
 
   bool pinned() const { return device == kHost; }
   void record_stream(Stream* stream) {

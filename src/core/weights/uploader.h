@@ -25,9 +25,9 @@ struct UnitLoad {
 // Queues loads on the weight stream, in the order given. A load from pinned slabs takes no host time, so the caller
 // queues it. If any weight needs staging, a worker queues all loads, so that reading overlaps the caller's own work.
 // Only `finish_work` may run concurrently with another call.
-class UnitLoader final : public Task, public std::enable_shared_from_this<UnitLoader> {
+class UnitUploader final : public Task, public std::enable_shared_from_this<UnitUploader> {
  public:
-  UnitLoader(Lane& lane, std::shared_ptr<const WeightStore> store);
+  UnitUploader(Lane& lane, std::shared_ptr<const WeightStore> store);
 
   // Starts the worker if the store needs one. That may take the language's lock, so the caller holds no mutex.
   void start();
@@ -36,7 +36,7 @@ class UnitLoader final : public Task, public std::enable_shared_from_this<UnitLo
   std::shared_future<void> latest() const { return latest_; }
   // The host waits until nothing reads the store, on the host or on the device.
   void wait_for_loads();
-  // Ends the worker after the submitted loads. The owner calls it before it drops the loader.
+  // Ends the worker after the submitted loads. The owner calls it before it drops the uploader.
   void stop();
   void finish_work() override;
 

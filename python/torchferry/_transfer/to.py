@@ -3,7 +3,7 @@ from typing import TypeVar
 from torch.compiler import is_dynamo_compiling
 
 from torchferry import _C
-from torchferry._adapters.torch_ import graph_break
+from torchferry._adapters.torch.dynamo import graph_break
 from torchferry._support.arguments import Device, DType, SkipKeys
 from torchferry._transfer.traced import traced_to
 

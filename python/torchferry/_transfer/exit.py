@@ -7,35 +7,28 @@ import gc
 import multiprocessing
 import os
 import threading
-import time
 
 from torchferry import _C
+from torchferry._adapters.cpython import before_threads_are_joined
 
 _FLUSHER = "ferry-flush"
 
 
 @functools.cache
-def register_exit_handler(user: str) -> None:
-    """Register the exit handler when the feature `user` is first used.
+def register_exit_handler(feature: str) -> None:
+    """Registers the exit handler once per `feature`, at its first use.
 
     Handlers run last in, first out. So ours runs before those of whatever the program set up for that feature.
     """
     atexit.register(_C.begin_exit)
-    # This hook also runs in a forked multiprocessing child, which skips atexit. It refuses once shutdown has begun.
+    atexit.register(_C.wait_for_autograd_threads)
     try:
-        threading._register_atexit(_flush_sinks)  # type: ignore[attr-defined]
+        before_threads_are_joined(_flush_sinks)
     except RuntimeError:
         if threading.current_thread() is threading.main_thread():
             _C.begin_exit()  # this is an exit handler, so ours would never run
         else:
             _flush_after_last_thread()
-
-
-@functools.cache
-def pause_for_autograd_at_exit() -> None:
-    """Autograd's thread frees its Python objects just after `backward` has returned, and aborts the process if the
-    interpreter is shutting down by then. Torch offers no way to wait for that thread."""
-    atexit.register(time.sleep, 0.05)
 
 
 def _flush_sinks() -> None:

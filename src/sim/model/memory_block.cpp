@@ -1,4 +1,4 @@
-#include "sim/model/block.h"
+#include "sim/model/memory_block.h"
 
 #include <c10/util/Exception.h>
 #include <sys/mman.h>
@@ -13,7 +13,7 @@ size_t page_size() {
   return size;
 }
 
-Block::Block(size_t capacity, c10::DeviceIndex device, Stream* pool_stream)
+MemoryBlock::MemoryBlock(size_t capacity, c10::DeviceIndex device, Stream* pool_stream)
     : capacity(capacity), device(device), pool_stream(pool_stream) {
   void* memory = pinned() ? mmap(nullptr, capacity, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
                           : std::aligned_alloc(kDeviceAlignment, capacity);
@@ -22,15 +22,15 @@ Block::Block(size_t capacity, c10::DeviceIndex device, Stream* pool_stream)
   data = static_cast<std::byte*>(memory);
 }
 
-Block::Block(std::byte* data, size_t size)
+MemoryBlock::MemoryBlock(std::byte* data, size_t size)
     : capacity(size), device(kHost), pool_stream(nullptr), registered(true), data(data) {}
 
-Allocation Block::allocation_at(const std::byte* address) const {
+Allocation MemoryBlock::allocation_at(const std::byte* address) const {
   const auto after = parts.upper_bound(address);
   return after == parts.begin() ? Allocation{generation, pool_stream} : std::prev(after)->second;
 }
 
-Block::~Block() {
+MemoryBlock::~MemoryBlock() {
   if (registered) return;
   if (pinned()) {
     munmap(data, capacity);

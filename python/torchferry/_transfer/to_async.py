@@ -3,7 +3,7 @@ from typing import Generic, TypeVar, cast
 
 from torchferry import _C
 from torchferry._support.arguments import Device, DType, SkipKeys
-from torchferry._support.exit import register_exit_handler
+from torchferry._transfer.exit import register_exit_handler
 
 T = TypeVar("T")
 

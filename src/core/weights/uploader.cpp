@@ -1,4 +1,4 @@
-#include "core/weights/loader.h"
+#include "core/weights/uploader.h"
 
 #include <c10/core/StreamGuard.h>
 
@@ -12,19 +12,19 @@ constexpr std::chrono::seconds kPatienceWithReader{5};
 
 }  // namespace
 
-UnitLoader::UnitLoader(Lane& lane, std::shared_ptr<const WeightStore> store)
+UnitUploader::UnitUploader(Lane& lane, std::shared_ptr<const WeightStore> store)
     : lane_(lane),
       store_(std::move(store)),
       worker_(std::make_shared<Worker>(Worker::Settings{"ferry-offload", lane.device, /*runs_user_code=*/true})) {}
 
-void UnitLoader::start() {
+void UnitUploader::start() {
   uses_worker_ = store_->needs_staging() && !is_exiting();
   if (!uses_worker_) return;
   finish_at_exit(Stage::Readers, weak_from_this());
   worker_->start();
 }
 
-void UnitLoader::submit(const std::shared_ptr<UnitLoad>& load) {
+void UnitUploader::submit(const std::shared_ptr<UnitLoad>& load) {
   const auto promise = std::make_shared<std::promise<void>>();
   load->queued = promise->get_future();
   const auto job = [self = shared_from_this(), load, promise] {
@@ -41,7 +41,7 @@ void UnitLoader::submit(const std::shared_ptr<UnitLoad>& load) {
 }
 
 // Even an unwanted load waits for the last reads, because later loads into the same memory rely on that.
-void UnitLoader::queue(UnitLoad& load) const {
+void UnitUploader::queue(UnitLoad& load) const {
   const Arena memory = std::move(load.memory);
   try {
     const ProfilerScope scope("ferry::load_weights");
@@ -55,18 +55,18 @@ void UnitLoader::queue(UnitLoad& load) const {
   }
 }
 
-void UnitLoader::wait_for_loads() {
+void UnitUploader::wait_for_loads() {
   if (latest_.valid()) latest_.wait();
   Event end;
   end.record(lane_, lane_.weight_stream);
   end.synchronize();
 }
 
-void UnitLoader::stop() {
+void UnitUploader::stop() {
   worker_->stop();
   if (latest_.valid() && !worker_->is_current_thread()) latest_.wait_for(kPatienceWithReader);
 }
 
-void UnitLoader::finish_work() { worker_->wait_for(worker_->submitted(), Clock::now() + kPatienceWithReader); }
+void UnitUploader::finish_work() { worker_->wait_for(worker_->submitted(), Clock::now() + kPatienceWithReader); }
 
 }  // namespace ferry::core

@@ -1,0 +1,80 @@
+"""diffusers: what its models declare, and how it loads them."""
+
+import importlib
+import sys
+from collections.abc import Hashable
+from typing import Any
+
+from torch import nn
+
+from torchferry._adapters.weight_loading import Interceptor, WeightLoad, keep_on_cpu, method_of
+from torchferry._support.arguments import key_tuple
+from torchferry._support.library import Library, derives_from
+from torchferry._support.patches import Patches, on_this_thread
+
+_LOADING, _MODELS = "loading a model's weights", "offloading its models"
+DIFFUSERS = Library(
+    "diffusers",
+    {
+        _LOADING: [
+            "diffusers.models.model_loading_utils:load_state_dict",
+            "diffusers.models.modeling_utils:ModelMixin._load_pretrained_model",
+            "diffusers.models.modeling_utils:load_state_dict",
+        ],
+        _MODELS: [
+            "diffusers.models.modeling_utils:ModelMixin._fix_state_dict_keys_on_load",
+            "diffusers.models.modeling_utils:ModelMixin._skip_keys",
+        ],
+    },
+)
+
+
+def is_imported() -> bool:
+    return sys.modules.get(DIFFUSERS.package) is not None
+
+
+def _is_model(module: nn.Module) -> bool:
+    if is_model := derives_from(type(module), DIFFUSERS.package, "ModelMixin"):
+        DIFFUSERS.require(_MODELS)
+    return is_model
+
+
+def skip_keys(module: nn.Module) -> tuple[Hashable, ...]:
+    """Any module may use this name."""
+    _is_model(module)
+    return key_tuple(vars(module).get("_skip_keys", getattr(type(module), "_skip_keys", None)))
+
+
+def rename_older_keys(model: Any, by_key: dict[str, Any]) -> None:
+    """Attention layers used to have other names."""
+    if _is_model(model):
+        model._fix_state_dict_keys_on_load(by_key)
+
+
+def progress_bar(loaded: object) -> Any:
+    """The `tqdm` that obeys the library's setting, if `loaded` is one of its models or pipelines. Otherwise None."""
+    is_own = derives_from(type(loaded), DIFFUSERS.package)
+    return importlib.import_module("diffusers.utils.logging").tqdm if is_own else None
+
+
+def intercept_loading(patches: Patches, interceptor: Interceptor) -> None:
+    """For this thread."""
+
+    def load(original: Any, cls: type, model: Any, state: Any, files: Any, *args: Any, **kwargs: Any) -> Any:
+        def run_whole() -> Any:
+            return original(cls, model, None, files, *args, **kwargs)
+
+        def run_on(_: object) -> Any:  # the library gets the same tensors from `read_file`, if it stays on this thread
+            return original(cls, model, state, files, *args, **kwargs | {"is_parallel_loading_enabled": False})
+
+        keep_on_cpu(kwargs.get("device_map"))
+        quantizer = kwargs.get("hf_quantizer")
+        return interceptor.load(
+            WeightLoad(model, files, run_whole, run_on if quantizer is None else None, False, method_of(quantizer))
+        )
+
+    DIFFUSERS.require(_LOADING)
+    library = importlib.import_module("diffusers.models.modeling_utils")
+    for owner in (library, importlib.import_module("diffusers.models.model_loading_utils")):
+        patches.wrap(owner, "load_state_dict", on_this_thread(interceptor.read_file))
+    patches.wrap(library.ModelMixin, "_load_pretrained_model", on_this_thread(load))

@@ -1,0 +1,46 @@
+"""Tensor subclasses, and the operators that reach their `__torch_dispatch__`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
+
+from torchferry._adapters.torch import TORCH
+
+TORCH.require("tensors without memory")
+
+DisableTorchFunctionSubclass = torch._C.DisableTorchFunctionSubclass
+DisableAutocast = torch._C._DisableAutocast  # leaving `torch.autocast` would clear the cache of other threads too
+make_subclass = torch.Tensor._make_subclass
+make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
+swap_tensor_impl = torch._C._swap_tensor_impl
+set_tensor_data = vars(torch._C.TensorBase)["data"].__set__  # bypasses a subclass's own `data`
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+TO_COPY = torch.ops.aten._to_copy.default
+
+IS_PARAMETER = "_is_param"  # the attribute that makes any tensor an instance of nn.Parameter
+
+
+def contents_id(tensor: torch.Tensor) -> int:
+    """A number that follows a tensor's contents through `swap_tensor_impl`."""
+    return tensor._cdata
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """How often the tensor has been changed in place."""
+    return tensor._version
+
+
+def wait_for_collective(result: Any) -> None:
+    """`result` is what an operator of the c10d namespace has returned."""
+    for leaf in tree_leaves(result):
+        if isinstance(leaf, torch.ScriptObject):
+            torch.distributed.Work.unbox(leaf).wait()
+
+
+def written_arguments(operator: Any, args: Any, kwargs: Any) -> Iterator[Any]:
+    for position, formal in enumerate(operator._schema.arguments if operator._schema.is_mutable else ()):
+        if formal.alias_info is not None and formal.alias_info.is_write:
+            yield args[position] if position < len(args) else kwargs.get(formal.name)

@@ -1,0 +1,61 @@
+"""Copying, saving and loading the state of an offloaded model."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchferry import _C
+from torchferry._adapters.torch.modules import SAVE_TO_STATE_DICT, TABLES, loads_by_assigning
+from torchferry._offload.attach.attachment import Attachment
+from torchferry._offload.weights.placeholder import CPU, OffloadedWeight, real_form
+from torchferry._offload.weights.weight import StreamedWeight
+
+
+def copy_submodule(attachment: Attachment, module: nn.Module, memo: dict[int, Any]) -> nn.Module:
+    """Serves as a submodule's `__deepcopy__`. The copy is an ordinary module on the device."""
+    result = memo[id(module)] = object.__new__(type(module))
+    vars(result).update(copy.deepcopy(attachment.own_attributes(module), memo))
+    return result
+
+
+def _is_on_disk(tensor: torch.Tensor) -> bool:
+    weight = tensor._ferry_value.weight if isinstance(tensor, OffloadedWeight) else None
+    return isinstance(weight, StreamedWeight) and weight.streamer.kept_in(weight.index) == _C.KeptIn.DISK
+
+
+def save_real_weights(
+    attachment: Attachment, module: nn.Module, destination: dict[str, Any], prefix: str, keep_vars: bool
+) -> None:
+    """Replaces `_save_to_state_dict`, so that the module's own code and the user's hooks see real weights."""
+
+    def on_host(tensor: Any) -> Any:
+        if keep_vars or not (id(tensor) in attachment.streamed or isinstance(tensor, OffloadedWeight)):
+            return tensor
+        if attachment.exceeds_host_memory and _is_on_disk(tensor):
+            return tensor  # PEFT asks for the whole state dict to pick an adapter from it
+        return real_form(tensor, lambda part: part._ferry_value.select(part._ferry_value.weight.share()), CPU)
+
+    twin = object.__new__(type(module))
+    vars(twin).update(attachment.own_attributes(module))
+    for name in TABLES:
+        vars(twin)[name] = {key: on_host(tensor) for key, tensor in vars(twin)[name].items()}
+    getattr(twin, SAVE_TO_STATE_DICT)(destination, prefix, keep_vars)
+
+
+def check_load(
+    attachment: Attachment, module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any
+) -> None:
+    """Stops `load_state_dict` before it has changed anything, if it could not change everything."""
+    changed = set()
+    for name, tensor in module.state_dict(keep_vars=True).items():
+        if (values := state.get(prefix + name)) is None or id(tensor) not in attachment.placed:
+            continue
+        if loads_by_assigning(metadata):
+            raise RuntimeError(
+                f"{name!r} is offloaded, and cannot load with assign=True. Call torchferry.restore(model) first."
+            )
+        if _is_on_disk(tensor) and not torch.equal(tensor.on_host(), values.to(CPU, tensor.dtype)):
+            changed.add(tensor._ferry_value.weight.index)
+    attachment.streamer.require_room(sorted(changed))

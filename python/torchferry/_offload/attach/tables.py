@@ -1,0 +1,77 @@
+"""The tables in which the modules of an offloaded model hold their tensors."""
+
+import weakref
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from torchferry._adapters.torch.modules import TABLES
+from torchferry._offload.attach.attachment import Attachment
+from torchferry._offload.weights import parts
+from torchferry._offload.weights.classes import keep_on_host
+from torchferry._offload.weights.placeholder import CPU, LentWeight, lent_form
+from torchferry._offload.weights.weight import StreamedWeight
+
+
+class TensorTable(dict[str, Any]):
+    """A module's `_parameters` or `_buffers`. The thread that borrowed a weight gets that, and any other gets the
+    placeholder."""
+
+    def __init__(self, tensors: dict[str, Any], attachment: Attachment) -> None:
+        super().__init__(tensors)
+        self.attachment = attachment
+        self._original = tensors
+        self._first_ids = {name: id(one) for name, one in tensors.items() if isinstance(one, nn.Parameter)}
+
+    def update_original(self) -> None:
+        """Gives the table that this one has replaced the present tensors."""
+        self._original.clear()
+        self._original.update(dict.items(self))
+
+    def __getitem__(self, name: str) -> Any:
+        tensor = super().__getitem__(name)
+        if id(tensor) not in self.attachment.streamed:
+            return tensor
+        if id(tensor) not in self.attachment.with_parts:
+            return lent_form(tensor)
+        return parts.map_parts(tensor, lent_form, self.attachment.device)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        # A forward that ties weights must store the parameter, which outlasts the loan.
+        weight = value._ferry_value.weight if isinstance(value, LentWeight) else None
+        if isinstance(weight, StreamedWeight) and weight.lent(exposed_only=True) is value:
+            value = weight.placeholders[0]
+        elif self._first_ids.get(name) in self.attachment.streamed and self._is_new_quantized_weight(value):
+            # Merging a LoRA replaces every quantized weight, and the device cannot hold them all.
+            for ids in (self.attachment.with_parts, self.attachment.streamed):
+                ids.add(id(value))
+                weakref.finalize(value, ids.discard, id(value))
+            keep_on_host(name, value)
+        super().__setitem__(name, value)
+
+    def _is_new_quantized_weight(self, value: Any) -> bool:
+        device = self.attachment.device
+        is_frozen = isinstance(value, torch.Tensor) and not value.requires_grad
+        return is_frozen and device != CPU and parts.splits(value, device) and bool(parts.inner_tensors(value))
+
+    def get(self, name: str, default: Any = None, /) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+    def values(self) -> list[Any]:  # type: ignore[override]
+        return [self[name] for name in self]
+
+    def items(self) -> list[tuple[str, Any]]:  # type: ignore[override]
+        return [(name, self[name]) for name in self]
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise TypeError(
+            "An offloaded model cannot be copied or pickled. Save its state_dict(), or call torchferry.restore(model)."
+        )
+
+
+def tensors_in(module: nn.Module, recurse: bool = True) -> Iterator[tuple[dict[str, Any], str, torch.Tensor]]:
+    for inner in module.modules() if recurse else [module]:
+        for table in (vars(inner)[name] for name in TABLES):
+            yield from ((table, name, tensor) for name, tensor in dict.items(table) if tensor is not None)
