@@ -66,9 +66,12 @@ class _Starter:
     def _start(self) -> Any:
         self._patches.undo()  # the loader may be pickled for its workers
         self.is_pending = False
-        with Patches() as patches:
-            patches.set(self._loader, "collate_fn", collate(vars(self._loader)["collate_fn"]))
-            return getattr(self._loader, START_WORKERS)()
+        try:
+            with Patches() as patches:
+                patches.set(self._loader, "collate_fn", collate(vars(self._loader)["collate_fn"]))
+                return getattr(self._loader, START_WORKERS)()
+        finally:
+            self._patches.set(self._loader, START_WORKERS, self._start)  # a stateful loader may start twice
 
 
 class HandOff:
