@@ -41,6 +41,7 @@ class Patches:
 
     def __init__(self) -> None:
         self._by_owner: dict[int, tuple[Callable[[], Any], dict[Any, _Patch]]] = {}
+        self._wrappers: list[list[Function]] = []
 
     def set(self, owner: Any, name: Any, value: Any) -> None:
         """Setting a name again replaces the earlier patch of it."""
@@ -56,10 +57,15 @@ class Patches:
         is_decorated = isinstance(member, staticmethod | classmethod)
         original = member.__func__ if is_decorated else member
 
+        # A module that is imported meanwhile may keep `call` for good, so `undo` takes the wrapper out of it.
+        active = [wrapper]
+        self._wrappers.append(active)
+
         @functools.wraps(original)
         def call(*args: Any, **kwargs: Any) -> Any:
-            # A module that was imported meanwhile may keep this function for good.
-            return wrapper(original, *args, **kwargs) if self.has(owner, name) else original(*args, **kwargs)
+            for current in active:
+                return current(original, *args, **kwargs)
+            return original(*args, **kwargs)
 
         self.set(owner, name, type(member)(call) if is_decorated else call)
 
@@ -79,6 +85,9 @@ class Patches:
                 if _namespace(owner).get(name, _ABSENT) is patch.value:
                     _store(owner, name, patch.earlier)
         self._by_owner.clear()
+        for active in self._wrappers:
+            active.clear()
+        self._wrappers.clear()
 
     def __enter__(self) -> "Patches":
         return self
