@@ -49,10 +49,12 @@ class ActivationHooks {
     const auto owned = [](py::object hook) { return c10::SafePyObject(hook.release().ptr(), getPyInterpreter()); };
     at::SavedTensorDefaultHooks::lazy_initialize();
     at::SavedTensorDefaultHooks::push_hooks(owned(pack_), owned(unpack_));
+    watches().emplace_back();
   }
 
   static void exit(const ActivationHooks& /*self*/, py::handle error_type, const py::args& /*error*/) {
     at::SavedTensorDefaultHooks::pop_hooks();
+    if (!watches().empty()) watches().pop_back();
     if (!error_type.is_none()) return;
     HANDLE_TH_ERRORS  // makes warnings Python's
         const WithoutGil released;
@@ -61,6 +63,12 @@ class ActivationHooks {
   }
 
  private:
+  // One per context that this thread is inside of.
+  static std::list<core::StreamWatch>& watches() {
+    thread_local std::list<core::StreamWatch> open;
+    return open;
+  }
+
   py::object pack_, unpack_;
 };
 

@@ -1,10 +1,11 @@
 // The scheduler may take the GIL while it holds its own lock, so each call into it releases the GIL first.
+#include <c10/util/ScopeExit.h>
 #include <pybind11/stl.h>
+#include <torch/csrc/DynamicTypes.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "core/device/autograd_thread.h"
 #include "core/weights/streamer.h"
 #include "python/bindings.h"
 
@@ -33,7 +34,8 @@ std::shared_ptr<WeightStreamer> make_streamer(c10::Device device, const std::vec
   }
   const auto destroy = [](WeightStreamer* streamer) {
     if (!streamer->scheduler.fork_guard.in_own_process()) return;  // Note [Fork]
-    const WithoutGil released;
+    std::optional<WithoutGil> released;  // a graph may be the last owner, and any thread may drop that
+    if (PyGILState_Check() != 0) released.emplace();
     delete streamer;
   };
   const WithoutGil released;
@@ -50,24 +52,81 @@ py::object run_forward(WeightStreamer& streamer, bool whole, const py::object& f
   return result;
 }
 
-py::object with_weights(WeightStreamer& streamer, const Indices& units, bool exposed, const py::object& function) {
+// `on_replaced(weight, dtype)` is called afterwards for each weight whose data `function` has set.
+py::object with_weights(WeightStreamer& streamer, const Indices& units, py::handle function, py::handle on_replaced) {
   if (streamer.has_lent(units)) return function();
-  core::note_backward(streamer.scheduler.device);
   py::object result;
-  const WithoutGil released;
-  streamer.with_weights(units, exposed, [&](core::WeightLoan& loan) {
-    const WithGil gil;
-    result = function();
-    // Dropped later, each tensor would take the GIL anew.
-    std::erase_if(loan.weights, [](const core::LoanedWeight& weight) { return !weight.is_changed(); });
-  });
+  WeightStreamer::Replaced replaced;
+  std::exception_ptr error;
+  try {
+    const WithoutGil released;
+    const auto body = [&] {
+      const WithGil gil;
+      result = function();
+    };
+    streamer.with_weights(units, body, replaced);
+  } catch (const std::exception&) {
+    error = std::current_exception();
+  }
+  for (const auto& [weight, dtype] : replaced) {
+    if (!on_replaced.is_none()) on_replaced(weight, py::handle(reinterpret_cast<PyObject*>(torch::getTHPDtype(dtype))));
+  }
+  if (error) std::rethrow_exception(error);
   return result;
 }
 
-py::object lent(const WeightStreamer& streamer, size_t weight, const py::type& type, bool exposed_only) {
-  core::LoanedWeight* found = streamer.find(weight, exposed_only);
-  if (found == nullptr) return py::none();
-  return checked(THPVariable_Wrap(found->tensor(), reinterpret_cast<PyTypeObject*>(type.ptr())));
+py::object lent(const WeightStreamer& streamer, size_t weight, py::handle type, bool for_writing) {
+  return checked(THPVariable_Wrap(streamer.lent(weight, for_writing), reinterpret_cast<PyTypeObject*>(type.ptr())));
+}
+
+// For each (tensor, weight, class): that weight in its slot, with the tensor's attributes other than `left_out`. It is
+// the tensor itself if the weight is None, or if the tensor requires grad, since the gradient must reach it.
+py::list lent_forms(const WeightStreamer& streamer, const py::list& members, py::handle left_out) {
+  py::list forms;
+  for (const py::handle member : members) {
+    const py::handle tensor = PyTuple_GET_ITEM(member.ptr(), 0);
+    const py::handle weight = PyTuple_GET_ITEM(member.ptr(), 1);
+    if (weight.is_none() || THPVariable_Unpack(tensor.ptr()).requires_grad()) {
+      forms.append(tensor);
+      continue;
+    }
+    const py::object form = lent(streamer, weight.cast<size_t>(), PyTuple_GET_ITEM(member.ptr(), 2), false);
+    const py::object attributes = checked(PyObject_GenericGetDict(form.ptr(), nullptr));
+    checked(PyDict_Update(attributes.ptr(), checked(PyObject_GenericGetDict(tensor.ptr(), nullptr)).ptr()));
+    checked(PyDict_DelItem(attributes.ptr(), left_out.ptr()));
+    forms.append(form);
+  }
+  return forms;
+}
+
+bool is_temporary(const at::Tensor& tensor) {
+  const core::Window* window = core::Window::of(tensor);
+  return window != nullptr && window->may_close && window->is_open();
+}
+
+// Replaces each value of these dicts that views a weight by a clone.
+void clone_views_in(const py::list& dicts) {
+  std::vector<std::pair<py::object, py::object>> found;
+  for (const py::handle dict : dicts) {
+    PyObject* key = nullptr;
+    PyObject* value = nullptr;
+    for (Py_ssize_t position = 0; PyDict_Next(dict.ptr(), &position, &key, &value) != 0;) {
+      if (!is_exactly_tensor(value) || !is_temporary(THPVariable_Unpack(value))) continue;
+      found.emplace_back(py::reinterpret_borrow<py::object>(dict), py::reinterpret_borrow<py::object>(key));
+    }
+  }
+  for (const auto& [dict, key] : found) dict[key] = dict[key].attr("clone")();
+}
+
+// Calls `function`, which may open the scopes, and closes them again. No line of Python lies between for Ctrl-C to stop
+// at. A closed scope's `tensors` is None.
+py::object closing_scopes(const py::list& scopes, py::handle function) {
+  const auto close = c10::make_scope_exit([&] {
+    for (const py::handle scope : scopes) {
+      if (PyObject_SetAttrString(scope.ptr(), "tensors", Py_None) < 0) PyErr_Clear();
+    }
+  });
+  return function();
 }
 
 // Binds a method of the streamer's scheduler.
@@ -93,7 +152,7 @@ void bind_streamer(py::module_& module) {
       .def("is_running", &WeightStreamer::is_running)
       .def("with_weights", with_weights)
       .def("lent", lent)
-      .def("is_view", &WeightStreamer::is_view)
+      .def("lent_forms", lent_forms)
       .def("read", &WeightStreamer::read, without_gil)
       .def("write", &WeightStreamer::write, py::call_guard<torch::PyWarningHandler, WithoutGil>())  // it may pin
       .def("replace", &WeightStreamer::replace, without_gil)
@@ -107,6 +166,10 @@ void bind_streamer(py::module_& module) {
           "require_room",
           [](WeightStreamer& streamer, const Indices& weights) { streamer.scheduler.require_room(weights); },
           without_gil);
+  module.def("has_made_nodes", WeightStreamer::has_made_nodes);
+  module.def("is_temporary", [](py::handle tensor) { return is_temporary(THPVariable_Unpack(tensor.ptr())); });
+  module.def("clone_views_in", clone_views_in);
+  module.def("closing_scopes", closing_scopes);
   module.attr("LARGEST_SLAB") = core::kLargestSlab;
 }
 

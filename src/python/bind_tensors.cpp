@@ -28,7 +28,7 @@ void swap_tensors(const py::object& swap_contents, py::handle first, py::handle 
 // Makes reading a wrapper subclass's null data pointer an error. `tensor.data = wrapper` copies that pointer, and no
 // Python hook sees it.
 void forbid_memory(const at::Tensor& wrapper, std::string reason) {
-  core::forbid_data_access(wrapper.storage(), std::move(reason));
+  core::forbid_data_access(*wrapper.storage().unsafeGetStorageImpl(), std::move(reason));
 }
 
 void share_version(const at::Tensor& tensor, const at::Tensor& other) {

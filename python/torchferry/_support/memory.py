@@ -21,8 +21,15 @@ _CGROUPS = (
 
 
 def available_memory(root: Path = Path("/")) -> int:
-    available = min(_fields(root / "proc/meminfo")["MemAvailable:"] << 10, *_left_in_cgroups(root), 1 << 62)
+    available = min(
+        _fields(root / "proc/meminfo")["MemAvailable:"] << 10, *(left for _, left in _cgroups(root)), 1 << 62
+    )
     return max(available, 0)
+
+
+def total_memory(root: Path = Path("/")) -> int:
+    """What the machine, or this process's group, has in all. It does not vary from run to run."""
+    return min(_fields(root / "proc/meminfo")["MemTotal:"] << 10, *(limit for limit, _ in _cgroups(root)), 1 << 62)
 
 
 def default_host_budget() -> int:
@@ -43,8 +50,8 @@ def _fields(path: Path) -> dict[str, int]:
     return {name: int(value) for name, value, *_ in map(str.split, path.read_text().splitlines())}
 
 
-def _left_in_cgroups(root: Path) -> Iterator[int]:
-    """What each limit on this process's group and its ancestors leaves. The page cache can be reclaimed."""
+def _cgroups(root: Path) -> Iterator[tuple[int, int]]:
+    """Each limit on this process's group and its ancestors, and what it leaves. The page cache can be reclaimed."""
     listing = root / "proc/self/cgroup"
     for line in listing.read_text().splitlines() if listing.exists() else ():
         _, controllers, group = line.split(":", 2)
@@ -52,6 +59,7 @@ def _left_in_cgroups(root: Path) -> Iterator[int]:
             for name in (Path(group), *Path(group).parents) if controller in controllers.split(",") else ():
                 folder = root / mount / name.relative_to("/")
                 with contextlib.suppress(OSError, ValueError):  # not visible in this container, or the limit is "max"
-                    left = int((folder / limit).read_text()) - int((folder / usage).read_text())
+                    most = int((folder / limit).read_text())
+                    left = most - int((folder / usage).read_text())
                     statistics = _fields(folder / "memory.stat") if (folder / "memory.stat").exists() else {}
-                    yield left + sum(statistics.get(field, 0) for field in cache)
+                    yield most, left + sum(statistics.get(field, 0) for field in cache)

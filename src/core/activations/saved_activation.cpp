@@ -1,5 +1,6 @@
 #include "core/activations/saved_activation.h"
 
+#include <ATen/record_function.h>
 #include <c10/core/InferenceMode.h>
 
 #include "core/device/lead.h"
@@ -41,6 +42,19 @@ ActivationScheduler* scheduler_for(c10::Device device) {
   return nullptr;
 }
 
+// The schedulers that this thread has saved with.
+std::vector<ActivationScheduler*>& saved_on() {
+  thread_local std::vector<ActivationScheduler*> schedulers;
+  return schedulers;
+}
+
+std::unique_ptr<at::ObserverContext> note_streams(const at::RecordFunction& /*operation*/) {
+  for (ActivationScheduler* scheduler : saved_on()) {
+    if (scheduler->lane.is_usable()) scheduler->note_stream(scheduler->lane.current_stream());
+  }
+  return nullptr;
+}
+
 }  // namespace
 
 SavedActivation::SavedActivation(const at::Tensor& tensor, bool may_leave, ActivationBudget budget)
@@ -50,6 +64,7 @@ SavedActivation::SavedActivation(const at::Tensor& tensor, bool may_leave, Activ
   ActivationScheduler* scheduler = scheduler_for(tensor.device());
   const bool leaves = scheduler != nullptr && may_leave && is_large_activation(tensor, scheduler->lane);
   if (scheduler != nullptr) {
+    release_dropped_inputs(/*thoroughly=*/false);
     scheduler->advance_forward(budget, leaves ? tensor.storage().nbytes() : 0);
     limit_unfreed_memory(scheduler->lane);
   }
@@ -64,6 +79,8 @@ SavedActivation::SavedActivation(const at::Tensor& tensor, bool may_leave, Activ
   is_neg_ = tensor.is_neg();
   id_ = scheduler->save(tensor.storage());
   scheduler_ = scheduler;
+  input_ = hold_if_input(tensor);
+  if (std::ranges::count(saved_on(), scheduler) == 0) saved_on().push_back(scheduler);
 }
 
 // If the copies cannot be waited for, the memory is leaked, since that is safe.
@@ -83,6 +100,8 @@ at::Tensor SavedActivation::unpack() const {
               ". Use the operation's out-of-place form, or clone the tensor first.");
   if (scheduler_ == nullptr) return kept_;
   Lane::require_unforked();
+  if (at::Tensor reassigned = input_ ? if_reassigned(*input_) : at::Tensor(); reassigned.defined()) return reassigned;
+  release_dropped_inputs(/*thoroughly=*/false);
   c10::Storage storage = scheduler_->load(id_);
   const c10::InferenceMode versioned(false);
   auto impl = c10::make_intrusive<c10::TensorImpl>(std::move(storage), scheduler_->lane.keys, dtype_);
@@ -94,7 +113,14 @@ at::Tensor SavedActivation::unpack() const {
   return tensor;
 }
 
+StreamWatch::StreamWatch()
+    : callback_(
+          at::addThreadLocalCallback(at::RecordFunctionCallback(note_streams).scopes({at::RecordScope::FUNCTION}))) {}
+
+StreamWatch::~StreamWatch() { at::removeCallback(callback_); }
+
 void end_offloaded_forward() {
+  release_dropped_inputs(/*thoroughly=*/true);
   for (ActivationScheduler* scheduler : ActivationScheduler::all()) {
     if (!scheduler->lane.is_capturing()) scheduler->end_forward();
   }

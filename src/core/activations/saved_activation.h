@@ -3,6 +3,7 @@
 
 #include <ATen/core/DimVector.h>
 
+#include "core/activations/saved_inputs.h"
 #include "core/activations/scheduler.h"
 
 namespace ferry::core {
@@ -32,6 +33,19 @@ class SavedActivation {
   at::DimVector sizes_, strides_;
   int64_t offset_ = 0;
   bool is_conj_ = false, is_neg_ = false;
+  std::shared_ptr<SavedInput> input_;
+};
+
+// While it lives, the schedulers learn on which streams this thread runs operators: Note [Streams of the forward].
+class StreamWatch {
+ public:
+  StreamWatch();
+  StreamWatch(const StreamWatch&) = delete;
+  StreamWatch& operator=(const StreamWatch&) = delete;
+  ~StreamWatch();
+
+ private:
+  uint64_t callback_;
 };
 
 // Brings each device's activations within their budget, once the forward has let go of its last tensors.

@@ -14,9 +14,13 @@ namespace ferry::core {
 SavedStorage::SavedStorage(Lane& lane, ActivationPool& pool, c10::Storage storage)
     : lane_(lane), pool_(pool), bytes_(storage.nbytes()), device_(std::move(storage)) {}
 
+void SavedStorage::add_user(c10::Stream stream) {
+  if (std::ranges::find(users_, stream) == users_.end()) users_.push_back(stream);
+}
+
 void SavedStorage::use() {
   const c10::Stream stream = lane_.current_stream();
-  if (std::ranges::find(users_, stream) == users_.end()) users_.push_back(stream);
+  add_user(stream);
   if (is_original_ || has_waited_ == stream) return;
   copied_.block(stream);
   has_waited_ = stream;

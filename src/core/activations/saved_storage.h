@@ -3,6 +3,7 @@
 #include <c10/util/SmallVector.h>
 
 #include <optional>
+#include <utility>
 
 #include "core/activations/pool.h"
 
@@ -36,6 +37,9 @@ class SavedStorage {
 
   // Makes the device's memory safe to use on the current stream.
   void use();
+  // Has the next download, and the freeing of the memory, come after the work of `stream` too.
+  void add_user(c10::Stream stream);
+  void forget_host_copy() { pool_.give_back(std::exchange(host_, {})); }
   // Queues a copy to the host, after the work of the streams that have used the memory.
   void download();
   // Queues a copy into new device memory.

@@ -2,14 +2,19 @@
 
 #include <ATen/SequenceNumber.h>
 #include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/engine.h>
 
 #include <algorithm>
+
+#include "core/activations/polling.h"
 
 namespace ferry::core {
 namespace {
 
 // A longer pattern of saves is likelier to be a whole forward than a layer.
 constexpr size_t kMostStoragesPerLayer = 12;
+// A backward reads ahead no further, so that the cost of a load does not grow with the graph.
+constexpr size_t kMostSavesAhead = 256;
 
 struct ActivationSchedulers {
   std::mutex mutex;
@@ -73,7 +78,11 @@ bool ActivationScheduler::is_ahead(const Save& save) const {
 }
 
 bool ActivationScheduler::has_reads_ahead(const Entry& entry) const {
-  return std::ranges::any_of(entry.saves, [this](const Save* save) { return is_ahead(*save); });
+  for (const auto& [id, save] : entry.saves) {
+    if (!running_node_ || save->node > *running_node_) break;
+    if (is_ahead(*save)) return true;
+  }
+  return false;
 }
 
 void ActivationScheduler::move_to(Entries* list, Entry& entry) {
@@ -96,16 +105,20 @@ void ActivationScheduler::move_to(Entries* list, Entry& entry) {
 
 // Note [Leaving once unshared]. In a backward, a storage stays in use from its first read to its last, so that it
 // travels once.
-void ActivationScheduler::collect_idle(bool in_backward) {
-  for (auto next = in_use_.begin(); next != in_use_.end();) {
-    Entry& entry = **next++;
-    if (in_backward && entry.was_read && has_reads_ahead(entry)) continue;
+void ActivationScheduler::collect_idle(bool in_backward, bool thoroughly) {
+  poll(in_use_, thoroughly, [&](Entries::iterator position) {
+    Entry& entry = **position;
+    if (in_backward && entry.was_read && has_reads_ahead(entry)) return;
     if (entry.is_intact() && is_sole_owner(entry.on_device())) move_to(&idle_, entry);
-  }
+  });
 }
 
 void ActivationScheduler::download(Entry& entry) {
   if (entry.is_on_host()) return;
+  {
+    const std::scoped_lock lock(streams_mutex_);
+    for (const c10::Stream stream : streams_) entry.add_user(stream);
+  }
   entry.download();
   unsent_.erase(entry.on_device().unsafeGetStorageImpl());
   if (entry.list == &idle_) unsent_bytes_ -= entry.bytes();
@@ -137,7 +150,7 @@ ActivationScheduler::SaveId ActivationScheduler::save(const c10::Storage& storag
   }
   entry->use();
   move_to(&in_use_, *entry);
-  entry->saves.push_back(&saves_.emplace(next_id_, Save{entry, newest_node_}).first->second);
+  entry->saves.emplace(next_id_, &saves_.emplace(next_id_, Save{entry, newest_node_}).first->second);
   return next_id_++;
 }
 
@@ -147,6 +160,8 @@ void ActivationScheduler::advance_forward(ActivationBudget budget, size_t saved_
   if (!in_backward && (std::exchange(running_node_, std::nullopt) || saves_.empty())) {
     starts_step_ = true;
     layers_ = {};
+    const std::scoped_lock streams_lock(streams_mutex_);
+    if (saves_.empty()) streams_.clear();
   }
   const uint64_t sequence_number = at::sequence_number::peek();
   const uint64_t new_nodes = sequence_number - std::exchange(newest_sequence_number_, sequence_number);
@@ -163,11 +178,22 @@ void ActivationScheduler::advance_forward(ActivationBudget budget, size_t saved_
 // No download starts ahead of need here. The backward begins with these storages, and could not free them meanwhile.
 void ActivationScheduler::end_forward() {
   const Lock lock(*this);
-  collect_idle(/*in_backward=*/false);
+  collect_idle(/*in_backward=*/false, /*thoroughly=*/true);
   layers_.end_forward();
   window_ = estimate_window();
   // Without a budget the newest does not count, since the backward will read it first.
   evict_oldest_beyond(limit() + (budget_ || idle_.empty() ? 0 : idle_.back()->bytes()));
+}
+
+// The storages that a retained graph's backward reads last can leave only once it has ended.
+void ActivationScheduler::trim_after_backward() {
+  const int backward = torch::autograd::get_current_graph_task_id();
+  if (backward < 0 || std::exchange(trimmed_after_, backward) == backward) return;
+  torch::autograd::Engine::get_default_engine().queue_callback([this] {
+    const Lock lock(*this);
+    collect_idle(/*in_backward=*/false, /*thoroughly=*/true);
+    evict_oldest_beyond(limit());
+  });
 }
 
 c10::Storage ActivationScheduler::load(SaveId id) {
@@ -185,7 +211,12 @@ c10::Storage ActivationScheduler::load(SaveId id) {
   entry.was_read = true;
   save.read_in = visit_;
   c10::Storage storage = entry.on_device();
-  if (!entry.is_original() && !has_reads_ahead(entry)) drop(entry);  // even a retained graph frees it with its tensor
+  if (!is_in_final_backward()) {
+    entry.forget_host_copy();  // this backward may write to it, and the next must see that
+    trim_after_backward();
+  } else if (!entry.is_original() && !has_reads_ahead(entry)) {
+    drop(entry);
+  }
   look_ahead(id);
   return storage;
 }
@@ -199,7 +230,7 @@ bool ActivationScheduler::make_room(size_t bytes, bool may_download) {
       if (!entry.is_wanted && entry.is_on_host() == on_host) evict(entry);
     }
   };
-  evict_unwanted(/*on_host=*/true);
+  if (idle_bytes_ > unsent_bytes_) evict_unwanted(/*on_host=*/true);
   if (may_download) evict_unwanted(/*on_host=*/false);
   return fits();
 }
@@ -216,7 +247,7 @@ void ActivationScheduler::look_ahead(SaveId from) {
   });
   auto save = saves_.find(from);
   while (save != saves_.end() && save->second.node == running_node_) ++save;
-  for (size_t room = limit(); save != saves_.begin();) {
+  for (size_t room = limit(), passed = 0; save != saves_.begin() && passed < kMostSavesAhead; ++passed) {
     Entry& entry = *(--save)->second.entry;
     if (!is_ahead(save->second) || entry.is_wanted || entry.list == &in_use_) continue;
     if (entry.bytes() > room) break;
@@ -250,6 +281,17 @@ void ActivationScheduler::release(SaveId id) {
   for (; !is_capturing && !parked_.empty(); parked_.pop_back()) drop(*parked_.back());
 }
 
+void ActivationScheduler::note_stream(c10::Stream stream) {
+  if (stream == lane.activation_stream || stream == lane.weight_stream || Lane::is_transfer_stream(stream)) return;
+  {
+    const std::scoped_lock lock(streams_mutex_);
+    if (std::ranges::count(streams_, stream) > 0) return;
+  }
+  if (lane.is_capturing()) return;
+  const std::scoped_lock lock(streams_mutex_);
+  streams_.push_back(stream);
+}
+
 void ActivationScheduler::forget(SaveId id) {
   const auto save = saves_.find(id);
   Entry& entry = *save->second.entry;
@@ -260,7 +302,7 @@ void ActivationScheduler::forget(SaveId id) {
     if (entry.was_idle) sizes_.erase(sizes_.find(entry.bytes()));
     --entry_count_;
   }
-  std::erase(entry.saves, &save->second);
+  entry.saves.erase(id);
   saves_.erase(save);
 }
 

@@ -46,6 +46,11 @@ class LayerMeter {
 // `unsafe_chunk`, or by a kernel that fills a buffer after it was saved. A copy that began at the save would miss that
 // write, and would free nothing yet. So a storage is *in use* until no tensor is left on it, and only then *idle*. Only
 // idle storages count against the budget, and leave. That also keeps weights on the device under any disguise.
+//
+// Note [Streams of the forward]
+// Another stream than the one that saved a storage may still be writing or reading it when it becomes idle. A plain run
+// allows that, since its graph keeps the memory. So a download counts each stream that has run an operator in the
+// forward as a user of the storage.
 class ActivationScheduler {
  public:
   using SaveId = uint64_t;
@@ -66,6 +71,8 @@ class ActivationScheduler {
   // Returns the saved bytes, ready on the current stream, and starts the uploads of those that were saved before them.
   c10::Storage load(SaveId id);
   void release(SaveId id);
+  // Says that the program has run an operator on `stream`: Note [Streams of the forward].
+  void note_stream(c10::Stream stream);
 
   Lane& lane;
 
@@ -85,7 +92,7 @@ class ActivationScheduler {
   struct Entry : SavedStorage {
     using SavedStorage::SavedStorage;
 
-    std::vector<const Save*> saves;
+    std::map<SaveId, const Save*> saves;
     Entries* list = nullptr;  // `in_use_` or `idle_`, while it is on the device
     Entries::iterator position;
     bool was_idle = false;
@@ -101,10 +108,11 @@ class ActivationScheduler {
   bool is_ahead(const Save& save) const;
 
   void move_to(Entries* list, Entry& entry);
-  void collect_idle(bool in_backward);
+  void collect_idle(bool in_backward, bool thoroughly = false);
   void download(Entry& entry);
   void drop(Entry& entry);
   void evict(Entry& entry);
+  void trim_after_backward();
   void evict_oldest_beyond(size_t bytes);
   bool make_room(size_t bytes, bool may_download);
   void look_ahead(SaveId from);
@@ -113,6 +121,8 @@ class ActivationScheduler {
   std::mutex mutex_;
   std::atomic<std::thread::id> locked_by_;
   std::vector<SaveId> to_forget_;  // released by Python code that ran under the mutex
+  std::mutex streams_mutex_;
+  std::vector<c10::Stream> streams_;  // of this step
   ActivationPool pool_;
   std::map<SaveId, Save> saves_;
   SaveId next_id_ = 0;
@@ -135,6 +145,7 @@ class ActivationScheduler {
   LayerMeter layers_;
   bool starts_step_ = false;  // the next save is the first of a step: a forward and its backward
 
+  int trimmed_after_ = -1;  // the backward at whose end the budget is restored
   uint64_t newest_node_ = 0;
   uint64_t newest_sequence_number_ = 0;   // autograd's, for that node
   std::optional<uint64_t> running_node_;  // the last one that loaded, until a save outside of a backward

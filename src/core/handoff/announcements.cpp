@@ -68,7 +68,7 @@ void AnnouncementSocket::drain(c10::function_ref<void(std::string_view, int)> re
     const ssize_t bytes = recvmsg(socket_.number, &header, MSG_CMSG_CLOEXEC);
     if (bytes < 0) return;
     const cmsghdr* credentials = CMSG_FIRSTHDR(&header);
-    if ((header.msg_flags & (MSG_TRUNC | MSG_CTRUNC)) != 0) continue;
+    if ((static_cast<unsigned>(header.msg_flags) & (unsigned{MSG_TRUNC} | unsigned{MSG_CTRUNC})) != 0) continue;
     if (credentials == nullptr || credentials->cmsg_type != SCM_CREDENTIALS) continue;
     ucred sender{};
     std::memcpy(&sender, CMSG_DATA(credentials), sizeof(sender));

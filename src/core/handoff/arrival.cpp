@@ -29,7 +29,8 @@ void add_runs(std::vector<SmallTensor> tensors, EarlyCopy::Sources& sources) {
       part.source = sources.tensors.size();
       part.offset = next->memory - begin;
       bytes = part.offset + part.bytes;
-    } while (++next != tensors.end() && next->memory == begin + align_up(bytes) &&
+      ++next;
+    } while (next != tensors.end() && next->memory == begin + align_up(bytes) &&
              align_up(bytes) + sources.parts[next->part].bytes <= kLongestRun);
     sources.add(host_tensor(borrow_host(begin, bytes), at::kByte, 0, static_cast<int64_t>(bytes), 1),
                 at::ScalarType::Undefined);

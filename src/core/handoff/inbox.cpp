@@ -75,8 +75,12 @@ class Inbox {
     lock.lock();
     arrival->is_delivered = true;
     size_t excess = arrivals_.size() - std::min(arrivals_.size(), kMostArrivals);
-    if (excess > 0)
-      drop_if(dropped, [&excess](const Arrival& old) { return old.is_delivered && excess > 0 && excess-- > 0; });
+    const auto is_excess = [&excess](const Arrival& old) {
+      if (!old.is_delivered || excess == 0) return false;
+      --excess;
+      return true;
+    };
+    if (excess > 0) drop_if(dropped, is_excess);
     return delivery;
   }
 

@@ -5,6 +5,8 @@
 #include <ATen/ThreadLocalState.h>
 #include <ATen/core/CachingHostAllocator.h>
 #include <ATen/ops/_foreach_copy_ops.h>
+#include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
@@ -26,6 +28,40 @@ using ExcludeDispatchKeyGuard = c10::impl::ExcludeDispatchKeyGuard;
 // Hides the thread's dispatch modes, tracers and function transforms while it lives.
 class NoDispatchModesGuard {
   c10::impl::ForceDispatchKeyGuard guard_{c10::default_included_set, c10::default_excluded_set};
+};
+
+// While it lives, the operators on this thread are the engine's own. They reach no mode, transform or autocast of the
+// caller's, record no gradients, and make no inference tensors.
+class EngineOperatorsGuard {
+ public:
+  EngineOperatorsGuard() {
+    ++depth();
+    if (Modes::any_modes_set()) {
+      modes_ = Modes::get_state();
+      Modes::set_state({});
+    }
+  }
+  EngineOperatorsGuard(const EngineOperatorsGuard&) = delete;
+  EngineOperatorsGuard& operator=(const EngineOperatorsGuard&) = delete;
+  ~EngineOperatorsGuard() {
+    if (modes_) Modes::set_state(std::move(*modes_));
+    --depth();
+  }
+
+  static bool is_active() { return depth() > 0; }
+
+ private:
+  using Modes = c10::impl::TorchDispatchModeTLS;
+
+  static int& depth() {
+    thread_local int guards = 0;
+    return guards;
+  }
+
+  std::optional<Modes> modes_;
+  c10::InferenceMode versioned_{false};
+  c10::NoGradGuard no_grad_;
+  c10::impl::ForceDispatchKeyGuard keys_{c10::default_included_set, c10::default_excluded_set};
 };
 
 // Whether a dispatch mode, a tracer or a function transform is active on this thread.
@@ -58,6 +94,11 @@ inline bool is_in_final_backward() { return !torch::autograd::get_current_graph_
 inline bool is_sole_owner(const c10::Storage& storage) {
   const size_t owners = storage.use_count();
   return owners == 1 || (owners == 2 && storage.unsafeGetStorageImpl()->pyobj_slot()->has_unique_reference());
+}
+
+inline bool is_sole_owner(const at::Tensor& tensor) {
+  const size_t owners = tensor.use_count();
+  return owners == 1 || (owners == 2 && tensor.unsafeGetTensorImpl()->pyobj_slot()->has_unique_reference());
 }
 
 // The streams on which non-blocking copies have read or written a block of torch's pinned allocator since it was handed
@@ -94,8 +135,16 @@ inline void leave_profiler() {
 }
 
 // Frees the storage's memory, and makes any later read of its data pointer an error with the message `reason`.
-inline void forbid_data_access(const c10::Storage& storage, std::string reason) {
-  storage.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(std::move(reason));
+inline void forbid_data_access(c10::StorageImpl& storage, std::string reason) {
+  storage.set_data_ptr_noswap(c10::DataPtr(nullptr, storage.device()));
+  storage.release_data_and_set_meta_custom_data_ptr_error_msg_(std::move(reason));
+}
+
+inline void allow_data_access(c10::StorageImpl& storage) { storage.clear_data_ptr_access_error_msg_(); }
+
+// Whether Python code has a reference to the tensor. This may take the GIL.
+inline bool is_held_by_python(const c10::TensorImpl& tensor) {
+  return tensor.pyobj_slot()->load_pyobj() != nullptr && !tensor.pyobj_slot()->has_unique_reference();
 }
 
 }  // namespace ferry::core

@@ -14,6 +14,6 @@ using Arena = std::shared_ptr<const c10::Storage>;
 Arena make_arena(const Lane* lane, c10::Storage memory);
 
 // A storage for a range of `memory`, which it keeps alive.
-c10::Storage window_on(const Arena& memory, size_t offset, size_t bytes);
+c10::Storage range_of(const Arena& memory, size_t offset, size_t bytes);
 
 }  // namespace ferry::core

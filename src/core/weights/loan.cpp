@@ -1,67 +1,57 @@
 #include "core/weights/loan.h"
 
 #include <c10/core/InferenceMode.h>
-#include <c10/core/StreamGuard.h>
 
 #include <algorithm>
 
 namespace ferry::core {
 
-LoanedWeight::LoanedWeight(const WeightStore::Weight& weight, at::Tensor stored)
-    : index(weight.index),
-      unit(weight.unit),
-      version_(weight.like.unsafeGetTensorImpl()->version_counter()),
-      stored_(std::move(stored)),
-      casts_(weight.casts) {}
+at::Tensor LentWeight::stored() const {
+  const c10::DispatchKey key = c10::computeDispatchKey(like.scalar_type(), at::kStrided, memory.device());
+  return window->tensor(like, like.scalar_type(), c10::DispatchKeySet(key));
+}
 
-const at::Tensor& LoanedWeight::tensor() {
+at::Tensor LentWeight::cast(SavedCasts* saved) const {
+  if (casts.empty()) return stored();
+  const EngineOperatorsGuard unseen;
+  const at::Tensor values = apply_casts(stored(), casts);
+  if (saved != nullptr) return saved->add(values, index, {like.scalar_type(), casts});
+  const auto own = c10::make_intrusive<Window>(index, values.storage().nbytes(), values.device());
+  own->own(values.storage());
+  own->may_close = false;
+  return own->tensor(values, values.scalar_type(), values.key_set());
+}
+
+const at::Tensor& LentWeight::tensor(SavedCasts* saved) {
   if (tensor_.defined()) return tensor_;
-  const c10::InferenceMode versioned(false);
-  unchanged_ = apply_casts(stored_, casts_);
-  tensor_ = at::Tensor(unchanged_.unsafeGetTensorImpl()->shallow_copy_and_detach(
-      c10::VariableVersion(0), /*allow_tensor_metadata_change=*/true));
+  tensor_ = cast(saved);
+  given_ = Window::of(tensor_)->tensor(tensor_, tensor_.scalar_type(), tensor_.key_set());
   return tensor_;
 }
 
-void LoanedWeight::recast(Casts casts) {
-  casts_ = std::move(casts);
+void LentWeight::recast(Casts new_casts, SavedCasts* saved) {
+  casts = std::move(new_casts);
   if (!tensor_.defined()) return;
-  const c10::InferenceMode versioned(false);
-  unchanged_ = apply_casts(stored_, casts_);
-  tensor_.set_data(unchanged_);
+  given_ = cast(saved);
+  const EngineOperatorsGuard unseen;
+  tensor_.set_data(given_);
+  tensor_.unsafeGetTensorImpl()->set_version_counter(given_.unsafeGetTensorImpl()->version_counter());
 }
 
-bool LoanedWeight::has_other_data() const {
-  return tensor_.const_data_ptr() != unchanged_.const_data_ptr() || tensor_.strides() != unchanged_.strides() ||
-         tensor_.scalar_type() != unchanged_.scalar_type();
+bool LentWeight::has_other_data() const {
+  return tensor_.defined() &&
+         (!tensor_.is_alias_of(given_) || tensor_.storage_offset() != 0 || tensor_.sizes() != given_.sizes() ||
+          tensor_.strides() != given_.strides() || tensor_.scalar_type() != given_.scalar_type());
 }
 
-void WeightLoan::make_weights(const Lane& lane, const WeightStore& store) {
-  const c10::InferenceMode versioned(false);
-  for (const SlotTable::Slot& slot : slots) {
-    for (const WeightStore::Weight& weight : store.weights_of(slot->unit)) {
-      c10::Storage storage = window_on(slot->memory, slot->offset + weight.offset, weight.like.nbytes());
-      storages.push_back(storage.getWeakStorageImpl());
-      weights.emplace_back(weight, shaped_like(weight.like, weight.like.scalar_type(), std::move(storage), lane.keys));
-    }
-  }
+void LentWeight::finish_change() {
+  if (given_window().is_written_in_autograds_sight()) like.unsafeGetTensorImpl()->bump_version();
+  window->forget_writes();
 }
 
-bool WeightLoan::holds(const at::Tensor& tensor) const {
-  if (!tensor.has_storage()) return false;
-  const c10::StorageImpl* storage = tensor.storage().unsafeGetStorageImpl();
-  return std::ranges::any_of(storages, [&](const auto& lent) { return lent.lock().get() == storage; });
-}
-
-void WeightLoan::move_escaped(const Lane& lane) {
-  for (; !storages.empty(); storages.pop_back()) {
-    const c10::Storage escaped(storages.back().lock());
-    if (!escaped) continue;
-    const c10::StreamGuard guard(*stream);
-    const c10::Storage own = allocate_device(lane, escaped.nbytes());
-    queue_copy({own, lane.keys}, {escaped, lane.keys}, escaped.nbytes());
-    escaped.set_data_ptr_noswap(own.set_data_ptr(c10::DataPtr(nullptr, lane.device)));
-  }
+LentWeight* WeightLoan::find(size_t weight) {
+  const auto found = std::ranges::find(weights, weight, &LentWeight::index);
+  return found == weights.end() ? nullptr : &*found;
 }
 
 }  // namespace ferry::core

@@ -1,54 +1,49 @@
 #pragma once
 
-#include <thread>
-
-#include "core/weights/slots.h"
+#include "core/weights/saved_casts.h"
 
 namespace ferry::core {
 
 // One weight of a loan. It knows whether the borrower has changed it.
-class LoanedWeight {
+class LentWeight : public SlotWeight {
  public:
-  // `stored` is the weight on the device, before its casts.
-  LoanedWeight(const WeightStore::Weight& weight, at::Tensor stored);
+  LentWeight(const SlotWeight& weight, Window::Pointer window) : SlotWeight(weight), window(std::move(window)) {}
 
+  // The weight as it lies in the slot, before its casts.
+  at::Tensor stored() const;
   // The tensor for the borrower, which may write to it or set its data. The first call makes it, and does the casts.
-  const at::Tensor& tensor();
+  // They go into `saved`, if that is given.
+  const at::Tensor& tensor(SavedCasts* saved);
   // Gives an unchanged weight other casts. The borrower's tensor stays the same object.
-  void recast(Casts casts);
-  bool is_changed() const { return tensor_.defined() && (tensor_._version() != 0 || has_other_data()); }
-  bool has_other_data() const;
-  // Tells autograd that the weight has changed.
-  void count_write() { version_.bump(); }
+  void recast(Casts new_casts, SavedCasts* saved);
+  // For a write to `tensor` that no version counter sees.
+  void note_write() { given_window().note_write(); }
 
-  size_t index;
-  size_t unit;
+  bool is_changed() const { return given_window().is_written() || has_other_data(); }
+  bool has_other_data() const;
+  // The changed values, on the device.
+  at::Tensor values() const { return tensor_.defined() ? tensor_ : stored(); }
+  // Call it once they are in the store. It tells autograd of a write that it would have seen in a resident weight.
+  void finish_change();
+
+  Window::Pointer window;
 
  private:
-  c10::VariableVersion version_;
-  at::Tensor stored_;
-  Casts casts_;
-  at::Tensor unchanged_;  // the data that `tensor_` was given
+  Window& given_window() const { return given_.defined() ? *Window::of(given_) : *window; }
+  at::Tensor cast(SavedCasts* saved) const;
+
+  at::Tensor given_;  // the data that `tensor_` was given
   at::Tensor tensor_;
 };
 
-// The slots that one call of a block, or one operation, has borrowed, and the weights that lie in them.
-//
-// Note [Escaped weights]
-// A block may leave a view of a weight behind: in its output, a cache or an attribute. The slot is then refilled, and
-// the view shows another block's weights. So each loan gives each weight a new storage. A storage that is still alive
-// at the end of the loan has escaped. It is moved to memory of its own, and every view of it follows.
+// The slots that one pass through a block, or one operation, has borrowed, and the weights that lie in them.
 struct WeightLoan {
-  // Fills `weights`, slot by slot.
-  void make_weights(const Lane& lane, const WeightStore& store);
-  // Whether `tensor` is a view of a weight in the slots.
-  bool holds(const at::Tensor& tensor) const;
-  // Moves the storages that are still alive off the slots, on the loan's stream. It may be retried after an error.
-  void move_escaped(const Lane& lane);
+  // Null unless the weight is part of the loan.
+  LentWeight* find(size_t weight);
 
   std::vector<SlotTable::Slot> slots;
-  std::vector<LoanedWeight> weights;
-  std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> storages;
+  size_t shown_slots = 0;  // so many at the front are in the window table
+  std::vector<LentWeight> weights;
   std::optional<c10::Stream> stream;
   std::thread::id borrower = std::this_thread::get_id();
 };

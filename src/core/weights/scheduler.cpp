@@ -14,6 +14,7 @@ namespace {
 
 // The thread that holds the slots may itself be waiting for this one, so the wait for them has a limit.
 constexpr std::chrono::seconds kPatienceWithBorrowers{5};
+constexpr std::chrono::microseconds kPatienceAtRelease{20'000};
 
 bool is_ready(const std::shared_future<void>& load) {
   return !load.valid() || load.wait_for(Clock::duration::zero()) == std::future_status::ready;
@@ -31,42 +32,69 @@ void wait_until_queued(std::unique_lock<std::mutex>& lock, const std::shared_fut
 
 WeightScheduler::WeightScheduler(c10::Device device, StoreSpec spec)
     : device(device),
-      lane_(spec.units.empty() ? nullptr : Lane::find(device)),
-      store_(std::make_shared<WeightStore>(lane_, std::move(spec))),
-      uploader_(lane_ == nullptr ? nullptr : std::make_shared<UnitUploader>(*lane_, store_)),
+      lane(spec.units.empty() ? nullptr : Lane::find(device)),
+      store_(std::make_shared<WeightStore>(lane, std::move(spec))),
+      uploader_(lane == nullptr ? nullptr : std::make_shared<UnitUploader>(*lane, store_)),
+      windows_(device, lane, *store_),
       order_(2 * store_->unit_count()) {}
 
 WeightScheduler::~WeightScheduler() {
   if (table_) table_->clear();
-  if (uploader_) uploader_->stop();
+  if (!uploader_) return;
+  uploader_->stop();
+  try {
+    release_host_memory();
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the slabs then stay in torch's cache
+  }
+}
+
+// Torch would cache the slabs. It can unpin them only once their copies have ended, which may be behind compute.
+void WeightScheduler::release_host_memory() {
+  if (is_exiting() || !is_ready(uploader_->latest()) || lane->is_capturing()) return;
+  const auto end = std::make_shared<Event>();
+  end->record(*lane, lane->weight_stream);
+  const auto deadline = Clock::now() + kPatienceAtRelease;
+  while (!end->query() && Clock::now() < deadline) std::this_thread::sleep_for(kPatienceAtRelease / 100);
+  if (end->query()) return store_->discard_before(store_->unit_count());
+  lane->reclaimer->submit([end, store = store_] {
+    try {
+      end->synchronize();
+      store->discard_before(store->unit_count());
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): as above
+    }
+  });
 }
 
 WeightScheduler::Lock WeightScheduler::lock() {
-  if (lane_ != nullptr) fork_guard.require_own_process("This offloaded model");
+  if (lane != nullptr) fork_guard.require_own_process("This offloaded model");
   return Lock(mutex_);
 }
 
 // Note [Whose pool]: the weight stream writes this memory, and each loan records its own stream on it.
 Arena WeightScheduler::allocate_slots(size_t bytes) const {
-  const c10::StreamGuard guard(lane_->weight_stream);
-  return make_arena(lane_, allocate_device(*lane_, bytes));
+  const c10::StreamGuard guard(lane->weight_stream);
+  return make_arena(lane, allocate_device(*lane, bytes));
 }
 
 void WeightScheduler::open(size_t slot_bytes) {
   if (uploader_) uploader_->start();
   const Lock held = lock();
-  if (lane_ != nullptr) table_.emplace(allocate_slots(slot_bytes / kAlignment * kAlignment));
+  if (lane != nullptr) table_.emplace(allocate_slots(slot_bytes / kAlignment * kAlignment));
+  is_open_ = true;
 }
 
 void WeightScheduler::close() {
   Lock held = lock();
+  // A backward that has failed ends its loan a moment after it has raised.
+  released_.wait_for(held, std::chrono::seconds(1), [this] { return borrowers_.empty(); });
   if (table_) table_->clear();
   wait_for_loads(held);
   TORCH_CHECK(borrowers_.empty(), "An offloaded model cannot be restored while it is running.");
   shared_units_.clear();
+  is_open_ = false;
+  for (size_t unit = 0; unit < store_->unit_count(); ++unit) windows_.explain(unit, kRestoredModel);
   if (!table_) return;
   uploader_->stop();
-  overdue_.clear();
   table_.reset();
 }
 
@@ -82,44 +110,55 @@ void WeightScheduler::wait_for_loads(Lock& lock) {
   if (table_) uploader_->wait_for_loads();
 }
 
-void WeightScheduler::copy_plainly(std::span<const size_t> units, WeightLoan& loan) const {
-  const c10::InferenceMode versioned(false);
-  for (const size_t unit : units) {
-    for (const WeightStore::Weight& weight : store_->weights_of(unit)) {
-      const at::Tensor values = store_->read(weight.index);
-      loan.weights.emplace_back(weight, values.to(device, values.scalar_type(), false, /*copy=*/!weight.is_on_disk()));
-    }
-  }
-}
-
 void WeightScheduler::lend(std::span<const size_t> units, Pass pass, WeightLoan& loan) {
   for (const size_t unit : units) TORCH_CHECK_INDEX(unit < store_->unit_count(), "There is no unit ", unit, ".");
+  const EngineOperatorsGuard unseen;
   Lock held = lock();
-  if (lane_ == nullptr) return copy_plainly(units, loan);
-  TORCH_CHECK(!lane_->is_capturing(), "An offloaded model cannot be captured in a graph.");
-  std::erase_if(overdue_, [this](WeightLoan& overdue) { return try_finish(overdue); });
+  TORCH_CHECK(lane == nullptr || !lane->is_capturing(), "An offloaded model cannot be captured in a graph.");
   if (pass == Pass::None) reload_shared(held);
-  loan.stream = lane_->current_stream();
+  if (pass != Pass::Backward) wait_for_outdated(held, units);
+  if (lane != nullptr) loan.stream = lane->current_stream();
   try {
     do {
       borrow(held, units, pass, loan);
-    } while (!await_loads(held, loan));
+    } while (lane != nullptr && !await_loads(held, loan));
     for (const SlotTable::Slot& slot : loan.slots) {
-      slot->load->arrived.block(*loan.stream);
-      record_stream(*lane_, *slot->memory, *loan.stream);
+      if (loan.stream) {
+        slot->load->arrived.block(*loan.stream);
+        record_stream(*lane, *slot->memory, *loan.stream);
+      }
+      const std::vector<SlotWeight>& weights = windows_.add_loan(slot, loan.borrower);
+      ++loan.shown_slots;
+      loan.weights.reserve(loan.weights.size() + weights.size());
+      for (const SlotWeight& weight : weights) loan.weights.emplace_back(weight, windows_.window_of(weight));
     }
-    if (pass != Pass::None) {
+    if (pass != Pass::None && lane != nullptr) {
       observe(units, pass);
       load_ahead();
     }
-    loan.make_weights(*lane_, *store_);
   } catch (...) {
-    release(loan);
+    loan.weights.clear();
+    release(loan, {.made_nodes = true});
     throw;
   }
 }
 
-// A backward borrows a unit once for each operation. Those loans count as one call, which lasts until the next unit's.
+// All loans of a unit share one slot. So new values can be lent only after the other threads have left the block.
+void WeightScheduler::wait_for_outdated(Lock& lock, std::span<const size_t> units) {
+  const auto is_in_the_way = [&](size_t unit) {
+    const SlotTable::Slot& slot = windows_.slot_of(unit);
+    return slot && !slot->valid && !windows_.is_shown_to(unit, std::this_thread::get_id());
+  };
+  if (released_.wait_for(lock, kPatienceWithBorrowers, [&] { return std::ranges::none_of(units, is_in_the_way); }))
+    return;
+  for (const size_t unit : units) {
+    TORCH_CHECK(!is_in_the_way(unit) || !windows_.slot_of(unit)->is_overwritten, "'", store_->weights_of(unit)[0].name,
+                "' or a weight beside it has been changed, and another thread is still running its block.");
+  }
+}
+
+// A backward may borrow a unit several times in a row, as to recompute it. Those loans count as one call, which lasts
+// until the next unit's.
 void WeightScheduler::observe(std::span<const size_t> units, Pass pass) {
   if (pass == Pass::Forward) {
     in_backward_.clear();
@@ -146,11 +185,12 @@ void WeightScheduler::borrow(Lock& lock, std::span<const size_t> units, Pass pas
 }
 
 bool WeightScheduler::try_borrow(std::span<const size_t> units, bool may_overflow, WeightLoan& loan) {
-  TORCH_CHECK(table_, "This needs a weight whose model has been restored. Take it from the model again.");
+  TORCH_CHECK(is_open_, kRestoredModel);
   const auto wanted = [&](size_t unit) { return std::ranges::find(units, unit) != units.end(); };
   std::vector<SlotTable::Slot> slots;
   for (const size_t unit : units) {
-    SlotTable::Slot slot = table_->find(unit);
+    SlotTable::Slot slot = windows_.slot_of(unit);
+    if (!slot) slot = table_ ? table_->find(unit) : SlotTable::standalone(unit, nullptr);
     if (!slot) {
       slot = table_->claim(unit, store_->bytes_of(unit), wanted);
       if (!slot && !may_overflow) return false;
@@ -171,7 +211,8 @@ bool WeightScheduler::await_loads(Lock& lock, WeightLoan& loan) {
   const uint64_t generation = generation_;
   for (const SlotTable::Slot& slot : loan.slots) wait_until_queued(lock, slot->load->queued);
   for (const SlotTable::Slot& slot : loan.slots) {
-    if (slot->valid && !slot->load->error) continue;
+    const SlotTable::Slot& shown = windows_.slot_of(slot->unit);
+    if (shown ? shown == slot : slot->valid && !slot->load->error) continue;
     SlotTable::invalidate(*slot);
     // The last borrower takes the error out, or its traceback would hide a cycle from Python's garbage collector.
     if (slot->load->error && slot->generation >= generation) {
@@ -183,49 +224,66 @@ bool WeightScheduler::await_loads(Lock& lock, WeightLoan& loan) {
   return true;
 }
 
-void WeightScheduler::release(WeightLoan& loan) {
+// If no event can be recorded, the host waits instead.
+void WeightScheduler::mark_read(const WeightLoan& loan) {
+  if (!loan.stream || loan.shown_slots == 0) return;
+  try {
+    for (const SlotTable::Slot& slot : loan.slots) slot->mark_read(*lane, *loan.stream);
+  } catch (const std::exception&) {
+    loan.stream->synchronize();
+  }
+}
+
+void WeightScheduler::release(WeightLoan& loan, const LoanEnd& end) {
   if (loan.slots.empty()) return;
+  std::exception_ptr error;
+  const auto attempt = [&error](c10::function_ref<void()> step) {
+    try {
+      step();
+    } catch (const std::exception&) {
+      error = std::current_exception();
+    }
+  };
+  for (const SlotTable::Slot& slot : std::span(loan.slots).first(loan.shown_slots)) {
+    attempt([&] { windows_.remove_loan(slot->unit, loan.borrower, loan.stream, end.made_nodes, end.owner); });
+    if (table_) table_->touch(*slot);
+  }
+  attempt([&] { mark_read(loan); });
   for (const SlotTable::Slot& slot : std::exchange(loan.slots, {})) --slot->borrowers;
+  loan.shown_slots = 0;
   borrowers_.erase(std::ranges::find(borrowers_, loan.borrower));
   released_.notify_all();
+  if (error) std::rethrow_exception(error);
 }
 
-// Ends a loan that was given back. If that fails, its slots stay borrowed, so that escaped weights stay valid.
-bool WeightScheduler::try_finish(WeightLoan& loan) {
-  try {
-    loan.move_escaped(*lane_);
-    for (const SlotTable::Slot& slot : loan.slots) slot->mark_read(*lane_, *loan.stream);
-  } catch (const std::exception&) {
-    return false;
-  }
-  for (const SlotTable::Slot& slot : loan.slots) {
-    --slot->borrowers;
-    table_->touch(*slot);
-  }
-  return true;
-}
-
-void WeightScheduler::give_back(WeightLoan loan, bool run_ahead) {
+void WeightScheduler::give_back(WeightLoan loan, const LoanEnd& end) {
   loan.weights.clear();
   if (loan.slots.empty()) return;
+  const EngineOperatorsGuard unseen;
   const Lock held = lock();
-  borrowers_.erase(std::ranges::find(borrowers_, loan.borrower));
-  released_.notify_all();
-  if (!try_finish(loan)) overdue_.push_back(std::move(loan));
-  if (run_ahead) load_ahead();
+  release(loan, end);
+  if (end.run_ahead && table_) load_ahead();
+}
+
+void WeightScheduler::explain(std::span<const size_t> units, const std::string& reason) {
+  const Lock held = lock();
+  for (const size_t unit : units) windows_.explain(unit, reason);
 }
 
 void WeightScheduler::begin_forward() {
+  const EngineOperatorsGuard unseen;
   Lock held = lock();
   ++generation_;
   reload_shared(held);
 }
 
 void WeightScheduler::end_forward(bool whole) {
+  const bool has_grad_mode = c10::GradMode::is_enabled();
+  const EngineOperatorsGuard unseen;
   const Lock held = lock();
-  const bool expects_backward = has_seen_backward_ && c10::GradMode::is_enabled();
+  const bool expects_backward = has_seen_backward_ && has_grad_mode;
   order_.end_forward(whole && !expects_backward);
-  if (whole && table_ && !lane_->is_capturing()) load_ahead();
+  if (whole && table_ && !lane->is_capturing()) load_ahead();
   ++generation_;
 }
 
@@ -250,7 +308,7 @@ void WeightScheduler::start_load(WeightSlot& slot) {
     uploader_->submit(slot.load);
   } catch (...) {
     slot.valid = false;
-    for (Event& read : slot.load->displaced_reads) slot.last_reads.emplace_back(lane_->weight_stream, std::move(read));
+    for (Event& read : slot.load->displaced_reads) slot.last_reads.emplace_back(lane->weight_stream, std::move(read));
     throw;
   }
 }
@@ -278,24 +336,28 @@ at::Tensor WeightScheduler::read(size_t weight) {
 }
 
 at::Tensor WeightScheduler::share(size_t weight) {
-  const c10::InferenceMode versioned(false);
+  const EngineOperatorsGuard unseen;
   Lock held = lock();
   if (!store_->weight(weight).is_on_disk()) {
     prepare_to_change(held, weight);
+    if (!store_->weight(weight).casts.empty()) windows_.retire(weight);
     shared_units_.insert(store_->weight(weight).unit);
   }
   return store_->share(weight);
 }
 
-void WeightScheduler::write(size_t weight, const at::Tensor& values) {
+void WeightScheduler::write(size_t weight, const at::Tensor& values, bool from_its_window) {
   Lock held = lock();
-  prepare_to_change(held, weight);
+  prepare_to_write(held, weight);
+  if (!store_->weight(weight).casts.empty()) windows_.retire(weight);
   store_->write(weight, values, store_->weight(weight).dtype());
+  if (from_its_window) windows_.note_version(weight);
 }
 
 void WeightScheduler::replace(size_t weight, const at::Tensor& values) {
   Lock held = lock();
-  prepare_to_change(held, weight);
+  prepare_to_write(held, weight);
+  windows_.retire(weight);
   store_->unshare(weight);
   store_->write(weight, values, values.scalar_type());
 }
@@ -305,18 +367,27 @@ void WeightScheduler::prepare_to_change(Lock& lock, size_t weight) {
   drop_slot_of(store_->weight(weight).unit);
 }
 
-Casts WeightScheduler::cast(size_t weight, at::ScalarType dtype, bool is_lent) {
+void WeightScheduler::prepare_to_write(Lock& lock, size_t weight) {
+  prepare_to_change(lock, weight);
+  store_->count_write(weight);
+  if (const SlotTable::Slot& shown = windows_.slot_of(store_->weight(weight).unit)) shown->is_overwritten = true;
+}
+
+Casts WeightScheduler::cast(size_t weight, at::ScalarType dtype) {
   Lock held = lock();
   const WeightStore::Weight& stored = store_->weight(weight);
   if (stored.shared) {
     prepare_to_change(held, weight);
     store_->unshare(weight);
   }
+  const bool is_lent = windows_.slot_of(stored.unit) != nullptr;
   if (!is_lent && !stored.fits_room(stored.like.scalar_type()) && stored.fits_room(dtype)) {
     prepare_to_change(held, weight);
+    windows_.retire(weight);
     store_->write(weight, apply_casts(store_->read(weight), stored.casts), dtype);
   } else {
     store_->cast(weight, dtype);
+    windows_.set_casts(weight, stored.casts);
   }
   return stored.casts;
 }
@@ -338,6 +409,7 @@ void WeightScheduler::invalidate(size_t unit) {
 
 void WeightScheduler::drop_slot_of(size_t unit) {
   if (const SlotTable::Slot slot = table_ ? table_->find(unit) : nullptr) SlotTable::invalidate(*slot);
+  if (const SlotTable::Slot& shown = windows_.slot_of(unit)) SlotTable::invalidate(*shown);
 }
 
 }  // namespace ferry::core

@@ -10,6 +10,12 @@ namespace ferry::core {
 // Where a loan is made. One outside any pass is not recorded in the call order, and starts no loads ahead.
 enum class Pass : uint8_t { None, Forward, Backward };
 
+struct LoanEnd {
+  bool run_ahead = false;               // start the next loads
+  bool made_nodes = false;              // a backward may need the windows
+  std::shared_ptr<const void> owner{};  // of the scheduler, which a closed window keeps alive
+};
+
 // Copies units of weights into slots on one device, ahead of the calls that need them. A call borrows its units with
 // `lend` and returns them with `give_back`. Any thread may do so, on any stream. On a device without a lane, each loan
 // is a plain copy. Ctrl-C interrupts every wait for the disk.
@@ -35,13 +41,18 @@ class WeightScheduler {
   // After `close`, frees the host memory of the units before `unit`.
   void discard_before(size_t unit);
 
-  // Puts the weights of `units` into `loan`, ordered on the caller's stream and valid for as long as they are
-  // referenced. The host waits only for staging and for other threads' loans. If there is no room, the weights get
-  // extra memory: at once in a backward or inside another loan, and otherwise after a few seconds.
+  // Puts the weights of `units` into `loan`, ordered on the caller's stream. The host waits only for staging and for
+  // other threads' loans. If there is no room, the weights get extra memory: at once in a backward or inside another
+  // loan, and otherwise after a few seconds.
   void lend(std::span<const size_t> units, Pass pass, WeightLoan& loan);
-  // Moves escaped weights off the slots (Note [Escaped weights]), and lets the slots be refilled after the work that
-  // the loan's stream has queued (Note [Reusing a slot]). With `run_ahead`, starts the next loads.
-  void give_back(WeightLoan loan, bool run_ahead);
+  // Closes the loan's windows (Note [Windows]), and lets the slots be refilled after the work that the loan's stream
+  // has queued (Note [Reusing a slot]). The loan has ended even if this throws.
+  void give_back(WeightLoan loan, const LoanEnd& end);
+  bool is_current_stream(std::optional<c10::Stream> stream) const {
+    return !stream || lane->current_stream() == stream;
+  }
+  // Reading a closed window of these units raises `reason` from now on.
+  void explain(std::span<const size_t> units, const std::string& reason);
 
   // These two surround an outermost call. After a `whole` forward, the first units of the next pass are loaded. A load
   // that failed is reported if its unit is needed in the pass that started it, and is tried again in a later one.
@@ -53,17 +64,18 @@ class WeightScheduler {
   // As WeightStore's. The host waits for the loads in flight.
   at::Tensor share(size_t weight);
   // Copies a CPU tensor into a weight. The host waits for the loads in flight.
-  void write(size_t weight, const at::Tensor& values);
+  void write(size_t weight, const at::Tensor& values, bool from_its_window = false);
   // Like `write`, but the weight takes the dtype of `values`, and a shared tensor keeps the old values.
   void replace(size_t weight, const at::Tensor& values);
-  // Returns all of the weight's casts. Unless it `is_lent` to this thread, its stored dtype may change instead.
-  Casts cast(size_t weight, at::ScalarType dtype, bool is_lent);
+  // Returns all of the weight's casts. Unless it is lent, its stored dtype may change instead.
+  Casts cast(size_t weight, at::ScalarType dtype);
   void require_room(std::span<const size_t> weights);
   WeightStore::KeptIn kept_in(size_t weight);
   // Makes the next loan of the unit load it again.
   void invalidate(size_t unit);
 
   const c10::Device device;
+  Lane* const lane;
   const ForkGuard fork_guard;
 
  private:
@@ -72,27 +84,30 @@ class WeightScheduler {
   Lock lock();
   void wait_for_loads(Lock& lock);
   void prepare_to_change(Lock& lock, size_t weight);
+  void prepare_to_write(Lock& lock, size_t weight);
   void drop_slot_of(size_t unit);
   void reload_shared(Lock& lock);
-  void copy_plainly(std::span<const size_t> units, WeightLoan& loan) const;
+  void release_host_memory();
+  void wait_for_outdated(Lock& lock, std::span<const size_t> units);
   void borrow(Lock& lock, std::span<const size_t> units, Pass pass, WeightLoan& loan);
   bool try_borrow(std::span<const size_t> units, bool may_overflow, WeightLoan& loan);
   bool await_loads(Lock& lock, WeightLoan& loan);
-  void release(WeightLoan& loan);
-  bool try_finish(WeightLoan& loan);
+  void release(WeightLoan& loan, const LoanEnd& end = {});
+  void mark_read(const WeightLoan& loan);
   void start_load(WeightSlot& slot);
   void observe(std::span<const size_t> units, Pass pass);
   size_t mirrored(size_t call) const { return 2 * store_->unit_count() - 1 - call; }
   void load_ahead();
   Arena allocate_slots(size_t bytes) const;
 
-  Lane* const lane_;
   const std::shared_ptr<WeightStore> store_;
   const std::shared_ptr<UnitUploader> uploader_;
 
   std::mutex mutex_;
   std::condition_variable released_;
-  std::optional<SlotTable> table_;
+  bool is_open_ = false;
+  std::optional<SlotTable> table_;  // only with a lane
+  WindowTable windows_;
   // A unit's number stands for its call in a forward, and the mirrored number for its use in a backward. So the first
   // guess is all units in order, and then in reverse.
   CallOrder order_;
@@ -101,7 +116,6 @@ class WeightScheduler {
   uint64_t generation_ = 0;  // advances when a forward begins, and when it ends
   std::set<size_t> shared_units_;
   std::vector<std::thread::id> borrowers_;  // one for each open loan
-  std::vector<WeightLoan> overdue_;         // given back, but their escaped weights found no memory yet
 };
 
 }  // namespace ferry::core

@@ -83,7 +83,7 @@ void SlotTable::invalidate(WeightSlot& slot) {
 void SlotTable::clear() { displace(0, memory_->nbytes()); }
 
 SlotTable::Slot SlotTable::standalone(size_t unit, Arena memory) {
-  const size_t bytes = memory->nbytes();
+  const size_t bytes = memory ? memory->nbytes() : 0;
   return make_slot(unit, std::move(memory), 0, bytes);
 }
 

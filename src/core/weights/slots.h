@@ -22,6 +22,7 @@ struct WeightSlot {
   uint64_t last_use = 0;
   size_t borrowers = 0;
   bool valid = true;
+  bool is_overwritten = false;                            // the store is known to have other values
   std::vector<std::pair<c10::Stream, Event>> last_reads;  // one per stream
 };
 
@@ -53,7 +54,7 @@ class SlotTable {
 
   void touch(WeightSlot& slot) { slot.last_use = ++clock_; }
 
-  // A slot outside any table that covers all of `memory`.
+  // A slot outside any table that covers all of `memory`, which is null on a device without a lane.
   static Slot standalone(size_t unit, Arena memory);
 
  private:

@@ -84,6 +84,10 @@ void WeightStore::lay_out(Unit& unit) {
 std::span<const WeightStore::Weight> WeightStore::weights_of(size_t unit) const {
   TORCH_CHECK(unit >= discarded_units_,
               "This views a weight whose model has been restored. Take it from the model again.");
+  return all_weights_of(unit);
+}
+
+std::span<const WeightStore::Weight> WeightStore::all_weights_of(size_t unit) const {
   return std::span(weights_).subspan(units_.at(unit).first, units_.at(unit).count);
 }
 
@@ -132,16 +136,25 @@ void WeightStore::stop_pinning() {
   release_idle_pinned_memory(*lane_);
 }
 
+// The holder of a shared tensor may have queued a copy of it, which must get the values of that moment.
+void WeightStore::wait_for_users_copies(const Slab& slab) const {
+  if (!has_shared_ || !slab.pinned) return;
+  for (const c10::Stream stream :
+       streams_that_copied(slab.memory->data_ptr()).value_or(c10::SmallVector<c10::Stream, 2>())) {
+    if (stream != lane_->weight_stream) stream.synchronize();
+  }
+}
+
 at::Tensor WeightStore::read(size_t index) const {
   const Weight& found = weight(index);
   const at::Tensor& like = found.like;
   if (found.is_on_disk()) return in_layout_of(like, read_from_disk_(index)).to(like.scalar_type());
-  if (found.own) return host_tensor_like(like, window_on(found.own, 0, like.nbytes()));
+  if (found.own) return host_tensor_like(like, range_of(found.own, 0, like.nbytes()));
 
   c10::Storage storage;
   const auto gather_piece = [&](const Slab& slab, size_t offset, size_t done, size_t bytes) {
     if (bytes == like.nbytes()) {
-      storage = window_on(slab.memory, offset, bytes);
+      storage = range_of(slab.memory, offset, bytes);
       return;
     }
     if (done == 0) storage = allocate_host(like.nbytes(), /*aligned=*/false);
@@ -194,6 +207,7 @@ void WeightStore::write(size_t index, const at::Tensor& values, at::ScalarType d
     pack(bytes_in(*own), 0, like.nbytes());
   } else {
     for_each_piece(target.start, like.nbytes(), [&](const Slab& slab, size_t offset, size_t done, size_t bytes) {
+      wait_for_users_copies(slab);
       pack(bytes_in(*slab.memory) + offset, done, bytes);
     });
   }
@@ -227,6 +241,7 @@ at::Tensor WeightStore::share(size_t index) {
     const bool spans_slabs = target.start % slab_bytes_ + target.like.nbytes() > slab_bytes_;
     if (!target.own && spans_slabs) target.own = make_arena(nullptr, read(index).storage());
   }
+  has_shared_ = true;
   target.shared_version = target.like._version();
   const at::Tensor values = apply_casts(read(index), target.casts);
   target.shared = values.storage().getWeakStorageImpl();
@@ -252,6 +267,7 @@ void WeightStore::fold(size_t unit) {
   for (const Weight& one : weights_of(unit)) {
     if (!one.own || !one.fits_room(one.like.scalar_type())) continue;
     for_each_piece(one.start, one.like.nbytes(), [&](const Slab& slab, size_t offset, size_t done, size_t bytes) {
+      wait_for_users_copies(slab);
       const HostCopy copy{bytes_in(*slab.memory) + offset, bytes_in(*one.own) + done, bytes};
       copy_on_host({&copy, 1});
     });

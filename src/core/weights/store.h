@@ -58,7 +58,10 @@ class WeightStore {
     WeakStorage shared{};          // what `share` gave out
     WeakStorage holder_of_room{};  // what `share` gave out earlier, and still has the old values in the slabs
     uint32_t shared_version = 0;
+    uint64_t writes = 0;
 
+    // It moves whenever the values may have changed.
+    uint64_t revision() const { return writes + like._version(); }
     bool fits_room(at::ScalarType type) const { return like.numel() * c10::elementSize(type) <= room; }
     at::ScalarType dtype() const { return casts.empty() ? like.scalar_type() : casts.back(); }
     bool is_on_disk() const { return room == 0 && !own; }
@@ -68,8 +71,11 @@ class WeightStore {
   WeightStore(Lane* lane, StoreSpec spec);
 
   size_t unit_count() const { return units_.size(); }
+  size_t weight_count() const { return weights_.size(); }
   size_t bytes_of(size_t unit) const { return units_.at(unit).bytes; }
   std::span<const Weight> weights_of(size_t unit) const;
+  // The same, even after `discard_before`.
+  std::span<const Weight> all_weights_of(size_t unit) const;
   const Weight& weight(size_t index) const;
   KeptIn kept_in(size_t index) const;
   // Whether `send` usually copies through staging, which takes host time and may wait.
@@ -80,6 +86,7 @@ class WeightStore {
   // Copies a CPU tensor in, and makes `dtype` the weight's. Slabs are allocated as they are reached, so the caller can
   // free its weights one by one.
   void write(size_t index, const at::Tensor& values, at::ScalarType dtype);
+  void count_write(size_t index) { ++weights_.at(index).writes; }
   // Throws unless all of these weights can be written.
   void require_room(std::span<const size_t> indices) const;
   // Changes the dtype that users see, and leaves the stored bytes as they are. The weight is not shared.
@@ -115,6 +122,7 @@ class WeightStore {
   void lay_out(Unit& unit);
   void add_slab();
   void stop_pinning();
+  void wait_for_users_copies(const Slab& slab) const;
   void send_bytes(const Place& from, size_t bytes, const Place& to, bool direct) const;
   // Calls `visit(slab, offset in the slab, bytes before this piece, bytes)` for each slab that the range touches.
   template <class Visit>
@@ -129,6 +137,7 @@ class WeightStore {
   std::vector<Slab> slabs_;
   size_t host_bytes_ = 0;
   size_t discarded_units_ = 0;
+  bool has_shared_ = false;
   bool has_disk_ = false;
   bool pinning_;
 };

@@ -1,8 +1,16 @@
 #include "core/weights/streamer.h"
 
+#include <ATen/EmptyTensor.h>
+#include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
+#include <c10/core/StreamGuard.h>
 
 #include <algorithm>
+
+#include "core/device/autograd_thread.h"
+#include "core/transfer/plan.h"
+#include "core/weights/backward.h"
+#include "core/weights/operators.h"
 
 namespace ferry::core {
 namespace {
@@ -10,8 +18,8 @@ namespace {
 // A forward or a loan that the calling thread is inside of.
 class OpenCall {
  public:
-  OpenCall(const WeightStreamer* streamer, WeightLoan* loan, bool exposed)
-      : streamer(streamer), loan(loan), exposed(exposed) {
+  OpenCall(const WeightStreamer* streamer, WeightLoan* loan, SavedCasts* casts, const NodeScope* nodes)
+      : streamer(streamer), loan(loan), casts(casts), nodes(nodes) {
     all().push_back(this);
   }
   OpenCall(const OpenCall&) = delete;
@@ -24,9 +32,19 @@ class OpenCall {
     return calls;
   }
 
+  // Both null unless the weight is lent to this thread.
+  static std::pair<const OpenCall*, LentWeight*> find(const WeightStreamer* streamer, size_t weight) {
+    for (const OpenCall* call : all()) {
+      LentWeight* lent = call->streamer == streamer && call->loan != nullptr ? call->loan->find(weight) : nullptr;
+      if (lent != nullptr) return {call, lent};
+    }
+    return {nullptr, nullptr};
+  }
+
   const WeightStreamer* const streamer;
-  WeightLoan* const loan;  // null for a forward
-  const bool exposed;
+  WeightLoan* const loan;        // null for a forward
+  SavedCasts* const casts;       // null unless a later backward may need casts
+  const NodeScope* const nodes;  // null without grad mode
 };
 
 // Runs `body` and then `finish(whether body returned)`, which may throw too.
@@ -40,10 +58,27 @@ void run_and_finish(c10::function_ref<void()> body, c10::function_ref<void(bool)
   finish(true);
 }
 
+at::Tensor geometry_of(const at::Tensor& tensor) {
+  at::Tensor like = at::detail::empty_strided_meta(tensor.sizes(), tensor.strides(), tensor.scalar_type());
+  like.unsafeGetTensorImpl()->set_storage_offset(tensor.storage_offset());
+  return like;
+}
+
+// Whether `result` is a new, ordinary tensor that `source` alone decides.
+bool is_repeatable_cast(const at::Tensor& source, const at::Tensor& result) {
+  return result.use_count() == 1 && result.device() == source.device() && !result.is_inference() &&
+         result.has_storage() && result.storage().use_count() == 1 && result.storage_offset() == 0 &&
+         is_plain_data(result) && is_plain_data(source) && !source.is_conj() && !source.is_neg();
+}
+
 }  // namespace
 
+WeightStreamer::WeightStreamer(c10::Device device, StoreSpec spec) : scheduler(device, std::move(spec)) {
+  observe_operators();
+}
+
 void WeightStreamer::run_forward(bool whole, c10::function_ref<void()> body) {
-  const OpenCall call(this, nullptr, false);
+  const OpenCall call(this, nullptr, nullptr, nullptr);
   if (is_in_backward()) return body();  // checkpointing repeats a part of the forward
   scheduler.begin_forward();
   run_and_finish(body, [&](bool returned) { scheduler.end_forward(whole && returned); });
@@ -54,35 +89,66 @@ bool WeightStreamer::is_running() const {
                              [&](const OpenCall* call) { return call->streamer == this && !call->loan; });
 }
 
-void WeightStreamer::with_weights(std::span<const size_t> units, bool exposed,
-                                  c10::function_ref<void(WeightLoan&)> body) {
+void WeightStreamer::with_weights(std::span<const size_t> units, c10::function_ref<void()> body, Replaced& replaced) {
   std::vector<size_t> missing;
   std::ranges::copy_if(units, std::back_inserter(missing), [&](size_t unit) { return !has_lent({&unit, 1}); });
   Pass pass = is_running() ? Pass::Forward : Pass::None;
   if (is_in_backward()) pass = Pass::Backward;
+  note_backward(scheduler.device);
 
+  std::shared_ptr<CallRecord> record;
+  std::shared_ptr<SavedCasts> casts;
+  if (c10::GradMode::is_enabled()) {
+    if (pass != Pass::Backward) casts = std::make_shared<SavedCasts>();  // a recomputed cast is about to be used
+    record = std::make_shared<CallRecord>(CallRecord{weak_from_this(), missing, casts, NodeScope::current()});
+  }
   WeightLoan loan;
   scheduler.lend(missing, pass, loan);
   bool run_ahead = false;
+  bool made_nodes = false;
   const auto borrow = [&] {
-    const OpenCall call(this, &loan, exposed);
-    body(loan);
+    std::optional<NodeScope> nodes;
+    if (record) nodes.emplace(record);
+    const OpenCall call(this, &loan, casts.get(), nodes ? &*nodes : nullptr);
+    run_and_finish(body, [&](bool) { made_nodes = nodes && nodes->has_nodes(); });
     run_ahead = pass != Pass::None;
   };
-  run_and_finish([&] { run_and_finish(borrow, [&](bool) { write_back(loan, exposed); }); },
-                 [&](bool) { scheduler.give_back(std::move(loan), run_ahead); });
+  const auto settle = [&](bool) {
+    if (casts) {
+      const auto revision_of = [&](size_t weight) {
+        const LentWeight* lent = loan.find(weight);
+        return made_nodes && !lent->is_changed() ? std::optional(lent->revision) : std::nullopt;
+      };
+      casts->close(revision_of, shared_from_this());
+    }
+    write_back(loan, replaced);
+  };
+  run_and_finish([&] { run_and_finish(borrow, settle); },
+                 [&](bool) { scheduler.give_back(std::move(loan), {run_ahead, made_nodes, shared_from_this()}); });
 }
 
 // Every changed slot is dropped first, so that after an error no slot differs from the store.
-void WeightStreamer::write_back(WeightLoan& loan, bool exposed) {
-  for (const LoanedWeight& weight : loan.weights) {
-    if (weight.is_changed()) scheduler.invalidate(weight.unit);
+void WeightStreamer::write_back(WeightLoan& loan, Replaced& replaced) {
+  std::vector<LentWeight*> changed;
+  for (LentWeight& weight : loan.weights) {
+    if (weight.is_changed()) changed.push_back(&weight);
   }
-  for (LoanedWeight& weight : loan.weights) {
-    if (!weight.is_changed()) continue;
-    if (exposed) weight.count_write();  // torch has counted those that went through a placeholder
-    const at::Tensor values = weight.tensor().detach().cpu();
-    weight.has_other_data() ? scheduler.replace(weight.index, values) : scheduler.write(weight.index, values);
+  for (LentWeight* weight : changed) {
+    scheduler.invalidate(weight->unit);
+    weight->finish_change();
+  }
+  for (const LentWeight* weight : changed) {
+    const EngineOperatorsGuard unseen;
+    const c10::OptionalStreamGuard guard(loan.stream);
+    TORCH_CHECK(weight->values().sizes() == weight->like.sizes(),
+                "An offloaded weight cannot change its shape inside a forward. Its earlier values were kept.");
+    const at::Tensor values = weight->values().detach().cpu();
+    if (weight->has_other_data()) {
+      scheduler.replace(weight->index, values);
+      replaced.emplace_back(weight->index, values.scalar_type());
+    } else {
+      scheduler.write(weight->index, values, /*from_its_window=*/true);
+    }
   }
 }
 
@@ -90,49 +156,103 @@ bool WeightStreamer::has_lent(std::span<const size_t> units) const {
   return std::ranges::all_of(units, [&](size_t unit) {
     return std::ranges::any_of(OpenCall::all(), [&](const OpenCall* call) {
       return call->streamer == this && call->loan &&
-             std::ranges::count(call->loan->weights, unit, &LoanedWeight::unit) > 0;
+             std::ranges::any_of(call->loan->slots, [&](const SlotTable::Slot& slot) { return slot->unit == unit; });
     });
   });
 }
 
-LoanedWeight* WeightStreamer::find(size_t weight, bool exposed_only) const {
-  for (const OpenCall* call : OpenCall::all()) {
-    if (call->streamer != this || call->loan == nullptr || (exposed_only && !call->exposed)) continue;
-    const auto found = std::ranges::find(call->loan->weights, weight, &LoanedWeight::index);
-    if (found != call->loan->weights.end()) return &*found;
-  }
-  return nullptr;
+at::Tensor WeightStreamer::lent(size_t weight, bool for_writing) const {
+  const auto [call, lent] = OpenCall::find(this, weight);
+  TORCH_INTERNAL_ASSERT(lent != nullptr);
+  at::Tensor tensor = lent->tensor(call->casts);
+  if (for_writing) lent->note_write();
+  return tensor;
 }
 
-bool WeightStreamer::is_view(const at::Tensor& tensor) const {
+bool WeightStreamer::has_made_nodes() {
   const auto& calls = OpenCall::all();
-  return !calls.empty() && calls.back()->loan != nullptr && calls.back()->loan->holds(tensor);
+  return !calls.empty() && calls.back()->nodes != nullptr && calls.back()->nodes->has_nodes();
+}
+
+at::Tensor WeightStreamer::note_cast(const at::Tensor& source, at::Tensor result) {
+  if (OpenCall::all().empty() || EngineOperatorsGuard::is_active()) return result;
+  const Window* window = Window::of(source);
+  if (window == nullptr || window->is_written() || !is_repeatable_cast(source, result)) return result;
+  for (const OpenCall* call : OpenCall::all()) {
+    const LentWeight* lent = call->casts != nullptr ? call->loan->find(window->weight) : nullptr;
+    if (lent == nullptr || (window != lent->window.get() && !call->casts->has(*window))) continue;
+    if (!call->streamer->scheduler.is_current_stream(call->loan->stream)) break;
+    CastRecipe recipe = window->recipe ? *window->recipe : CastRecipe{lent->like.scalar_type(), {}};
+    recipe.steps.push_back({geometry_of(source), geometry_of(result)});
+    return call->casts->add(result, window->weight, std::move(recipe));
+  }
+  return result;
 }
 
 at::Tensor WeightStreamer::read(size_t weight) {
-  LoanedWeight* lent = find(weight);
-  return lent != nullptr && lent->is_changed() ? lent->tensor().detach().cpu() : scheduler.read(weight);
+  const LentWeight* lent = OpenCall::find(this, weight).second;
+  const EngineOperatorsGuard unseen;
+  return lent != nullptr && lent->is_changed() ? lent->values().detach().cpu() : scheduler.read(weight);
 }
 
 void WeightStreamer::write(size_t weight, const at::Tensor& values) {
-  LoanedWeight* lent = find(weight);
-  if (lent == nullptr) return scheduler.write(weight, values);
-  lent->tensor().unsafeGetTensorImpl()->bump_version();  // inside a dispatch, `copy_` does not
-  lent->tensor().detach().copy_(values);
+  const EngineOperatorsGuard unseen;
+  if (OpenCall::find(this, weight).second == nullptr) return scheduler.write(weight, values);
+  lent(weight, /*for_writing=*/true).variable_data().copy_(values);
 }
 
 void WeightStreamer::replace(size_t weight, const at::Tensor& values) {
-  LoanedWeight* lent = find(weight);
-  if (lent == nullptr) return scheduler.replace(weight, values);
-  const c10::InferenceMode versioned(false);
-  lent->tensor().set_data(values.to(scheduler.device, values.scalar_type(), /*non_blocking=*/false, /*copy=*/true));
+  const EngineOperatorsGuard unseen;
+  if (OpenCall::find(this, weight).second == nullptr) return scheduler.replace(weight, values);
+  lent(weight).set_data(values.to(scheduler.device, values.scalar_type(), /*non_blocking=*/false, /*copy=*/true));
 }
 
 void WeightStreamer::cast(size_t weight, at::ScalarType dtype) {
-  LoanedWeight* lent = find(weight);
-  if (lent != nullptr && lent->is_changed()) return replace(weight, lent->tensor().detach().to(dtype));
-  Casts casts = scheduler.cast(weight, dtype, /*is_lent=*/lent != nullptr);
-  if (lent != nullptr) lent->recast(std::move(casts));
+  const EngineOperatorsGuard unseen;
+  const auto [call, lent] = OpenCall::find(this, weight);
+  if (lent != nullptr && lent->is_changed()) return replace(weight, lent->values().detach().to(dtype));
+  Casts casts = scheduler.cast(weight, dtype);
+  if (lent != nullptr) lent->recast(std::move(casts), call->casts);
+}
+
+BackwardLoan::BackwardLoan(std::shared_ptr<WeightStreamer> streamer, std::span<const size_t> units,
+                           std::shared_ptr<SavedCasts> casts)
+    : streamer_(std::move(streamer)) {
+  WeightScheduler& scheduler = streamer_->scheduler;
+  note_backward(scheduler.device);
+  scheduler.lend(units, Pass::Backward, loan_);
+  if (!casts) return;
+  try {
+    const EngineOperatorsGuard unseen;
+    const auto stored = [&](size_t weight) {
+      const LentWeight& lent = *loan_.find(weight);
+      return std::pair(lent.stored(), lent.revision);
+    };
+    if (casts->show(scheduler.lane, stored)) casts_ = std::move(casts);
+  } catch (...) {
+    close();
+    throw;
+  }
+}
+
+BackwardLoan::~BackwardLoan() {
+  try {
+    close();
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): another error is on its way
+  }
+}
+
+bool BackwardLoan::is_on_current_stream() const { return streamer_->scheduler.is_current_stream(loan_.stream); }
+
+void BackwardLoan::close() {
+  const std::shared_ptr<WeightStreamer> streamer = std::move(streamer_);
+  if (!streamer) return;
+  if (const auto casts = std::move(casts_)) casts->hide();
+  WeightStreamer::Replaced none;
+  run_and_finish([&] { streamer->write_back(loan_, none); },
+                 [&](bool) {
+                   streamer->scheduler.give_back(std::move(loan_), {/*run_ahead=*/true, /*made_nodes=*/true, streamer});
+                 });
 }
 
 }  // namespace ferry::core

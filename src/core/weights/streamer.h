@@ -6,23 +6,29 @@ namespace ferry::core {
 
 // A model's streamed weights as the calling thread sees them. It knows the thread's open loans, and writes what a
 // borrower has changed back to the store. A loan opens and closes within one call, so no error can leave it open.
-class WeightStreamer {
+// It must be owned by a shared pointer, since a graph keeps it alive.
+class WeightStreamer : public std::enable_shared_from_this<WeightStreamer> {
  public:
-  WeightStreamer(c10::Device device, StoreSpec spec) : scheduler(device, std::move(spec)) {}
+  // The weights whose data a call has set, each with its new dtype.
+  using Replaced = std::vector<std::pair<size_t, at::ScalarType>>;
+
+  WeightStreamer(c10::Device device, StoreSpec spec);
 
   // Runs `body` as an outermost call of the model. A `whole` forward shows the scheduler the order of the blocks.
   void run_forward(bool whole, c10::function_ref<void()> body);
   // Whether this thread is inside `run_forward`.
   bool is_running() const;
 
-  // Runs `body` with the weights of `units` lent to this thread, which may be autograd's. An `exposed` loan hands real
-  // tensors to the model's code. In any other that code sees placeholders, and only their operations get real tensors.
-  void with_weights(std::span<const size_t> units, bool exposed, c10::function_ref<void(WeightLoan&)> body);
+  // Runs `body` with the weights of `units` lent to this thread. The backward of the nodes that it makes gets them too.
+  // `replaced` is filled even if this throws.
+  void with_weights(std::span<const size_t> units, c10::function_ref<void()> body, Replaced& replaced);
   bool has_lent(std::span<const size_t> units) const;
-  // Null unless the weight is lent to this thread, and with `exposed_only`, by an exposed loan.
-  LoanedWeight* find(size_t weight, bool exposed_only = false) const;
-  // Whether `tensor` views a weight of this thread's innermost loan.
-  bool is_view(const at::Tensor& tensor) const;
+  // The weight as a tensor in its slot. It must be lent to this thread.
+  at::Tensor lent(size_t weight, bool for_writing = false) const;
+  // Whether this thread's innermost loan has made autograd nodes so far.
+  static bool has_made_nodes();
+  // Gets each copy that `Tensor.to` makes, and returns what is to take its place: Note [Saved casts].
+  static at::Tensor note_cast(const at::Tensor& source, at::Tensor result);
 
   // As the scheduler's, but right for a weight that is lent to this thread too.
   at::Tensor read(size_t weight);
@@ -33,7 +39,27 @@ class WeightStreamer {
   WeightScheduler scheduler;
 
  private:
-  void write_back(WeightLoan& loan, bool exposed);
+  friend class BackwardLoan;
+  void write_back(WeightLoan& loan, Replaced& replaced);
+};
+
+// A loan for the backward of one call. It opens that call's windows, on the current stream, and any thread may close
+// it.
+class BackwardLoan {
+ public:
+  BackwardLoan(std::shared_ptr<WeightStreamer> streamer, std::span<const size_t> units,
+               std::shared_ptr<SavedCasts> casts);
+  BackwardLoan(const BackwardLoan&) = delete;
+  BackwardLoan& operator=(const BackwardLoan&) = delete;
+  ~BackwardLoan();
+
+  bool is_on_current_stream() const;
+  void close();
+
+ private:
+  std::shared_ptr<WeightStreamer> streamer_;  // null once it is closed
+  std::shared_ptr<SavedCasts> casts_;
+  WeightLoan loan_;
 };
 
 }  // namespace ferry::core

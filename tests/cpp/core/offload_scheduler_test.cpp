@@ -1,6 +1,8 @@
-#include "core/weights/scheduler.h"
+#include "core/weights/streamer.h"
 
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
+#include <ATen/ops/ones.h>
 #include <c10/core/StreamGuard.h>
 #include <ferry/sim.h>
 #include <gtest/gtest.h>
@@ -25,12 +27,15 @@ class OffloadScheduler : public testing::TestWithParam<WeightsFrom> {
 
   void SetUp() override {
     sim::enable(2);
-    StoreSpec spec{
-        .units = {}, .read = [](size_t index) { return values_of(index / 2, index % 2); }, .slab_bytes = 4096};
+    StoreSpec spec{.units = {},
+                   .read = [](size_t index) { return values_of(index / 2, index % 2); },
+                   .spare_host_bytes = kSlotBytes,
+                   .slab_bytes = 4096};
     for (size_t unit = 0; unit < kUnits; ++unit) {
       spec.units.push_back({{{"a", values_of(unit, 0)}, {"b", values_of(unit, 1)}}, GetParam() == WeightsFrom::Reader});
     }
-    scheduler.emplace(device, std::move(spec));
+    streamer = std::make_shared<WeightStreamer>(device, std::move(spec));
+    scheduler = &streamer->scheduler;
     if (GetParam() == WeightsFrom::PageableSlabs) sim::set_pinned_limit(0);
     for (size_t index = 0; index < 2 * kUnits && GetParam() != WeightsFrom::Reader; ++index) {
       scheduler->write(index, values_of(index / 2, index % 2));
@@ -42,13 +47,15 @@ class OffloadScheduler : public testing::TestWithParam<WeightsFrom> {
   bool reads_right(size_t unit, Pass pass = Pass::Forward) {
     WeightLoan loan;
     scheduler->lend({&unit, 1}, pass, loan);
-    const std::vector<at::Tensor> weights{loan.weights.at(0).tensor().clone(), loan.weights.at(1).tensor().clone()};
-    scheduler->give_back(std::move(loan), /*run_ahead=*/true);
+    const std::vector<at::Tensor> weights{loan.weights.at(0).tensor(nullptr).clone(),
+                                          loan.weights.at(1).tensor(nullptr).clone()};
+    scheduler->give_back(std::move(loan), {.run_ahead = true});
     return weights.at(0).cpu().equal(values_of(unit, 0)) && weights.at(1).cpu().equal(values_of(unit, 1));
   }
 
   const c10::Device device{c10::kPrivateUse1, 1};
-  std::optional<WeightScheduler> scheduler;
+  std::shared_ptr<WeightStreamer> streamer;
+  WeightScheduler* scheduler = nullptr;
 };
 
 TEST_P(OffloadScheduler, ThreadsOnTheirOwnStreamsReadTheRightWeightsInAnyOrder) {
@@ -73,10 +80,10 @@ TEST_P(OffloadScheduler, AViewOutlivesItsLoanAndTheScheduler) {
   const size_t unit = 2;
   WeightLoan loan;
   scheduler->lend({&unit, 1}, Pass::Forward, loan);
-  const at::Tensor view = loan.weights.at(1).tensor().narrow(0, 5, 10);
-  scheduler->give_back(std::move(loan), /*run_ahead=*/true);
+  const at::Tensor view = loan.weights.at(1).tensor(nullptr).narrow(0, 5, 10);
+  scheduler->give_back(std::move(loan), {.run_ahead = true});
   for (size_t other = 0; other < kUnits; ++other) EXPECT_TRUE(reads_right(other));
-  scheduler.reset();
+  streamer.reset();
   EXPECT_TRUE(view.cpu().equal(values_of(unit, 1).narrow(0, 5, 10)));
 }
 
@@ -84,12 +91,48 @@ TEST_P(OffloadScheduler, NestedLoansMayOutgrowTheSlots) {
   std::vector<WeightLoan> loans(kUnits);
   for (size_t unit = 0; unit < kUnits; ++unit) scheduler->lend({&unit, 1}, Pass::Forward, loans[unit]);
   for (size_t unit = 0; unit < kUnits; ++unit) {
-    EXPECT_TRUE(loans[unit].weights.at(0).tensor().cpu().equal(values_of(unit, 0)));
+    EXPECT_TRUE(loans[unit].weights.at(0).tensor(nullptr).cpu().equal(values_of(unit, 0)));
   }
   EXPECT_THROW(scheduler->close(), c10::Error);
-  for (WeightLoan& loan : loans) scheduler->give_back(std::move(loan), /*run_ahead=*/false);
+  for (WeightLoan& loan : loans) scheduler->give_back(std::move(loan), {});
   scheduler->close();
   EXPECT_TRUE(scheduler->read(11).equal(values_of(5, 1)));
+}
+
+TEST_P(OffloadScheduler, ThreadsRunBackwardsThroughViewsAndCastsOfTheWeights) {
+  const auto wrong_gradients = [this] {
+    const c10::StreamGuard guard(c10::impl::getDeviceGuardImpl(device.type())->getNewStream(device, 0));
+    int wrong = 0;
+    for (int step = 0; step < 5; ++step) {
+      const at::Tensor x = at::ones({4}, at::device(device).dtype(at::kDouble)).set_requires_grad(true);
+      at::Tensor y = x;
+      at::Tensor expected = at::ones({4}, at::kDouble);
+      streamer->run_forward(/*whole=*/true, [&] {
+        for (size_t unit = 0; unit < kUnits; ++unit) {
+          WeightStreamer::Replaced replaced;
+          const auto multiply = [&] {
+            y = y * streamer->lent(2 * unit).narrow(0, 1, 4) *
+                streamer->lent(2 * unit + 1).to(at::kDouble).narrow(0, 0, 4);
+          };
+          streamer->with_weights({&unit, 1}, multiply, replaced);
+          expected = expected * values_of(unit, 0).narrow(0, 1, 4) * values_of(unit, 1).narrow(0, 0, 4);
+        }
+      });
+      y.sum().backward();
+      wrong += x.grad().cpu().allclose(expected) ? 0 : 1;
+    }
+    return wrong;
+  };
+  auto other = std::async(std::launch::async, wrong_gradients);
+  EXPECT_EQ(wrong_gradients() + other.get(), 0);
+}
+
+TEST_P(OffloadScheduler, AWriteToALentWeightReachesTheStore) {
+  const size_t unit = 1;
+  WeightStreamer::Replaced replaced;
+  streamer->with_weights({&unit, 1}, [&] { streamer->lent(2).variable_data().narrow(0, 0, 1).zero_(); }, replaced);
+  EXPECT_EQ(streamer->read(2)[0].item<int>(), 0);
+  EXPECT_TRUE(replaced.empty());
 }
 
 INSTANTIATE_TEST_SUITE_P(Sources, OffloadScheduler,

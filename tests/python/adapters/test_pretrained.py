@@ -217,7 +217,7 @@ def test_an_adapter_of_a_model_beyond_host_memory_is_saved_and_loaded_without_it
         return ferry.from_pretrained(Causal, tmp_path, DEVICE, budget="80KiB", host_budget=0)
 
     save(tmp_path)
-    monkeypatch.setattr(sys.modules["torchferry._offload.attach.steps"], "available_memory", lambda: 0)
+    monkeypatch.setattr(sys.modules["torchferry._offload.attach.steps"], "total_memory", lambda: 0)
     tuned = peft.get_peft_model(load(), peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
     first, second = load(), load()
     with monkeypatch.context() as patch:

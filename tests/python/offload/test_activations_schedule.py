@@ -257,3 +257,68 @@ def test_the_pool_makes_do_when_pinning_fails_then_grows_and_shrinks(every_warni
         step(torch.ones(SIZE, device=device, requires_grad=True), ferry.offload_activations(budget=0), blocks=1)
     allow_pinning(0)
     assert held - ferry.sim.counters()["pinned_bytes"] == 6 << 20
+
+
+def assert_gradients_are_plain(forward, x, times=1):
+    def gradients(context):
+        with context:
+            loss = forward(x)
+        return [torch.autograd.grad(loss, x, retain_graph=times > 1)[0] for _ in range(times)]
+
+    expected = gradients(contextlib.nullcontext())
+    with ferry.sim.check():
+        assert_close(gradients(ferry.offload_activations(budget=0)), expected)
+
+
+def test_another_stream_may_write_a_saved_tensor_until_the_backward(x):
+    def forward(x):
+        y = x + 1
+        z = y.sin()
+        side.wait_stream(MODULE.current_stream(DEVICE))
+        with MODULE.stream(side):
+            ferry.sim.work(5, DEVICE)
+            y.data.mul_(2)
+        del y
+        loss = z.exp().exp().sum()
+        MODULE.current_stream(DEVICE).wait_stream(side)
+        return loss
+
+    side = MODULE.Stream(DEVICE)
+    assert_gradients_are_plain(forward, x)
+
+
+@pytest.mark.parametrize("saved_as", ["input", "output"])
+def test_a_saved_tensor_may_be_given_other_data(x, saved_as):
+    def forward(x):
+        y = x + 1 if saved_as == "input" else x.exp()
+        z = y.sin() if saved_as == "input" else y + 1
+        y.data = y.data * 2
+        del y
+        return z.cos().cos().sum()
+
+    assert_gradients_are_plain(forward, x)
+
+
+def test_a_second_backward_sees_what_the_first_wrote_through_data(x):
+    class Counts(torch.autograd.Function):
+        @staticmethod
+        def forward(context, y):
+            context.save_for_backward(y)
+            return y.clone()
+
+        @staticmethod
+        def backward(context, gradient):
+            return gradient * context.saved_tensors[0].data.add_(1)
+
+    assert_gradients_are_plain(lambda x: Counts.apply((x + 1).sin() + 1).sin().sum(), x, times=3)
+
+
+def test_a_tensor_among_many_that_are_held_leaves_once_it_is_dropped(x):
+    with counted() as calls, ferry.offload_activations(budget=0):
+        held = [x + index for index in range(100)]
+        losses = [one.sin().sum() for one in held]
+        del held[40]
+        before = ferry.sim.counters()["d2h"]
+        losses += [x[:1].sin() for _ in range(4)]
+        assert ferry.sim.counters()["d2h"] == before + 1
+    assert calls["d2h"] == 1

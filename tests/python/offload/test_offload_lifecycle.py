@@ -127,16 +127,19 @@ def test_printing_says_where_the_weights_are():
     assert f"offloaded to {DEVICE}: 1.00 MiB resident, 2.00 MiB pinned, 5.00 MiB on disk" in repr(model)
 
 
-def test_a_compiled_model_runs():
-    model, reference = offloaded(Stack(3))
-    assert_agree(torch.compile(model, backend="eager"), reference)
+@pytest.mark.parametrize("move", [nn.Module.cpu, lambda model: model.to(f"{TYPE}:0", torch.float64)])
+def test_a_move_leaves_it_where_it_is_and_says_so(move):
+    model, reference = offloaded(Stack(), 3)
+    with pytest.warns(UserWarning, match=rf"stays on {DEVICE}.*restore"):
+        move(model)
+    assert {weight.device for weight in model.parameters()} == {DEVICE}
+    dtype = next(move(reference).parameters()).dtype
+    assert_agree(model, reference.cpu(), sample().to(dtype))
 
 
 @pytest.mark.parametrize(
     "act",
     [
-        lambda model: model.cpu(),
-        lambda model: model.layers[3].to(f"{TYPE}:0"),
         lambda model: model.layers[0].linear.weight.t_(),
         lambda model: model.load_state_dict(Stack().state_dict(), assign=True),
         lambda model: ferry.offload(model, DEVICE),

@@ -250,10 +250,12 @@ def test_without_train_all_is_frozen_and_a_mix_gets_a_warning():
 
 
 @pytest.mark.filterwarnings("error")
-def test_weights_that_cannot_require_grad_are_no_mix():
+def test_beside_quantized_weights_the_mode_says_whether_the_rest_was_meant_to_train():
     model = nn.Linear(4, 4)
     model.packed = nn.Parameter(torch.ones(4, 4, dtype=torch.int8), requires_grad=False)
-    assert not ferry.offload(model, DEVICE).weight.requires_grad
+    assert not ferry.offload(copy.deepcopy(model).eval(), DEVICE).weight.requires_grad
+    with pytest.warns(UserWarning, match="train=True"):
+        ferry.offload(model, DEVICE)
 
 
 def test_a_dispatched_model_trains():

@@ -13,6 +13,8 @@ TORCH = Library(
             "torch._C:_swap_tensor_impl",
             "torch._C:_disabled_torch_function_impl",
             "torch._C:_DisableAutocast",
+            "torch._C:_set_conj",
+            "torch._C:_set_neg",
             "torch._C:DisableTorchFunctionSubclass",
             "torch._C:TensorBase.data",
         ],
@@ -32,6 +34,14 @@ TORCH = Library(
             "torch.utils.data._utils.worker:_worker_loop",
             "torch.utils.data.dataloader:_BaseDataLoaderIter",
         ],
+        "running between compiled frames": [
+            "torch._C:_dynamo.eval_frame._FrameAction.SKIP",
+            "torch._C:_dynamo.eval_frame._FrameExecStrategy",
+            "torch._C:_dynamo.eval_frame.set_code_exec_strategy",
+            "torch._C:_dynamo.eval_frame.set_eval_frame",
+            "torch.nn:Module._compiled_call_impl",
+        ],
+        "compiling a marked class": ["torch._dynamo.trace_rules:is_callable_allowed"],
         "tracing `to`": [
             "torch._dynamo.guards:GuardBuilder.SEQUENCE_LENGTH",
             "torch._dynamo.guards:_get_closure_vars",

@@ -1,8 +1,22 @@
 """What code needs while torch.compile traces it."""
 
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
 import torch
 
 from torchferry._adapters.torch import TORCH
+
+TORCH.require("running between compiled frames")
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_FRAMES: Any = torch._C._dynamo.eval_frame
+set_frame_compiler: Callable[[Any], Any] = _FRAMES.set_eval_frame
+"""Sets the callback that compiles this thread's new frames, which may be None, and returns the earlier one."""
+
+COMPILED_CALL = "_compiled_call_impl"  # where `Module.compile` puts the function that a call of the module goes to
 
 
 def _traced_container_has_attributes() -> bool:
@@ -34,3 +48,24 @@ def has_attributes(container: object) -> bool:
 
 def graph_break() -> None:
     torch._dynamo.graph_break()
+
+
+def never_compiled(reason: str) -> Callable[[F], F]:
+    """A call of the function breaks the graph, and its own frame runs as it is. Unlike `torch.compiler.disable`, this
+    does not import dynamo, and leaves it to the function whether the frames below it are compiled."""
+
+    def mark(function: F) -> F:
+        vars(function).update(_torchdynamo_disable=True, _torchdynamo_disable_msg=reason)
+        strategy = _FRAMES._FrameExecStrategy(_FRAMES._FrameAction.SKIP, _FRAMES._FrameAction.DEFAULT)
+        _FRAMES.set_code_exec_strategy(function.__code__, strategy)
+        return function
+
+    return mark
+
+
+def is_allowed_in_graph(cls: type) -> bool:
+    """Whether `allow_in_graph` has marked the class, as diffusers does. Dynamo then cannot look up its methods."""
+    if (rules := sys.modules.get("torch._dynamo.trace_rules")) is None:
+        return False
+    TORCH.require("compiling a marked class")
+    return bool(rules.is_callable_allowed(cls))

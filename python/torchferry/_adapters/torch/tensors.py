@@ -23,6 +23,12 @@ TO_COPY = torch.ops.aten._to_copy.default
 IS_PARAMETER = "_is_param"  # the attribute that makes any tensor an instance of nn.Parameter
 
 
+def copy_signs(tensor: torch.Tensor, like: torch.Tensor) -> None:
+    """Gives `tensor` the flags that say that `like` is lazily conjugated or negated."""
+    torch._C._set_conj(tensor, like.is_conj())
+    torch._C._set_neg(tensor, like.is_neg())
+
+
 def contents_id(tensor: torch.Tensor) -> int:
     """A number that follows a tensor's contents through `swap_tensor_impl`."""
     return tensor._cdata

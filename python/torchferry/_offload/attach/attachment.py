@@ -9,7 +9,11 @@ from torch import nn
 from torchferry import _C
 from torchferry._adapters.torch.modules import TABLES
 from torchferry._offload.plan.inventory import Entry
+from torchferry._offload.weights.unit import Positions, Unit
+from torchferry._offload.weights.weight import StreamedWeight
 from torchferry._support.patches import Patches
+
+TiedValues = dict[object, torch.Tensor]
 
 
 class Attachment:
@@ -23,11 +27,15 @@ class Attachment:
         self.device = device  # of the streamed weights
         self.devices = {entry.device for entry in entries} or {device}
         self.is_complete = False  # until then, undoing it leaves none of a checkpoint's values in the model
-        self.exceeds_host_memory = False  # so the weights on disk cannot all be read at once
+        self.exceeds_host_memory = False  # so `state_dict` does not read the weights on disk
         # The ids of parameters and buffers that are alive.
         self.placed: set[int] = set()
         self.with_parts: set[int] = set()
         self.streamed: set[int] = set()  # at least in part
+        self.units: list[Unit] = []
+        self.weights: list[StreamedWeight] = []
+        self.tied_values: TiedValues = {}  # while it is undone
+        self.positions: Positions = {}
         self.patches = Patches()  # of the modules' members
         self._steps: list[Callable[[], object]] = []
 

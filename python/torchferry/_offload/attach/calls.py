@@ -1,122 +1,139 @@
 """What happens around the forward of each module of an offloaded model."""
 
-import functools
 import threading
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+import warnings
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from types import MethodType
 from typing import Any
 
 import torch
 from torch import nn
-from torch.compiler import is_dynamo_compiling
 
 from torchferry import _C
-from torchferry._adapters.torch.modules import rnn_weight_cache
-from torchferry._offload.weights.placeholder import OffloadedWeight
+from torchferry._adapters.torch.dynamo import COMPILED_CALL, never_compiled, set_frame_compiler
+from torchferry._adapters.torch.modules import buffer_table
+from torchferry._offload.attach.attachment import Attachment
+from torchferry._offload.attach.forward import Function, fetch_if_offloaded, make_forward, own_forward_of, run_recurrent
+from torchferry._offload.plan.calls import CallPlan
+from torchferry._offload.weights.placeholder import set_placeholder_dtype
+from torchferry._offload.weights.unit import Scope, open_scopes
 from torchferry._transfer.to import to
+
+_BLOCK_BY_BLOCK = (
+    "An offloaded model is compiled block by block, since each block's weights are lent around its call. The code "
+    "between the blocks may run uncompiled. To compile only the blocks, call each one's compile method."
+)
 
 
 @dataclass
 class ModelState:
     """What all calls of one model have in common."""
 
-    streamer: _C.WeightStreamer
+    attachment: Attachment
     skip_keys: tuple[Hashable, ...]
-    spans_devices: bool  # if so, every call moves its inputs, and not only the outermost
-    train: bool
-    attached: bool = True
+    running: Scope = field(default_factory=Scope)  # an outermost call
+    placed: dict[torch.device, Scope] = field(default_factory=dict)  # a call of a module that is all on that device
+    has_warned: bool = False
+
+    def note_replaced(self, weight: int, dtype: torch.dtype) -> None:
+        set_placeholder_dtype(self.attachment.weights[weight], dtype)
 
 
-@dataclass
-class CallPlan:
-    """What the call of one module needs."""
+class Call:
+    """One module's forward runs inside some scopes. Its callers have opened them, or else `enter` does."""
 
-    device: torch.device | None  # where its inputs go; None leaves that to the module's children
-    units: list[int]
-    is_whole_forward: bool  # the module holds several blocks, so its call shows the scheduler their order
-    returns_outputs: bool  # to the device of the first input
+    def __init__(self, module: nn.Module, state: ModelState, plan: CallPlan) -> None:
+        self.own_forward = own_forward_of(module)
+        self._module = module
+        self._state = state
+        self._plan = plan
+        self._units = [state.attachment.units[number] for number in plan.units]
+        self._inputs_placed = state.running
+        if plan.device is not None:
+            self._inputs_placed = state.placed.setdefault(plan.device, Scope()) if plan.is_on_one_device else Scope()
+        self.scopes: Sequence[Scope] = (self._inputs_placed, *(unit.scope for unit in self._units))
+        inner = module.modules() if self._units else ()
+        self._attributes = [table for one in inner for table in (vars(one), buffer_table(one))]
+
+    def attach(self) -> None:
+        module, attachment = self._module, self._state.attachment
+        attachment.on_undo(partial(setattr, self, "scopes", ()))  # the user may have kept the forward
+        if isinstance(module, nn.RNNBase) and self._units:
+            self.own_forward = partial(run_recurrent, module, self.own_forward, threading.RLock())
+            attachment.patches.set(module, "flatten_parameters", lambda: None)  # it would move them into one buffer
+        attachment.patches.set(module, "forward", MethodType(make_forward(self, type(module)), module))
+        attachment.patches.set(module, "compile", self._compile)
+        self._wrap_compiled_call()
+
+    def _compile(self, *args: Any, **kwargs: Any) -> None:
+        type(self._module).compile(self._module, *args, **kwargs)
+        self._wrap_compiled_call()
+
+    def _wrap_compiled_call(self) -> None:
+        """The scopes open outside the compiled function, which then needs no graph break."""
+        if (compiled := vars(self._module).get(COMPILED_CALL)) is not None:
+            self._state.attachment.patches.set(self._module, COMPILED_CALL, partial(self.enter, compiled))
+
+    @never_compiled(_BLOCK_BY_BLOCK)
+    def enter(self, run: Function, /, *args: Any, **kwargs: Any) -> Any:
+        compiler = set_frame_compiler(None)
+        try:
+            state = self._state
+            if compiler and self._units and not state.has_warned:
+                state.has_warned = True
+                warnings.warn(_BLOCK_BY_BLOCK, stacklevel=2)
+            if compiler is not None:
+                run = partial(_with_compiler, compiler, run)
+            if not self.scopes:
+                return run(*args, **kwargs)
+            if state.running.tensors is not None:
+                return self._place_and_borrow(run, args, kwargs)
+            origin = _first_device((args, kwargs), state.skip_keys) if self._plan.returns_outputs else None
+            outermost = partial(_C.closing_scopes, [state.running], partial(self._run_outermost, run, args, kwargs))
+            output = state.attachment.streamer.run_forward(self._plan.is_whole_forward, outermost)
+            return output if origin is None else to(output, origin, skip_keys=state.skip_keys)
+        finally:
+            set_frame_compiler(compiler)
+
+    def _run_outermost(self, run: Function, args: Any, kwargs: Any) -> Any:
+        self._state.running.tensors = ()
+        return _C.map(self._place_and_borrow(run, args, kwargs), fetch_if_offloaded)
+
+    def _place_and_borrow(self, run: Function, args: Any, kwargs: Any) -> Any:
+        state, device = self._state, self._plan.device
+        if device is not None and (self._inputs_placed.tensors is None or not self._plan.is_on_one_device):
+            args, kwargs = _C.overlapped_to((args, kwargs), device, state.skip_keys)
+        closed = [scope for scope in self.scopes if scope.tensors is None]
+        inside = partial(_C.closing_scopes, closed, partial(self._run_inside, run, args, kwargs))
+        return state.attachment.streamer.with_weights(self._plan.units, inside, state.note_replaced)
+
+    def _run_inside(self, run: Function, args: Any, kwargs: Any) -> Any:
+        if self._plan.is_on_one_device:
+            self._inputs_placed.tensors = ()
+        if not (units := [unit for unit in self._units if unit.scope.tensors is None]):
+            return run(*args, **kwargs)
+        open_scopes(units, self._state.attachment.positions)
+        output = run(*args, **kwargs)
+        # Note [Windows]. A view that is not cloned here takes memory for its whole weight, or after nodes, has none.
+        if _C.has_made_nodes():
+            _C.clone_views_in(self._attributes)
+        return _C.map(output, _clone_if_temporary)
+
+
+@never_compiled(_BLOCK_BY_BLOCK)
+def _with_compiler(compiler: object, run: Function, /, *args: Any, **kwargs: Any) -> Any:
+    set_frame_compiler(compiler)
+    try:
+        return run(*args, **kwargs)
+    finally:
+        set_frame_compiler(None)
 
 
 def _first_device(inputs: Any, skip_keys: tuple[Hashable, ...]) -> torch.device | None:
     return next((leaf.device for leaf in _C.leaves(inputs, skip_keys)), None)
 
 
-def _fetch_if_offloaded(leaf: Any) -> Any:
-    return leaf.clone() if isinstance(leaf, OffloadedWeight) else leaf
-
-
-def _clone_views(output: Any, streamer: _C.WeightStreamer) -> Any:
-    """Clones outputs that view a lent weight. Otherwise the loan copies that whole weight: Note [Escaped weights]."""
-    if type(output) is tuple:
-        return tuple([_clone_views(item, streamer) for item in output])
-    return output.clone() if isinstance(output, torch.Tensor) and streamer.is_view(output) else output
-
-
-def wrap_forward(module: nn.Module, state: ModelState, call_plan: CallPlan) -> MethodType:
-    """Returns the method that stands in for the module's `forward`. Unlike hooks, it sees direct calls too."""
-    call = _Forward(module, state, call_plan).call
-
-    @functools.wraps(type(module).forward, updated=())
-    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        return (torch.compiler.disable(call) if is_dynamo_compiling() else call)(self, args, kwargs)
-
-    return MethodType(forward, module)
-
-
-class _Forward:
-    def __init__(self, module: nn.Module, state: ModelState, call_plan: CallPlan) -> None:
-        self._instance_forward = vars(module).get("forward")
-        self._rnn_lock = threading.RLock() if isinstance(module, nn.RNNBase) else None
-        self._state = state
-        self._call_plan = call_plan
-
-    def call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        state, call_plan = self._state, self._call_plan
-        if not state.attached:
-            return self._forward(module, args, kwargs)
-        if state.streamer.is_running():
-            return self._run(module, args, kwargs, place=state.spans_devices)
-
-        def run_outermost() -> Any:
-            return _C.map(self._run(module, args, kwargs, place=True), _fetch_if_offloaded)
-
-        origin = _first_device((args, kwargs), state.skip_keys) if call_plan.returns_outputs else None
-        output = state.streamer.run_forward(call_plan.is_whole_forward, run_outermost)
-        return output if origin is None else to(output, origin, skip_keys=state.skip_keys)
-
-    def _run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], place: bool) -> Any:
-        call_plan, streamer = self._call_plan, self._state.streamer
-        if place and call_plan.device is not None:
-            args, kwargs = _C.overlapped_to((args, kwargs), call_plan.device, self._state.skip_keys)
-        if not call_plan.units:
-            return self._forward(module, args, kwargs)
-        exposed = not self._may_need_backward(module, (args, kwargs))  # Note [Training]
-        return streamer.with_weights(
-            call_plan.units, exposed, lambda: _clone_views(self._forward(module, args, kwargs), streamer)
-        )
-
-    def _may_need_backward(self, module: nn.Module, inputs: Any) -> bool:
-        """A wrong "no" costs memory and nothing else: the weights that autograd saves are then escaped weights."""
-        return torch.is_grad_enabled() and (
-            self._state.train
-            or any(leaf.requires_grad for leaf in _C.leaves(inputs, self._state.skip_keys))
-            or any(parameter.requires_grad for parameter in module.parameters())
-        )
-
-    def _forward(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        # The class's `forward` is looked up now, since it may have been patched.
-        forward: Callable[..., Any] = self._instance_forward or partial(type(module).forward, module)
-        if self._rnn_lock is None or not self._state.attached:
-            return forward(*args, **kwargs)
-        # A recurrent layer caches a list of its weights, whose addresses cuDNN reads. So during the call, and only
-        # then, that list holds real tensors.
-        with self._rnn_lock:
-            cache = rnn_weight_cache(module, _fetch_if_offloaded)
-            kept = {name: vars(module)[name] for name in cache}
-            try:
-                vars(module).update(cache)
-                return forward(*args, **kwargs)
-            finally:
-                vars(module).update(kept)
+def _clone_if_temporary(leaf: torch.Tensor) -> torch.Tensor:
+    return leaf.clone() if _C.is_temporary(leaf) else leaf

@@ -19,7 +19,7 @@ from torchferry._adapters.torch.tensors import (
     set_tensor_data,
     swap_tensor_impl,
 )
-from torchferry._offload.attach.attachment import Attachment
+from torchferry._offload.attach.attachment import Attachment, TiedValues
 from torchferry._offload.plan.inventory import Entry, Site, sites_in
 from torchferry._offload.weights import parts
 from torchferry._offload.weights.classes import forget_value, placeholder_for
@@ -99,7 +99,7 @@ class Placement:
         if self._are_originals_empty or (self._replaces_originals and self._attachment.is_complete):
             current = made[0].tensor
             if isinstance(current, OffloadedWeight):
-                values = current.on_host().to(self._origin, copy=True)
+                values = _values_to_restore(current, self._origin, self._attachment.tied_values)
             else:
                 values = to(parts.plain(current), self._origin)
             for exchange in made:
@@ -109,6 +109,22 @@ class Placement:
             exchange.swap()
         for site in self.entry.sites:
             forget_value(site.tensor)
+
+
+def _values_to_restore(placeholder: OffloadedWeight, origin: torch.device, tied: TiedValues) -> torch.Tensor:
+    value = placeholder._ferry_value
+    if value.weight not in tied:
+        return placeholder.on_host().to(origin, copy=True)
+    return value.select(tied[value.weight]).to(origin)
+
+
+def keep_ties(attachment: Attachment) -> None:
+    """Reads the weights that a parameter has been tied to through `data`, since their units may return before it."""
+    for weight in attachment.weights:
+        if weight not in attachment.tied_values and any(
+            id(view) in attachment.placed for view in weight.views.values()
+        ):
+            attachment.tied_values[weight] = weight.read().clone()
 
 
 def let_subclasses_prepare(model: nn.Module, device: torch.device) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from torchferry import _C
+from torchferry._adapters.torch.dynamo import COMPILED_CALL
 from torchferry._adapters.torch.modules import SAVE_TO_STATE_DICT, TABLES, loads_by_assigning
 from torchferry._offload.attach.attachment import Attachment
 from torchferry._offload.weights.placeholder import CPU, OffloadedWeight, real_form
@@ -16,7 +17,9 @@ from torchferry._offload.weights.weight import StreamedWeight
 def copy_submodule(attachment: Attachment, module: nn.Module, memo: dict[int, Any]) -> nn.Module:
     """Serves as a submodule's `__deepcopy__`. The copy is an ordinary module on the device."""
     result = memo[id(module)] = object.__new__(type(module))
-    vars(result).update(copy.deepcopy(attachment.own_attributes(module), memo))
+    attributes = attachment.own_attributes(module)
+    attributes.pop(COMPILED_CALL, None)  # it calls the original
+    vars(result).update(copy.deepcopy(attributes, memo))
     return result
 
 

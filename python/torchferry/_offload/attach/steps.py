@@ -15,20 +15,22 @@ from torchferry._adapters import accelerate, diffusers, transformers
 from torchferry._adapters.torch.modules import APPLY, SAVE_TO_STATE_DICT, TABLES, parameter_table
 from torchferry._offload.attach import placement
 from torchferry._offload.attach.attachment import Attachment
-from torchferry._offload.attach.calls import CallPlan, ModelState, wrap_forward
+from torchferry._offload.attach.calls import Call, ModelState
 from torchferry._offload.attach.casts import convert
 from torchferry._offload.attach.state import check_load, copy_submodule, save_real_weights
 from torchferry._offload.attach.summary import describe
 from torchferry._offload.attach.tables import TensorTable
 from torchferry._offload.checkpoint import Checkpoint, Stored, match_checkpoint
 from torchferry._offload.plan.blocks import BlockClasses, Matcher, block_matcher, is_callable, roots_of
+from torchferry._offload.plan.calls import plan_calls
 from torchferry._offload.plan.device_map import DeviceMap
 from torchferry._offload.plan.inventory import Entry, list_entries
 from torchferry._offload.plan.planner import Plan, make_plan
 from torchferry._offload.weights import parts
 from torchferry._offload.weights.placeholder import CPU, OffloadedWeight
+from torchferry._offload.weights.unit import Member, Unit
 from torchferry._offload.weights.weight import StreamedWeight
-from torchferry._support.memory import available_memory, free_memory
+from torchferry._support.memory import free_memory, total_memory
 from torchferry._support.sizes import Budget, parse_budget
 from torchferry._transfer.exit import register_exit_handler
 
@@ -104,9 +106,10 @@ def attach(model: nn.Module, options: Options) -> Attachment:
 def _warn_of_freezing(model: nn.Module) -> None:
     for root in roots_of(model).values():
         trainable = [name for name, parameter in root.named_parameters() if parameter.requires_grad]
-        # A quantized weight never requires grad, so it does not show that the user has chosen what to train.
         plain = [one for one in root.parameters() if type(one) is nn.Parameter and one.is_floating_point()]
-        if trainable and not all(parameter.requires_grad for parameter in plain):
+        # A quantized weight never requires grad, so beside it only the mode shows that the user means to train.
+        chosen = root.parameters() if root.training else plain
+        if trainable and not all(parameter.requires_grad for parameter in chosen):
             warnings.warn(
                 f"The model has frozen and trainable parameters, such as {trainable[0]!r}, and all will be frozen. "
                 "Pass train=True to train them, or call requires_grad_(False) on the model first.",
@@ -132,15 +135,11 @@ def _make_streamer(plan: Plan, device: torch.device, host_budget: int | None) ->
 def _take_over_modules(attachment: Attachment, entries: list[Entry], plan: Plan, options: Options) -> None:
     model = attachment.model
     roots = roots_of(model).values()
-    call_plans = _call_plans(model, entries, options.device_map, plan)
-    state = ModelState(
-        streamer=attachment.streamer,
-        skip_keys=_skip_keys(model),
-        spans_devices=len((attachment.devices | {call_plan.device for _, call_plan in call_plans}) - {None}) > 1,
-        train=options.train,
-    )
+    state = ModelState(attachment, _skip_keys(model))
+    attachment.units = [Unit(attachment.streamer, number, attachment.device) for number in range(len(plan.units))]
     attachment.on_undo(attachment.patches.undo)
-    for module, call_plan in call_plans:
+    call_plans = plan_calls(model, entries, options.device_map, plan)
+    for module, _ in call_plans:
         override = partial(attachment.patches.set, module)
         for name in TABLES:
             table = TensorTable(vars(module)[name], attachment)
@@ -149,14 +148,14 @@ def _take_over_modules(attachment: Attachment, entries: list[Entry], plan: Plan,
         override(APPLY, partial(convert, attachment, module))
         if any(vars(module)[name] for name in TABLES):
             override(SAVE_TO_STATE_DICT, partial(save_real_weights, attachment, module))
-        if is_callable(module):
-            override("forward", wrap_forward(module, state, call_plan))
         if module in roots:
             override("extra_repr", partial(describe, attachment, module))
             attachment.on_undo(module.register_load_state_dict_pre_hook(partial(check_load, attachment)).remove)
         else:
             override("__deepcopy__", partial(copy_submodule, attachment, module))
-    attachment.on_undo(partial(setattr, state, "attached", False))
+    for module, call_plan in call_plans:
+        if is_callable(module):
+            Call(module, state, call_plan).attach()
 
 
 def _skip_keys(model: nn.Module) -> tuple[Hashable, ...]:
@@ -188,11 +187,16 @@ def _place_tensors(attachment: Attachment, entries: list[Entry], plan: Plan, opt
     on_undo(streamer.close)
     numbered = ((number, entry) for number, unit in enumerate(plan.units) for entry in unit)
     for index, (number, entry) in enumerate(numbered):
-        weight = StreamedWeight(entry.name, entry.like, streamer, number, index, options.train)
+        lent_with = attachment.units[number]
+        weight = StreamedWeight(entry.name, entry.like, lent_with, index, type(entry.tensor), options.train)
+        attachment.weights.append(weight)
         placements[entry].make_streamed(weight, plan.on_disk[number])
+        for placeholder in weight.placeholders:
+            position = lent_with.add(Member(placeholder, index, weight.cls))
+            attachment.positions[id(placeholder)] = lent_with.scope, position
     streamer.open(plan.slot_bytes)  # only now, since the weights may have been filling the device
     on_disk = sum(entry.nbytes for unit in compress(plan.units, plan.on_disk) for entry in unit)
-    attachment.exceeds_host_memory = on_disk > 0 and on_disk > available_memory()
+    attachment.exceeds_host_memory = on_disk > 0 and on_disk > total_memory() // 2
 
     for entry in entries:
         for tensor in (site.tensor for site in entry.sites if site.owner is site.module):
@@ -202,33 +206,20 @@ def _place_tensors(attachment: Attachment, entries: list[Entry], plan: Plan, opt
                 attachment.with_parts.add(id(tensor))
             if any(isinstance(part, OffloadedWeight) for part in (tensor, *inner)):
                 attachment.streamed.add(id(tensor))
+            if inner:
+                _lend_with_parts(attachment, tensor, inner)
+    for module in attachment.model.modules():
+        for table in (vars(module)[name] for name in TABLES):
+            if isinstance(table, TensorTable):
+                table.find_positions()
+    on_undo(partial(placement.keep_ties, attachment))
     on_undo(partial(placement.return_later_tensors, attachment, entries, origin))
 
 
-def _call_plans(
-    model: nn.Module, entries: list[Entry], device_map: DeviceMap, plan: Plan
-) -> list[tuple[nn.Module, CallPlan]]:
-    """Plans the call of each module that holds tensors, or that the map puts on another device than its parent."""
-    own: dict[int, list[torch.device]] = {}
-    for entry in entries:
-        for site in entry.sites:
-            own.setdefault(id(site.module), []).append(entry.device)
-
-    call_plans = []
-    for name, module in model.named_modules():
-        devices = [device for inner in module.modules() for device in own.get(id(inner), ())]
-        destination = device_map.find(name)
-        if not devices and name and (destination is None or destination == device_map.find(name.rpartition(".")[0])):
-            continue
-        # Inputs go where the module first needs them. A container that spans devices leaves that to its children.
-        device: torch.device | None = None
-        if devices and (id(module) in own or len(set(devices)) == 1 or not name):
-            device = devices[0]
-        elif destination is not None or not name:
-            device = destination.device if destination else device_map.main_device
-        holds_blocks = id(module) not in plan.units_of and any(plan.units_of.get(id(one)) for one in module.modules())
-        units = plan.units_of.get(id(module), [])
-        call_plans.append(
-            (module, CallPlan(device, units, not name or holds_blocks, device_map.is_mapped and not name))
-        )
-    return call_plans
+def _lend_with_parts(attachment: Attachment, tensor: torch.Tensor, inner: list[torch.Tensor]) -> None:
+    """Has the unit of the tensor's first streamed part put the real parts together."""
+    weights = (part._ferry_value.weight for part in (tensor, *inner) if isinstance(part, OffloadedWeight))
+    if isinstance(weight := next(weights, None), StreamedWeight):
+        if id(tensor) not in attachment.positions:
+            attachment.positions[id(tensor)] = weight.unit.scope, weight.unit.add(Member(tensor, None, type(tensor)))
+        weight.unit.with_parts.append(attachment.positions[id(tensor)][1])

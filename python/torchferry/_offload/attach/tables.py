@@ -7,42 +7,39 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
+from torchferry import _C
 from torchferry._adapters.torch.modules import TABLES
 from torchferry._offload.attach.attachment import Attachment
 from torchferry._offload.weights import parts
 from torchferry._offload.weights.classes import keep_on_host
-from torchferry._offload.weights.placeholder import CPU, LentWeight, lent_form
-from torchferry._offload.weights.weight import StreamedWeight
+from torchferry._offload.weights.placeholder import CPU
+from torchferry._offload.weights.unit import Scope
 
 
 class TensorTable(dict[str, Any]):
-    """A module's `_parameters` or `_buffers`. The thread that borrowed a weight gets that, and any other gets the
-    placeholder."""
+    """A module's `_parameters` or `_buffers`."""
 
     def __init__(self, tensors: dict[str, Any], attachment: Attachment) -> None:
         super().__init__(tensors)
         self.attachment = attachment
+        self.positions: dict[str, tuple[Scope, int]] = {}  # of the tensors that can be lent
         self._original = tensors
         self._first_ids = {name: id(one) for name, one in tensors.items() if isinstance(one, nn.Parameter)}
+
+    def find_positions(self) -> None:
+        known = self.attachment.positions
+        self.positions = {name: known[id(tensor)] for name, tensor in dict.items(self) if id(tensor) in known}
+        if self.positions:
+            self.__class__ = _LendingTable
 
     def update_original(self) -> None:
         """Gives the table that this one has replaced the present tensors."""
         self._original.clear()
         self._original.update(dict.items(self))
 
-    def __getitem__(self, name: str) -> Any:
-        tensor = super().__getitem__(name)
-        if id(tensor) not in self.attachment.streamed:
-            return tensor
-        if id(tensor) not in self.attachment.with_parts:
-            return lent_form(tensor)
-        return parts.map_parts(tensor, lent_form, self.attachment.device)
-
     def __setitem__(self, name: str, value: Any) -> None:
-        # A forward that ties weights must store the parameter, which outlasts the loan.
-        weight = value._ferry_value.weight if isinstance(value, LentWeight) else None
-        if isinstance(weight, StreamedWeight) and weight.lent(exposed_only=True) is value:
-            value = weight.placeholders[0]
+        if isinstance(value, torch.Tensor) and _C.is_temporary(value):
+            value = self._lasting_form(value)
         elif self._first_ids.get(name) in self.attachment.streamed and self._is_new_quantized_weight(value):
             # Merging a LoRA replaces every quantized weight, and the device cannot hold them all.
             for ids in (self.attachment.with_parts, self.attachment.streamed):
@@ -50,11 +47,39 @@ class TensorTable(dict[str, Any]):
                 weakref.finalize(value, ids.discard, id(value))
             keep_on_host(name, value)
         super().__setitem__(name, value)
+        self.find_positions()
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        for name, value in dict(*args, **kwargs).items():
+            self[name] = value
+
+    def _lasting_form(self, lent: torch.Tensor) -> torch.Tensor:
+        """A forward that ties weights must store the parameter, which outlasts the loan."""
+        for unit in self.attachment.units:
+            for member, form in zip(unit.members, unit.scope.tensors or (), strict=False):
+                if form is lent:
+                    return member.tensor
+        return lent
 
     def _is_new_quantized_weight(self, value: Any) -> bool:
         device = self.attachment.device
         is_frozen = isinstance(value, torch.Tensor) and not value.requires_grad
         return is_frozen and device != CPU and parts.splits(value, device) and bool(parts.inner_tensors(value))
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise TypeError(
+            "An offloaded model cannot be copied or pickled. Save its state_dict(), or call torchferry.restore(model)."
+        )
+
+
+class _LendingTable(TensorTable):
+    """One with streamed tensors. A thread that has borrowed one gets the real tensor, and any other the placeholder."""
+
+    def __getitem__(self, name: str) -> Any:
+        position = self.positions.get(name)
+        if position is not None and position[0].tensors is not None:
+            return position[0].tensors[position[1]]
+        return super().__getitem__(name)
 
     def get(self, name: str, default: Any = None, /) -> Any:
         return self[name] if name in self else default  # noqa: SIM401
@@ -64,11 +89,6 @@ class TensorTable(dict[str, Any]):
 
     def items(self) -> list[tuple[str, Any]]:  # type: ignore[override]
         return [(name, self[name]) for name in self]
-
-    def __reduce_ex__(self, protocol: Any) -> NoReturn:
-        raise TypeError(
-            "An offloaded model cannot be copied or pickled. Save its state_dict(), or call torchferry.restore(model)."
-        )
 
 
 def tensors_in(module: nn.Module, recurse: bool = True) -> Iterator[tuple[dict[str, Any], str, torch.Tensor]]:

@@ -11,7 +11,6 @@ from torchferry._adapters.torch.tensors import IS_PARAMETER, swap_tensor_impl
 from torchferry._offload.weights import parts
 from torchferry._offload.weights.placeholder import (
     CPU,
-    LentWeight,
     OffloadedWeight,
     real_form,
     tie_to_copy,
@@ -22,10 +21,10 @@ from torchferry._transfer.to import to
 
 
 @functools.cache
-def _mixed_class(form: type[torch.Tensor], cls: type[torch.Tensor]) -> type[torch.Tensor]:
-    """The class that a weight of class `cls` has in this form. Libraries know their quantized weights by class."""
+def _placeholder_class(cls: type[torch.Tensor]) -> type[torch.Tensor]:
+    """The class of the placeholder for a weight of class `cls`. Libraries know their quantized weights by class."""
     if cls in (torch.Tensor, nn.Parameter):
-        return form
+        return OffloadedWeight
 
     def torch_function(_: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return cls.__torch_function__(func, tuple(cls if issubclass(one, cls) else one for one in types), args, kwargs)
@@ -39,17 +38,14 @@ def _mixed_class(form: type[torch.Tensor], cls: type[torch.Tensor]) -> type[torc
     members: dict[str, Any] = {"_ferry_class": cls}
     if any("__torch_function__" in vars(base) for base in cls.__mro__ if base not in nn.Parameter.__mro__):
         members["__torch_function__"] = classmethod(torch_function)
-    if form is OffloadedWeight:
-        members |= {"detach": parts.plain} | ({"to": move} if cls.to is not torch.Tensor.to else {})
-    return type(cls.__name__, (form, cls), members)
+    members |= {"detach": parts.plain} | ({"to": move} if cls.to is not torch.Tensor.to else {})
+    return type(cls.__name__, (OffloadedWeight, cls), members)
 
 
 def placeholder_for(weight: StreamedWeight, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Returns the placeholder that `tensor` is to be exchanged with, and gives `tensor` the attributes of one."""
-    placeholder = without_memory(weight.like, _mixed_class(OffloadedWeight, type(tensor)), device)
+    placeholder = without_memory(weight.like, _placeholder_class(type(tensor)), device)
     _C.share_version(placeholder, weight.like)
-    if not weight.placeholders:
-        weight.lent_class = _mixed_class(LentWeight, type(tensor))
     for one in (placeholder, tensor):
         vars(one)[parts.VALUE] = Expression(weight, weight.like.dtype)
     if type(tensor) is nn.Parameter:
@@ -66,7 +62,7 @@ def keep_on_host(name: str, tensor: torch.Tensor) -> None:
             vars(owner)[attribute] = tie_to_copy(without_memory(values, OffloadedWeight, part.device), name, values)
     if not parts.is_wrapper(tensor):
         values = to(parts.plain(tensor), CPU)
-        placeholder = without_memory(values, _mixed_class(OffloadedWeight, type(tensor)), tensor.device)
+        placeholder = without_memory(values, _placeholder_class(type(tensor)), tensor.device)
         _C.swap_tensors(swap_tensor_impl, tie_to_copy(tensor, name, values), placeholder)
 
 

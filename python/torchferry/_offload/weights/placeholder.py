@@ -1,9 +1,7 @@
-"""The two forms of a streamed weight: a placeholder without memory, and the real tensor that is lent to its block.
+"""The placeholder that takes a streamed weight's place outside its block's call.
 
-Note [Training]
-Autograd keeps the weights that a backward will need, but a slot is refilled long before then. So a call that a backward
-will pass through sees only placeholders. Their views and casts are placeholders too, and those are what autograd keeps.
-Each operation of the backward then borrows its weights again, on autograd's thread and stream.
+It has no memory. Each operation on it borrows the weight for itself. Its views are placeholders too, and in a forward
+that trains so are its casts, so that autograd keeps no weight on the device that a parent module has used directly.
 """
 
 import copy
@@ -19,6 +17,7 @@ from torchferry._adapters.torch.tensors import (
     NO_TORCH_FUNCTION,
     TO_COPY,
     DisableTorchFunctionSubclass,
+    copy_signs,
     make_subclass,
     set_tensor_data,
     tree_map_only,
@@ -32,9 +31,11 @@ from torchferry._transfer.to import to
 aten = torch.ops.aten
 CPU = torch.device("cpu")
 
+_NO_MEMORY = "An offloaded weight has no memory outside its block's call. Clone it first."
 
-class _Watched(torch.Tensor):
-    """A weight that notices writes through `.data`, which torch's version counter does not."""
+
+class OffloadedWeight(torch.Tensor):
+    """The placeholder for a weight, or for a view of one."""
 
     _ferry_value: Expression
     _ferry_class: type[torch.Tensor] | None = None  # the user's subclass, if the weight has one
@@ -42,10 +43,8 @@ class _Watched(torch.Tensor):
 
     @property
     def data(self) -> torch.Tensor:
-        # A placeholder sees writes in `__torch_dispatch__`, so its `data` has its own version counter, as in torch.
-        if isinstance(self, OffloadedWeight):
-            return _tie(without_memory(self, OffloadedWeight, self.device), self._ferry_value)
-        return parts.plain(self)
+        """As in torch, it has a version counter of its own."""
+        return _tie(without_memory(self, OffloadedWeight, self.device), self._ferry_value)
 
     @data.setter
     def data(self, values: torch.Tensor) -> None:
@@ -53,9 +52,8 @@ class _Watched(torch.Tensor):
             raise RuntimeError("An offloaded weight cannot be moved. Call torchferry.restore(model) first.")
         self._ferry_rebind(parts.plain(values))
 
-    def _ferry_rebind(self, values: torch.Tensor) -> None:
-        """Does `self.data = values`. As in torch, earlier views keep the old values."""
-        raise NotImplementedError
+    def data_ptr(self) -> int:
+        raise NotImplementedError(_NO_MEMORY)  # libraries take this class of error for a tensor without storage
 
     def with_own_class(self, values: torch.Tensor) -> torch.Tensor:
         """`values` as the kind of tensor that this one was before it was offloaded."""
@@ -71,22 +69,6 @@ class _Watched(torch.Tensor):
         vars(result).update(copy.deepcopy(parts.own_attributes(self), memo))
         return result
 
-
-class LentWeight(_Watched):
-    """A weight in a slot: ordinary device memory, for the length of a block's call. Its loan writes changes back."""
-
-    def _ferry_rebind(self, values: torch.Tensor) -> None:
-        weight = self._ferry_value.weight
-        if values.shape != self.shape:
-            raise RuntimeError(f"The offloaded weight {weight.name!r} cannot change its shape inside a forward.")
-        set_tensor_data(self, values.clone() if isinstance(values, OffloadedWeight) else values)
-        if isinstance(weight, StreamedWeight) and weight.lent(exposed_only=False) is self:
-            _set_placeholder_dtype(weight, values.dtype)
-
-
-class OffloadedWeight(_Watched):
-    """The placeholder for a weight, or for a view of one, that is off its device. Any operation fetches the weight."""
-
     def on_host(self) -> torch.Tensor:
         return self._ferry_value.select(self._ferry_value.weight.read())
 
@@ -100,14 +82,19 @@ class OffloadedWeight(_Watched):
             elif dtype not in (earlier, weight.widened_from):
                 weight.before_write()
             weight.streamer.cast(weight.index, dtype)
-            _set_placeholder_dtype(weight, dtype)
+            set_placeholder_dtype(weight, dtype)
         else:
             self._ferry_rebind(self.on_host().to(dtype))
 
     def _ferry_rebind(self, values: torch.Tensor) -> None:
+        """Does `self.data = values`. As in torch, earlier views keep the old values."""
         weight = self._ferry_value.weight
         if isinstance(values, OffloadedWeight) and values._ferry_value == self._ferry_value:
             return  # `weight.data += ...` ends by assigning the weight to itself
+        if isinstance(values, OffloadedWeight) and isinstance(other := values._ferry_value.weight, StreamedWeight):
+            if isinstance(weight, StreamedWeight) and other.streamer is not weight.streamer:
+                raise RuntimeError("Two offloaded models cannot share a weight. Assign a clone of it.")
+            return self._become(values, values._ferry_value)
         if values.shape != self.shape:  # it no longer fits its place in the slots
             return self._own_values(values.clone())
         like = self._ferry_value.select(weight.like)
@@ -118,15 +105,20 @@ class OffloadedWeight(_Watched):
         _leave_values_to_views(weight, self.device)
         weight.before_write()
         weight.streamer.replace(weight.index, values)
-        _set_placeholder_dtype(weight, values.dtype)
+        set_placeholder_dtype(weight, values.dtype)
 
     def _own_values(self, values: torch.Tensor) -> None:
+        self._become(values, expression_for_copy(self._ferry_value.weight.name, values, self.device))
+
+    def _become(self, like: torch.Tensor, value: Expression) -> None:
+        """Leaves its weight, and becomes a view of another."""
         weight = self._ferry_value.weight
         weight.views.pop(id(self), None)
         if isinstance(weight, StreamedWeight):
             weight.placeholders = [other for other in weight.placeholders if other is not self]
-        set_tensor_data(self, without_memory(values, OffloadedWeight, self.device))
-        tie_to_copy(self, weight.name, values)
+            weight.unit.release(self)
+        set_tensor_data(self, without_memory(like, OffloadedWeight, self.device))
+        _tie(self, value)
 
     def tolist(self) -> Any:
         return self.on_host().tolist()
@@ -174,18 +166,6 @@ class OffloadedWeight(_Watched):
         return _run_on_device(func, args, kwargs)
 
 
-def lent_form(part: torch.Tensor) -> torch.Tensor:
-    """The real tensor for a module's placeholder, if this thread is running its block. Otherwise `part` itself."""
-    if not isinstance(part, OffloadedWeight):
-        return part
-    weight, _, views = part._ferry_value
-    if views or not isinstance(weight, StreamedWeight) or (lent := weight.lent(exposed_only=True)) is None:
-        return part
-    if not vars(lent):
-        vars(lent).update(vars(part))
-    return lent
-
-
 def real_form(tensor: torch.Tensor, values_of: Callable[[OffloadedWeight], torch.Tensor], device: torch.device) -> Any:
     """A tensor on `device` of the user's own class, with `values_of` each placeholder in it."""
 
@@ -199,16 +179,18 @@ def real_form(tensor: torch.Tensor, values_of: Callable[[OffloadedWeight], torch
 
 def without_memory(like: torch.Tensor, cls: type[torch.Tensor], device: torch.device) -> torch.Tensor:
     placeholder = parts.empty_wrapper(like, cls, device)
-    _C.forbid_memory(
-        placeholder, "An offloaded weight has no memory outside its module's call, nor in training. Clone it first."
-    )
+    _C.forbid_memory(placeholder, _NO_MEMORY)
+    copy_signs(placeholder, like)
     return placeholder
+
+
+def expression_for_copy(name: str, values: torch.Tensor, device: torch.device) -> Expression:
+    return Expression(WeightCopy(name, torch.empty_like(values, device="meta"), values, device), values.dtype)
 
 
 def tie_to_copy(placeholder: torch.Tensor, name: str, values: torch.Tensor) -> torch.Tensor:
     """Makes `values`, which may be on the host, the placeholder's own."""
-    weight = WeightCopy(name, torch.empty_like(values, device="meta"), values, placeholder.device)
-    return _tie(placeholder, Expression(weight, values.dtype))
+    return _tie(placeholder, expression_for_copy(name, values, placeholder.device))
 
 
 def _tie(view: torch.Tensor, value: Expression) -> torch.Tensor:
@@ -226,7 +208,7 @@ def _leave_values_to_views(weight: StreamedWeight, device: torch.device) -> None
             _tie(view, view._ferry_value._replace(weight=former))
 
 
-def _set_placeholder_dtype(weight: StreamedWeight, dtype: torch.dtype) -> None:
+def set_placeholder_dtype(weight: StreamedWeight, dtype: torch.dtype) -> None:
     set_tensor_data(weight.like, weight.like.to(dtype))
     for placeholder in weight.placeholders:
         if placeholder.dtype != dtype:
@@ -239,14 +221,16 @@ def _fills(placeholder: OffloadedWeight, values: object) -> bool:
 
 
 def _may_defer_cast(placeholder: OffloadedWeight, options: dict[str, Any]) -> bool:
-    """Whether a copy with these options is a mere cast, which autograd may go on to save: Note [Training]."""
+    """Whether a copy with these options is a mere cast, which autograd may go on to save."""
     origin = placeholder._ferry_value.weight.origin
     return (
         options.get("dtype") not in (None, placeholder.dtype)
         and options.get("device") in (None, placeholder.device)
         and options.get("memory_format") in (None, torch.preserve_format)
         and origin is not None
-        and origin.may_be_saved()
+        and torch.is_grad_enabled()
+        and origin.trains
+        and origin.streamer.is_running()
     )
 
 
@@ -309,8 +293,8 @@ def _run_on_device(func: Any, args: Any, kwargs: Any) -> Any:
     units: dict[_C.WeightStreamer, set[int]] = {}
     for operand in operands:
         if (origin := operand._ferry_value.weight.origin) is not None:
-            units.setdefault(origin.streamer, set()).add(origin.unit)
+            units.setdefault(origin.streamer, set()).add(origin.unit.number)
     call: Callable[[], Any] = run
     for streamer, wanted in units.items():
-        call = partial(streamer.with_weights, sorted(wanted), False, call)
+        call = partial(streamer.with_weights, sorted(wanted), call, None)
     return call()

@@ -6,8 +6,8 @@ from weakref import WeakSet, WeakValueDictionary
 
 import torch
 
-from torchferry import _C
 from torchferry._adapters.torch.tensors import version_of
+from torchferry._offload.weights.unit import Unit
 from torchferry._transfer.to import to
 
 
@@ -44,41 +44,28 @@ class _Weight:
 
 class StreamedWeight(_Weight):
     def __init__(
-        self, name: str, like: torch.Tensor, streamer: _C.WeightStreamer, unit: int, index: int, trains: bool
+        self, name: str, like: torch.Tensor, unit: Unit, index: int, cls: type[torch.Tensor], trains: bool
     ) -> None:
         super().__init__(name, like)
-        self.streamer = streamer
+        self.streamer = unit.streamer
         self.unit = unit
         self.index = index
+        self.cls = cls  # of its real tensors
+        self.trains = trains  # whether its model does
         self.placeholders: list[torch.Tensor] = []  # those that modules hold
-        self.lent_class: type[torch.Tensor] = torch.Tensor
-        self._trains = trains
         self.widened_from: torch.dtype | None = None  # a cast back to this dtype loses nothing
 
     def before_write(self) -> None:
         super().before_write()
         self.widened_from = None
 
-    def may_be_saved(self) -> bool:
-        """Whether autograd may be about to save what this thread makes of the weight."""
-        if not torch.is_grad_enabled() or not self.streamer.is_running():
-            return False
-        return self._trains or (self.lent(exposed_only=False) is not None and self.lent(exposed_only=True) is None)
-
     @property
     def origin(self) -> "StreamedWeight":
         """The weight that must be lent before `on_device`."""
         return self
 
-    def lent(self, exposed_only: bool) -> torch.Tensor | None:
-        return self.streamer.lent(self.index, self.lent_class, exposed_only)
-
     def on_device(self, writing: bool) -> torch.Tensor:
-        tensor = self.lent(exposed_only=False)
-        assert tensor is not None
-        if writing:  # torch does not count writes that are made inside __torch_dispatch__
-            torch.autograd.graph.increment_version(tensor)
-        return tensor
+        return self.streamer.lent(self.index, self.cls, writing)
 
     def read(self) -> torch.Tensor:
         """Returns the values on the host. The caller must not change them, and must copy them to keep them."""

@@ -379,7 +379,7 @@ def test_a_layer_that_was_duplicated_in_a_state_dict_is_no_tie(tmp_path, referen
 
 
 def test_the_state_dict_of_a_model_beyond_host_memory_reads_nothing_yet(reference, monkeypatch):
-    monkeypatch.setattr(sys.modules["torchferry._offload.attach.steps"], "available_memory", lambda: 3 * BLOCK)
+    monkeypatch.setattr(sys.modules["torchferry._offload.attach.steps"], "total_memory", lambda: 3 * BLOCK)
     checkpoint = Lazy(reference)
     model = from_checkpoint(checkpoint)
     checkpoint.on_read = pytest.fail

@@ -1,0 +1,50 @@
+#include "core/weights/operators.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/_to_copy_ops.h>
+#include <torch/library.h>
+
+#include "core/weights/streamer.h"
+
+namespace ferry::core {
+namespace {
+
+// Torch counts writes at this key, and has no kernel there for these operators.
+constexpr c10::DispatchKey kObservingKey = c10::DispatchKey::ADInplaceOrView;
+
+at::Tensor observe_cast(c10::DispatchKeySet keys, const at::Tensor& self, std::optional<at::ScalarType> dtype,
+                        std::optional<at::Layout> layout, std::optional<at::Device> device,
+                        std::optional<bool> pin_memory, bool non_blocking, std::optional<at::MemoryFormat> format) {
+  at::Tensor result = at::_ops::_to_copy::redispatch(keys & c10::after_ADInplaceOrView_keyset, self, dtype, layout,
+                                                     device, pin_memory, non_blocking, format);
+  return WeightStreamer::note_cast(self, std::move(result));
+}
+
+void observe_norm(const c10::OperatorHandle& norm, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  const c10::FunctionSchema& schema = norm.schema();
+  const auto arguments = torch::jit::last(*stack, schema.arguments().size());
+  const std::optional<int> training = schema.argumentIndexWithName("training");
+  if (!training || arguments[*training].toBool()) {
+    for (const char* name : {"running_mean", "running_var"}) {
+      const c10::IValue& statistic = arguments[schema.argumentIndexWithName(name).value_or(0)];
+      if (Window* window = statistic.isTensor() ? Window::of(statistic.toTensor()) : nullptr) window->note_write();
+    }
+  }
+  norm.redispatchBoxed(keys & c10::after_ADInplaceOrView_keyset, stack);
+}
+
+}  // namespace
+
+void observe_operators() {
+  [[maybe_unused]] static const torch::Library* const registered = [] {
+    auto* library = new torch::Library(torch::Library::IMPL, "aten", kObservingKey, __FILE__, __LINE__);
+    library->impl("_to_copy", TORCH_FN(observe_cast));
+    for (const char* name : {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm_update_stats",
+                             "batch_norm_gather_stats", "batch_norm_gather_stats_with_counts"}) {
+      library->impl(name, torch::CppFunction::makeFromBoxedFunction<observe_norm>());
+    }
+    return library;
+  }();
+}
+
+}  // namespace ferry::core
