@@ -1,7 +1,7 @@
 """Streams weights from a file in the page cache: python benchmarks/disk_streaming.py [--device cuda].
 
 It times a forward that reads every weight from the file, beside safetensors with `.to()`, and exits with 1 if
-torchferry is slower. Without a GPU, start it with tests/standin/run.py. It then measures host time alone.
+torchferry is slower. Without a GPU, start it with benchmarks/standin.py. It then measures host time alone.
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Compares the host time of `ferry.to` with that of its peers, the freeing of the results included.
 
-    python tests/standin/run.py benchmarks/host_time.py
+    python benchmarks/standin.py benchmarks/host_time.py
 
 On the stand-in runtime, host time is all the time there is. On a GPU, the driver's calls add to it.
 """

@@ -1,6 +1,6 @@
 """Prints the memory that moving a 2 GiB batch takes besides the batch and its result.
 
-    python tests/standin/run.py benchmarks/peak_memory.py
+    python benchmarks/standin.py benchmarks/peak_memory.py
 
 Host memory is the peak of the resident set, which includes pinned staging, less what a stand-in keeps there for its
 device. Device memory is the peak that torch's allocator has reserved. Each move starts with empty caches.
@@ -63,7 +63,7 @@ def main() -> None:
         sys.exit(__doc__)
     machine = open_machine()
     if machine.kind == "simulated":
-        sys.exit("This measures torch's CUDA allocators. Run it on a GPU or through tests/standin/run.py.")
+        sys.exit("This measures torch's CUDA allocators. Run it on a GPU or through benchmarks/standin.py.")
     print(f"{machine.device}: {machine.name}, torch {torch.__version__}, staging limit {STAGING_LIMIT // MIB} MiB\n")
     ferry.to(ferry.to([torch.rand(8), torch.rand(MIB)], machine.device), "cpu")  # one-time costs, such as a context
     for leaf_bytes in LEAF_BYTES:

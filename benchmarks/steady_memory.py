@@ -1,6 +1,6 @@
 """Shows that memory and descriptors stay flat over a long epoch, many abandoned ones, and behind a stalled stream.
 
-    python tests/standin/run.py benchmarks/steady_memory.py
+    python benchmarks/standin.py benchmarks/steady_memory.py
 
 There, and on a GPU, device memory is what torch's own caching allocator reserves. Otherwise it runs on `sim`.
 Batches come from two loader workers. "Shared" is the memory of their segments, and "descriptors" are those of this

@@ -5,11 +5,12 @@ import json
 import sys
 from collections.abc import Callable, Iterator
 
-from torchferry._tools.bench import loaders, loop, moves, offloaded, peers, table
+from torchferry._tools.bench import peers, table
 from torchferry._tools.bench.batches import BATCHES
 from torchferry._tools.bench.contest import Contest, hold
 from torchferry._tools.bench.machine import DeviceError, Machine, open_machine
 from torchferry._tools.bench.results import Report
+from torchferry._tools.bench.workloads import loaders, loop, moves, offloaded
 
 WORKLOADS: dict[str, Callable[[str, Machine, bool], Iterator[Contest]]] = {
     **dict.fromkeys(loaders.LOADERS, loaders.contests),

@@ -1,6 +1,6 @@
 """Runs Python on the stand-in CUDA runtime of `check --cuda`, with four devices and without the checker.
 
-usage: python tests/standin/run.py ARGUMENT...   (the arguments are Python's own, such as -m torchferry bench)
+usage: python benchmarks/standin.py ARGUMENT...   (the arguments are Python's own, such as -m torchferry bench)
 """
 
 import sys
