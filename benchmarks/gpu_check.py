@@ -109,7 +109,7 @@ def build(check: Check, cmake: str) -> bool:
 
 def test_and_measure(check: Check, rehearse: bool) -> None:
     backend, bench_options = ("sim", ["--device=sim", "--quick"]) if rehearse else ("gpu", ["--device=cuda"])
-    pytest = [sys.executable, "-m", "pytest", "tests/device", f"--backend={backend}", "--warm-up", "-ra", "--tb=short"]
+    pytest = [sys.executable, "-m", "pytest", "tests/device", f"--backend={backend}", "-ra", "--tb=short"]
     check.run("Device tests", pytest, keep=SECONDS_KEPT_FOR_BENCHMARK)
     runs: list[dict[str, Any]] = []
     # Two runs, so that the slow peers of the loader workloads cannot cost the other figures.

@@ -1,5 +1,6 @@
 """The contract of a transfer, on the back end that --backend names. It needs a pytest process of its own."""
 
+import gc
 import inspect
 
 import pytest
@@ -16,10 +17,11 @@ BACKEND = pytest.StashKey()
 
 def pytest_addoption(parser):
     parser.addoption("--backend", choices=list(BACKENDS), default="sim", help="where the device tests run")
-    parser.addoption("--warm-up", action="store_true", help="run a test that stalls a stream without its stalls first")
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "only_on(*backends): is written for these back ends alone")
+    config.addinivalue_line("markers", "counts_memory: relies on the figures or the cap of torch's default allocator")
     name = config.getoption("backend")
     try:
         config.stash[BACKEND] = BACKENDS[name]()
@@ -31,22 +33,22 @@ def pytest_report_header(config):
     return f"back end: {config.getoption('backend')}, {config.stash[BACKEND].module.get_device_name(0)}"
 
 
+def pytest_collection_modifyitems(config, items):
+    """Leaves out the tests that are written for other back ends, so that a skip always means that one went unshown."""
+
+    def belongs(item):
+        return all(config.getoption("backend") in marker.args for marker in item.iter_markers("only_on"))
+
+    config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
+    items[:] = filter(belongs, items)
+    gc.freeze()  # so that a collection during a stall is over long before the stall
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
-    """A real driver may wait for a stalled stream while it loads a kernel or grows a pool, so a first run does both."""
-    if not pyfuncitem.config.getoption("warm_up"):
-        return None
-    machine = pyfuncitem.funcargs["machine"]
-    machine.skipped_stalls = 0
-    try:
-        pyfuncitem.obj(**{name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters})
-    except (Exception, pytest.fail.Exception):
-        if machine.skipped_stalls == 0:  # otherwise the test may need its stalls to pass
-            raise
-    finally:
-        had_stalls, machine.skipped_stalls = machine.skipped_stalls > 0, None
-    machine.settle()
-    return None if had_stalls else True  # None has pytest run the test, now with its stalls
+    arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters}
+    pyfuncitem.funcargs["machine"].run(lambda: pyfuncitem.obj(**arguments))
+    return True
 
 
 @pytest.fixture(scope="session")
@@ -68,6 +70,14 @@ def device(machine):
 @pytest.fixture
 def peer(machine):
     return machine.peer or pytest.skip("needs two devices")
+
+
+@pytest.fixture
+def empty_pools(machine):
+    """Leaves torch no idle device memory. As a fixture it does so once, and later attempts need no allocation."""
+    gc.collect()
+    machine.settle()
+    machine.module.empty_cache()
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """The ways to provoke a race, the same on every back end."""
 
 import contextlib
+import gc
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ import torch
 import torchferry as ferry
 
 ENGINE_PRIORITY = -2
+ATTEMPTS = 4
+STALL_SECONDS = 0.3
 
 
 class Machine:
@@ -19,7 +22,9 @@ class Machine:
         self.peer = torch.device(backend.type, last - 1) if last > 0 else None
         self.module.set_device(self.device)
         self.engine_streams = self._open_lane()
-        self.skipped_stalls = None  # a count while a test is being warmed up
+        self._spoilers = []  # why the stalls of this attempt at a test showed nothing
+        self._stall_seconds = STALL_SECONDS
+        self._streams, self._streams_taken = [], 0
 
     def _open_lane(self):
         """Torch deals the streams of one priority in a circle, so the engine's lie between two draws around it."""
@@ -49,29 +54,58 @@ class Machine:
             yield stream
 
     def new_stream(self):
-        return self.module.Stream(self.device)
+        """Each stream has a memory pool of its own, so every attempt at a test gets the same streams."""
+        if self._streams_taken == len(self._streams):
+            self._streams.append(self.module.Stream(self.device))
+        self._streams_taken += 1
+        return self._streams[self._streams_taken - 1]
 
     def on_new_stream(self):
         return self.on(self.new_stream())
 
+    def run(self, test):
+        """Call `test` until none of its stalls was spoiled. Whatever it raises, in any attempt, is its failure.
+
+        A driver may wait for a stalled stream while it loads a kernel or grows a pool. The race that the stall was to
+        provoke then cannot happen, and a pass shows nothing. The next attempt finds the kernels and the memory ready.
+        """
+        self._stall_seconds = STALL_SECONDS
+        for _ in range(ATTEMPTS):
+            self._spoilers, self._streams_taken = [], 0
+            test()
+            if not self._spoilers:
+                return
+            gc.collect()
+            self.settle()
+        pytest.fail(f"a stall was spoiled in each of {ATTEMPTS} attempts: {'; '.join(self._spoilers)}")
+
     @contextlib.contextmanager
     def _stalled(self, streams, may_wait):
-        if self.skipped_stalls is not None:
-            self.skipped_stalls += 1
-            streams = []
-        ends = [self.backend.stall(stream) for stream in streams]
+        before = self.backend.allocations()
+        ends = [self.backend.stall(stream, self._stall_seconds) for stream in streams]
         try:
-            yield
+            with self.backend.watching_for_a_wait(self._stall_seconds) as has_waited:
+                yield
         finally:
             lasted = [end() for end in ends]
-        assert may_wait or all(lasted), "the host waited for the device"
+        grown = [memory for memory, count in self.backend.allocations().items() if count > before[memory]]
+        self._spoilers += [f"the driver allocated {memory} memory during it" for memory in grown]
+        if all(lasted):
+            return
+        if not has_waited():
+            self._spoilers.append("it ran out before the host had done its part")
+            self._stall_seconds *= 2
+        elif not may_wait:
+            assert self.backend.is_real, "the host waited for the device"  # only a real driver waits of its own accord
+            self._spoilers.append("the host waited for the device")
+            self._stall_seconds *= 2  # the pause may have been another, such as for a loader's worker to start
 
     def busy(self, device=None, *, may_wait=False):
-        """A long kernel runs on the current stream. Unless `may_wait`, the block fails if it waits for that."""
+        """A long kernel runs on the current stream until the block ends or, if it `may_wait`, waits for the kernel."""
         return self._stalled([self.current_stream(device)], may_wait)
 
     def slow_link(self, *, may_wait=False):
-        """Copies on the engine's own streams take long. Unless `may_wait`, the block fails if it waits for one."""
+        """As `busy`, but on the engine's own streams, so that its copies take long."""
         return self._stalled(self.engine_streams, may_wait)
 
     def warm_up(self, action):
@@ -82,10 +116,8 @@ class Machine:
 
     @contextlib.contextmanager
     def counting(self):
-        """Yields a dict that the end of the block fills with the driver calls made in it."""
+        """Yields a dict that the end of the block fills with the driver calls made in it. Only simulators count."""
         before = self.backend.driver_calls()
-        if before is None:
-            pytest.skip("a real driver does not count its calls")
         calls = {}
         yield calls
         calls.update({name: total - before[name] for name, total in self.backend.driver_calls().items()})

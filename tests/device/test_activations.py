@@ -364,7 +364,7 @@ def test_a_graph_may_die_while_its_uploads_are_queued(machine, device, x):
         middle = chain(x)
         loss = chain(middle, 2).sum()
     machine.settle()
-    with machine.slow_link(may_wait=True):
+    with machine.slow_link():
         torch.autograd.grad(loss, middle)
         del loss, middle
         fresh = [torch.ones(ROWS, WIDTH, device=device) for _ in range(DEPTH)]
@@ -414,7 +414,7 @@ def test_a_forward_on_several_streams(machine, x, budget):
 
     expected = gradient(forward, x)
     machine.warm_up(lambda: offloaded(forward, x, budget))
-    with machine.slow_link(may_wait=True):
+    with machine.slow_link():
         got = offloaded(forward, x, budget)
     assert_close(got, expected)
 
@@ -422,7 +422,7 @@ def test_a_forward_on_several_streams(machine, x, budget):
 def test_a_saved_tensor_may_be_read_on_another_stream(machine, device, x):
     with ferry.offload_activations(budget=0):
         y = (x + 1).sin()
-    with machine.on_new_stream(), machine.busy(may_wait=True):
+    with machine.on_new_stream(), machine.busy():
         read = y.grad_fn._saved_self.detach().clone()
         with machine.on(machine.module.default_stream(device)):
             fresh = [torch.zeros(ROWS, WIDTH, device=device) for _ in range(DEPTH)]

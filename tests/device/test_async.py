@@ -14,6 +14,7 @@ from batches import (
 )
 
 import torchferry as ferry
+from torchferry.sim._testing import Fault, failing
 
 
 @every_size
@@ -48,7 +49,7 @@ def test_a_download_holds_the_values_of_its_call(machine, device, kind, packed):
 def test_snapshots_outlive_their_sources_and_dropped_neighbours(machine, device, kind):
     batches = [make(kind) for _ in range(4)]
     residents = [placed(values, device) for values in batches]
-    with machine.slow_link(may_wait=True):
+    with machine.slow_link():
         transfers = []
         for resident in residents:
             ferry.to_async(resident, "cpu")
@@ -58,6 +59,7 @@ def test_snapshots_outlive_their_sources_and_dropped_neighbours(machine, device,
         assert_arrived(transfer.result(), values, "cpu")
 
 
+@pytest.mark.counts_memory
 def test_a_download_without_room_for_a_snapshot_happens_at_once(machine, device):
     values = [torch.rand(6 << 20)]
     resident = placed(values, device)
@@ -68,11 +70,8 @@ def test_a_download_without_room_for_a_snapshot_happens_at_once(machine, device)
 
 
 @pytest.mark.parametrize("pin_memory", [False, True])
+@pytest.mark.only_on("sim")
 def test_a_failed_download_keeps_its_snapshot_until_the_copies_end(machine, device, pin_memory):
-    if device.type != "sim":
-        pytest.skip("only the simulator can make a copy fail")
-    from torchferry.sim._testing import Fault, failing
-
     resident = placed(make("large"), device)
     with failing(Fault.COPY, nth=2):
         with machine.slow_link():
@@ -99,7 +98,7 @@ def test_an_upload_has_staged_its_sources_without_any_wait(machine, device, kind
 @every_size
 def test_an_upload_is_ordered_on_the_stream_that_takes_it(machine, device, kind):
     values = make(kind)
-    with machine.slow_link(may_wait=True):
+    with machine.slow_link():
         transfer = ferry.to_async(values, device)
         with machine.on_new_stream():
             reader = Reader(transfer.result())
@@ -109,7 +108,7 @@ def test_an_upload_is_ordered_on_the_stream_that_takes_it(machine, device, kind)
 @every_size
 def test_a_repeated_result_is_ordered_on_a_second_stream(machine, device, kind):
     values = make(kind)
-    with machine.slow_link(may_wait=True):
+    with machine.slow_link():
         transfer = ferry.to_async(values, device)
         first = transfer.result()
         with machine.on_new_stream():
@@ -125,7 +124,7 @@ def test_memory_is_not_reused_while_the_takers_stream_reads_it(machine, device, 
     transfer, home = ferry.to_async(values, device), machine.current_stream()
     if taken_before:
         transfer.result()
-    with machine.on_new_stream(), machine.busy(may_wait=True):
+    with machine.on_new_stream(), machine.busy():
         reader = Reader(transfer.result())
         del transfer
         with machine.on(home):
@@ -139,7 +138,7 @@ def test_memory_is_not_reused_while_the_takers_stream_reads_it(machine, device, 
 def test_memory_from_another_library_is_not_freed_while_the_takers_stream_reads_it(machine, device):
     values, home = make("large"), machine.current_stream()
     transfer = ferry.to_async([torch.from_dlpack(torch.to_dlpack(one)) for one in placed(values, device)], device)
-    with machine.on_new_stream(), machine.busy(may_wait=True):
+    with machine.on_new_stream(), machine.busy():
         reader = Reader(transfer.result())
         del transfer
         with machine.on(home):
@@ -152,7 +151,7 @@ def test_leaves_that_were_in_place_are_ordered_on_the_stream_that_takes_them(mac
     values = make("few")
     resident = placed(make("few"), device)
     sources = [tensor.pin_memory() for tensor in values]
-    with machine.busy(may_wait=True):
+    with machine.busy():
         overwrite(resident, sources)
         transfer = ferry.to_async(resident, device)
         with machine.on_new_stream():

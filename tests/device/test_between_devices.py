@@ -32,7 +32,7 @@ def test_sources_may_be_overwritten_while_the_target_is_busy(machine, device, pe
 def test_an_async_copy_is_ordered_on_the_stream_that_takes_it(machine, device, peer, kind):
     values = make(kind)
     resident = placed(values, peer)
-    with machine.busy(may_wait=True):
+    with machine.busy():
         transfer = ferry.to_async(resident, device)
         with machine.on_new_stream():
             reader = Reader(transfer.result())

@@ -37,6 +37,7 @@ def test_a_download_does_not_wait_for_other_streams(machine, device):
         assert_arrived(ferry.to(resident, "cpu"), values, "cpu")
 
 
+@pytest.mark.counts_memory
 def test_a_full_device_can_still_be_emptied(machine, device):
     values = [torch.rand(200_000) for _ in range(5)]
     resident = placed(values, device)

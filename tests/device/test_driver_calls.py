@@ -24,6 +24,7 @@ def test_stats_show_one_copy_for_a_thousand_tensors(machine, device, thousand, t
 
 
 @both_layouts
+@pytest.mark.only_on("sim", "standin")
 def test_a_thousand_uploads(machine, device, thousand, packed):
     machine.warm_up(lambda: ferry.to(thousand, device, packed=packed))
     with machine.counting() as calls:
@@ -33,6 +34,7 @@ def test_a_thousand_uploads(machine, device, thousand, packed):
     assert calls["host_waits"] == calls["pageable"] == 0
 
 
+@pytest.mark.only_on("sim", "standin")
 def test_a_thousand_downloads(machine, device, thousand):
     resident = placed(thousand, device)
     machine.warm_up(lambda: ferry.to(resident, "cpu"))
@@ -43,6 +45,7 @@ def test_a_thousand_downloads(machine, device, thousand):
 
 
 @pytest.mark.parametrize("kind", ["large", "large-pinned"])
+@pytest.mark.only_on("sim", "standin")
 def test_large_uploads_overlap_compute_and_never_start_from_pageable_memory(machine, device, kind):
     values = make(kind)
     with machine.counting() as calls:
@@ -51,6 +54,7 @@ def test_large_uploads_overlap_compute_and_never_start_from_pageable_memory(mach
     assert calls["pageable"] == 0
 
 
+@pytest.mark.only_on("sim", "standin")
 def test_a_steady_loop_allocates_nothing(machine, device):
     values = make()
 

@@ -1,5 +1,6 @@
 """CUDA graph capture, which sim does not have."""
 
+import contextlib
 import threading
 
 import pytest
@@ -39,17 +40,24 @@ def test_a_captured_cast_is_replayed(machine, device, graph):
 
 
 def test_transfers_feed_and_empty_a_graph(machine, device, graph):
-    graph.reset()  # of the capture by the run that warms this test up
+    graph.reset()  # of the capture by an earlier attempt
     static = torch.rand(64, device=device)
     machine.warm_up(lambda: static * 2)
     with torch.cuda.graph(graph):
         doubled = static * 2
-    batches, written = [torch.rand(64) for _ in range(6)], []
-    with ferry.Sink(written.append) as sink, machine.busy(may_wait=True):
-        for batch in ferry.prefetch(batches, device):
-            static.copy_(batch)
-            graph.replay()
-            sink.put(doubled)
+    batches = [torch.rand(64) for _ in range(6)]
+
+    def replay_each(stall):
+        written = []
+        with ferry.Sink(written.append) as sink, stall:
+            for batch in ferry.prefetch(batches, device):
+                static.copy_(batch)
+                graph.replay()
+                sink.put(doubled)
+        return written
+
+    machine.warm_up(lambda: replay_each(contextlib.nullcontext()))  # the capture has emptied the pools
+    written = replay_each(machine.busy(may_wait=True))
     assert_arrived(written, [batch * 2 for batch in batches], "cpu")
 
 

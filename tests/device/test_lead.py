@@ -24,14 +24,19 @@ UPLOADS = {
 }
 
 
-@pytest.mark.parametrize("way", UPLOADS)
-def test_device_memory_does_not_grow_with_the_hosts_lead(machine, device, way):
-    machine.settle()
-    machine.module.empty_cache()
+@pytest.fixture
+def growth(machine, device, empty_pools):
+    """A function that tells how much more device memory torch has reserved than when its pools were empty."""
     before = machine.module.memory_reserved(device)
+    return lambda: machine.module.memory_reserved(device) - before
+
+
+@pytest.mark.parametrize("way", UPLOADS)
+def test_device_memory_does_not_grow_with_the_hosts_lead(machine, growth, way):
+    sources = [torch.rand(MIB)] * 60
     with machine.busy(may_wait=True):
-        most = max(machine.module.memory_reserved(device) for _ in UPLOADS[way]([torch.rand(MIB)] * 60, device))
-    assert most - before <= 128 * MIB
+        most = max(growth() for _ in UPLOADS[way](sources, machine.device))
+    assert most <= 128 * MIB
 
 
 def test_a_lead_on_one_stream_does_not_hold_up_another(machine, device):
@@ -47,6 +52,7 @@ def test_a_lead_on_one_stream_does_not_hold_up_another(machine, device):
 
 
 @pytest.mark.parametrize("count", [1, 2, 3])
+@pytest.mark.only_on("sim", "standin")
 def test_small_batches_make_no_more_driver_calls_than_a_loop(machine, device, count):
     batch = [torch.rand(64) for _ in range(count)]
     machine.warm_up(lambda: ferry.to(batch, device))
@@ -60,7 +66,7 @@ def test_small_batches_make_no_more_driver_calls_than_a_loop(machine, device, co
 
 def test_staging_is_not_reused_under_copies_that_share_an_event(machine, device, small_staging):
     sources = [torch.rand(3000) for _ in range(40)]
-    with machine.busy(may_wait=True):
+    with machine.busy():
         moved = [ferry.to(source, device) for source in sources]
     assert_values(moved, sources)
 

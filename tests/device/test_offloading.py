@@ -56,7 +56,7 @@ def offloaded(device):
 def test_a_block_is_ordered_after_its_weights(machine, offloaded):
     model = offloaded()
     for stream in (machine.current_stream(), machine.new_stream()):
-        with machine.on(stream), machine.slow_link(may_wait=True):
+        with machine.on(stream), machine.slow_link():
             readers = model()
         model.assert_read(readers)
 
@@ -71,6 +71,7 @@ def test_a_slot_is_not_refilled_while_queued_work_reads_it(machine, offloaded):
     model.assert_read(readers)
 
 
+@pytest.mark.counts_memory
 def test_a_warm_forward_does_not_wait_and_stays_in_its_budget(machine, device, offloaded):
     before = machine.module.memory_allocated(device)
     machine.module.reset_peak_memory_stats(device)
@@ -83,6 +84,7 @@ def test_a_warm_forward_does_not_wait_and_stays_in_its_budget(machine, device, o
     assert machine.module.max_memory_allocated(device) - before <= BUDGET + rounding
 
 
+@pytest.mark.only_on("sim", "standin")
 def test_a_block_is_one_copy_from_pinned_memory(machine, offloaded):
     model = offloaded()
     machine.warm_up(model)
@@ -95,7 +97,7 @@ def test_a_block_is_one_copy_from_pinned_memory(machine, offloaded):
 def test_the_order_of_calls_may_change(machine, offloaded):
     model = offloaded()
     orders = [range(BLOCKS), range(BLOCKS), [6, 2, 2, 7, 0], range(BLOCKS)[::-1]]
-    with machine.busy(may_wait=True):
+    with machine.busy():
         passes = [model(order) for order in orders]
     for readers, order in zip(passes, orders, strict=True):
         model.assert_read(readers, order)
@@ -128,18 +130,17 @@ def test_new_weights_do_not_reach_a_forward_that_was_queued_before(machine, offl
     newer.assert_read(model())
 
 
+@pytest.mark.usefixtures("empty_pools")
 def test_the_slots_of_a_dropped_model_are_not_reused_while_queued_work_reads_them(machine, device, offloaded):
     """A read outside a forward starts no further load, so nothing on the weight stream waits for it."""
-    gc.collect()
-    machine.module.empty_cache()
     model = ferry.offload(Model(), device, budget=BUDGET)
     expected = model.expected[BLOCKS // 2][:1]
-    with machine.busy(may_wait=True):
+    with machine.busy():
         read = model.blocks[BLOCKS // 2].weight.clone()
         del model
         gc.collect()
         with machine.on_new_stream():
-            successor = offloaded()
+            successor = ferry.offload(Model(), device, budget=BUDGET)
             successor.assert_read(successor())
     assert_values([read], expected)
 
@@ -153,14 +154,14 @@ def test_restore_brings_the_weights_home_while_a_forward_is_queued(machine, offl
     model.assert_read(readers)
 
 
+@pytest.mark.usefixtures("empty_pools")
 def test_slots_do_not_take_memory_that_queued_work_reads(machine, device, offloaded):
-    machine.module.empty_cache()
     values = [torch.rand(BUDGET // 4)]
     resident = placed(values, device)
     with machine.busy(may_wait=True):
         reader = Reader(resident)
         del resident
-        model = offloaded()
+        model = ferry.offload(Model(), device, budget=BUDGET)
         with machine.on_new_stream():
             model.assert_read(model())
     reader.assert_saw(values)
@@ -173,7 +174,7 @@ def test_real_layers_give_what_they_give_when_resident(machine, device):
         model.to(device)
         expected = [model(batch).cpu() for batch in placed(inputs, device)]
         ferry.offload(model.cpu(), device, budget=3 * 257 * 256 * 4)
-        with machine.busy(may_wait=True):
+        with machine.busy():
             outputs = [model(batch) for batch in inputs]
     torch.testing.assert_close(placed(outputs, "cpu"), expected)
     ferry.restore(model)

@@ -47,6 +47,7 @@ def test_out_is_filled_from_the_same_device_and_from_another(device, peer):
         assert_values(static, values)
 
 
+@pytest.mark.only_on("sim", "standin")
 def test_a_thousand_tensors_reach_out_in_one_copy(machine, device):
     values = [torch.rand(index % 9 + 1) for index in range(1000)]
     static = ferry.to(values, device)

@@ -35,7 +35,7 @@ def test_the_source_may_refill_its_buffers(machine, device, kind, thread):
 @every_size
 def test_each_batch_is_ordered_on_the_stream_that_takes_it(machine, device, kind, thread):
     batches, readers = [make(kind) for _ in range(3)], []
-    with machine.slow_link(may_wait=True):
+    with machine.slow_link():
         epoch = iter(ferry.prefetch(batches, device, thread=thread))
         for _ in batches:
             with machine.on_new_stream():
@@ -59,7 +59,7 @@ def test_the_loop_does_not_wait_for_compute(machine, device, thread):
 @both_layouts
 def test_later_batches_do_not_overwrite_one_that_queued_work_reads(machine, device, kind, packed):
     batches = [make(kind) for _ in range(8)]
-    with machine.busy(may_wait=True):
+    with machine.busy():
         readers = list(map(Reader, ferry.prefetch(batches, device, packed=packed)))
         for stream in machine.engine_streams:
             stream.synchronize()
@@ -75,7 +75,7 @@ def test_it_runs_ahead_of_a_busy_device_as_far_as_its_depth(machine, device):
             pulls.release()
             yield values
 
-    with machine.busy(may_wait=True):
+    with machine.busy():
         epoch = iter(ferry.prefetch(source(), device, depth=3, thread=True))
         first = next(epoch)
         assert all(pulls.acquire(timeout=10) for _ in range(1 + 3))
@@ -122,6 +122,7 @@ def test_the_device_and_the_options_are_fixed_at_the_call(machine, device, peer)
     assert moved["name"].is_cpu
 
 
+@pytest.mark.counts_memory
 def test_abandoned_epochs_give_their_memory_back(machine, device):
     gc.collect()
     before = machine.module.memory_allocated(device)
@@ -137,7 +138,7 @@ def test_abandoned_epochs_give_their_memory_back(machine, device):
 def test_batches_from_workers_are_ordered_on_the_stream_that_takes_them(machine, device, kind, packed):
     batches, readers = [make(kind) for _ in range(6)], []
     epoch = iter(ferry.prefetch(DataLoader(batches, None, num_workers=1), device, packed=packed))
-    with machine.slow_link(may_wait=True):
+    with machine.slow_link():
         for _ in batches:
             with machine.on_new_stream():
                 readers.append(Reader(next(epoch)))

@@ -26,7 +26,7 @@ def test_leaves_on_either_side_are_snapshots(machine, device):
     values, counters, written = make(), make("few"), []
     state = placed(values, device) + cloned(counters)
     newer = placed(make(), device) + make("few")
-    with ferry.Sink(written.extend) as sink, machine.slow_link(may_wait=True):
+    with ferry.Sink(written.extend) as sink, machine.slow_link():
         sink.put(state)
         overwrite(state, newer)
         machine.current_stream().synchronize()

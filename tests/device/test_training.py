@@ -71,6 +71,6 @@ def test_a_backward_is_ordered_after_its_weights_on_any_stream(machine, tuned):
     step, assert_right = tuned
     machine.warm_up(step)
     with machine.on_new_stream():
-        with machine.slow_link(may_wait=True):
+        with machine.slow_link():
             gradients = step()
         assert_right(gradients)

@@ -53,7 +53,7 @@ def test_an_upload_does_not_wait_for_compute(machine, device, kind):
 def test_memory_is_not_reused_while_queued_work_reads_it(machine, device, kind, packed):
     """Note [Whose pool], in the direction that `record_stream` guards."""
     values, later = make(kind), [make(kind) for _ in range(3)]
-    with machine.busy(may_wait=True):
+    with machine.busy():
         reader = Reader(ferry.to(values, device, packed=packed))
         with machine.on_new_stream():
             for moved, expected in [(ferry.to(batch, device, packed=packed), batch) for batch in later]:
@@ -66,7 +66,7 @@ def test_an_upload_does_not_take_memory_that_queued_work_reads(machine, device, 
     """Note [Whose pool], in the direction that the choice of pool guards."""
     values, later = make(kind), make(kind)
     resident = placed(values, device)
-    with machine.busy(may_wait=True):
+    with machine.busy():
         reader = Reader(resident)
         del resident
         moved = ferry.to(later, device)
@@ -80,7 +80,7 @@ def test_an_upload_does_not_take_memory_that_queued_work_reads(machine, device, 
 def test_the_callers_record_stream_protects_a_result(machine, device, kind):
     values, later = make(kind), make(kind)
     moved, home = ferry.to(values, device), machine.current_stream()
-    with machine.on_new_stream() as stream, machine.busy(may_wait=True):
+    with machine.on_new_stream() as stream, machine.busy():
         stream.wait_stream(home)
         reader = Reader(moved)
         while moved:
@@ -134,6 +134,7 @@ def test_an_upload_does_not_queue_behind_one_in_stream_order(machine, device):
     assert_arrived(moved, first + second, device)
 
 
+@pytest.mark.counts_memory
 def test_running_out_of_memory_names_the_leaf_and_leaves_no_copy_running(machine, device):
     batch = {"fits": pinned([torch.rand(LARGE)]), "huge": torch.empty(256 << 20, dtype=torch.uint8)}
     with machine.memory_left(32 << 20):
