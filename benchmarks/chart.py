@@ -35,7 +35,7 @@ def read(path: Path) -> tuple[str, Speedups]:
     machine = report["machine"]
     subtitle = f"{SUBTITLES[machine['kind']].format(**machine)}\n{machine['cpu']}, torch {machine['torch']}"
     speedups = {
-        f"{result['workload']}, {result['direction']}": {
+        ", ".join(filter(None, (result["workload"], result["direction"], result.get("case")))): {
             row["name"]: row["speedup"] for row in result["rows"] if row["name"] in SERIES and row["speedup"]
         }
         for result in sorted(report["results"], key=lambda result: result["direction"] == "down")

@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 import torchferry as ferry
-from torchferry._tools.bench.machine import Machine, open_machine
+from torchferry._tools.bench.machine import Machine, open_machine  # no public call stops a stand-in's own buffering
 
 MIB = 1 << 20
 BATCH_BYTES = 2048 * MIB

@@ -22,12 +22,13 @@ import torch
 from torch.utils.data import DataLoader
 
 import torchferry as ferry
-from torchferry._tools.bench.machine import open_machine
-from torchferry._tools.bench.table import describe
-from torchferry.sim._testing import busy
+from torchferry.sim._testing import busy  # no public call keeps a simulated stream busy while the host runs
 
-MACHINE = open_machine()
-DEVICE = MACHINE.device
+if not torch.cuda.is_available():
+    ferry.sim.enable()
+DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "sim:0")
+NAME = torch.get_device_module(DEVICE).get_device_name(DEVICE)
+IS_REAL = DEVICE.type == "cuda" and "no GPU" not in NAME
 MIB = 1 << 20
 # The pools may still gain a block or a segment when threads interleave in a new way. A leak of one batch in a hundred
 # is larger.
@@ -73,9 +74,11 @@ def abandoned_epochs(count: int, persistent: bool) -> Iterator[None]:
 
 def behind_a_stall(count: int, move: Callable[[list[torch.Tensor]], Iterable[Any]]) -> Iterator[None]:
     """Batches of 4 MiB, while the stream that takes them is busy for longer than the host needs for them all."""
-    if MACHINE.kind == "real":
-        MACHINE.compute(5000)
-    with contextlib.nullcontext() if MACHINE.kind == "real" else busy(DEVICE, may_wait=True):
+    if IS_REAL:
+        matrix = torch.rand(2048, 2048, device=DEVICE)
+        for _ in range(5000):
+            torch.mm(matrix, matrix)
+    with contextlib.nullcontext() if IS_REAL else busy(DEVICE, may_wait=True):
         for _ in move([torch.rand(MIB).pin_memory()] * count):
             yield
 
@@ -93,7 +96,7 @@ def is_flat(title: str, steps: Callable[[int], Iterator[None]], count: int) -> b
 
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
-    print(describe(MACHINE.header()))
+    print(f"{DEVICE}: {NAME}, torch {torch.__version__}")
     flat = is_flat("batches through prefetch and Sink", long_epoch, 10_000)
     flat &= is_flat("abandoned epochs, new workers for each", partial(abandoned_epochs, persistent=False), 200)
     flat &= is_flat("abandoned epochs, persistent workers", partial(abandoned_epochs, persistent=True), 200)

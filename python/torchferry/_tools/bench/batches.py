@@ -76,6 +76,11 @@ def mapped(function: Callable[[torch.Tensor], torch.Tensor], batch: Any) -> Any:
     return [mapped(function, child) for child in batch]
 
 
+def ends(batch: Any) -> list[torch.Tensor]:
+    """Copies of the first and last values of each tensor, which are enough to tell a wrong one."""
+    return [end.clone() for tensor in leaves(batch) for end in (tensor.view(-1)[:64], tensor.view(-1)[-64:])]
+
+
 def cast(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
     return tensor.to(dtype) if dtype is not None and tensor.is_floating_point() else tensor
 

@@ -1,34 +1,58 @@
-"""Checks the contenders of one workload, and times them in turns."""
+"""What a workload is asked for, and what it sets up: contests between ways of doing the same thing."""
 
-import statistics
-import time
+import importlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
 from torchferry._tools.bench.batches import leaves
-from torchferry._tools.bench.machine import Machine
-from torchferry._tools.bench.results import Calls, Metric, Result, Role, Row, Spread, Values
+from torchferry._tools.bench.machine import Machine, Unavailable
+from torchferry._tools.bench.results import Calls, Metric, Role, Values
 
-# A workload whose peers are so slow that its rounds have taken this long ends after fewer of them.
-LONGEST_SECONDS = 8.0
-FEWEST_SLOW_ROUNDS = 3
+Run = Callable[[], Any]
+
+
+@dataclass(frozen=True)
+class Request:
+    workload: str
+    machine: Machine
+    quick: bool
+    script: Path | None = None
+
+    @property
+    def is_full_size(self) -> bool:
+        """Whether to compute at a GPU's sizes. The simulator would do that work on the CPU."""
+        return self.machine.kind == "real" and not self.quick
 
 
 @dataclass
 class Contender:
     name: str
     role: Role
-    run: Callable[[], Any]
+    run: Run
     batches_per_run: int = 1
     """Times and counts are reported per batch."""
+    held_bytes: int = 0
+    """The device memory that it keeps between runs."""
     values: Values = "unchecked"
     leaves_pinned: bool = False
     error: str | None = None
     calls: Calls | None = None
+    peak_bytes: int | None = None
     samples: dict[Metric, list[float]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Target:
+    """A contender may take at most `ratio` times the most that any of `others` takes."""
+
+    contender: str
+    ratio: float
+    others: tuple[str, ...]
+    of: Literal["time", "memory"] = "time"
 
 
 @dataclass
@@ -38,10 +62,22 @@ class Contest:
     description: str
     nbytes: int
     contenders: list[Contender]
-    expect: Callable[[], list[torch.Tensor]]
-    """Returns the tensors that the next run must give. It changes the sources, so that stale memory cannot pass."""
+    expect: Callable[[], list[torch.Tensor]] | None
+    """Returns the tensors that the next run must give. It may change the sources, so that stale memory cannot pass."""
+    case: str = ""
+    tolerance: float = 0
+    """For computed results: the norm of the error, as a share of the norm of the expected tensor."""
+    targets: tuple[Target, ...] = ()
+    """They are set for the simulator and the stand-in, so a GPU's run is not held to them."""
     measures_the_host: bool = False
     """Whether to rank by elapsed time on the simulator too, whose model leaves the host's work out."""
+    measures_memory: bool = False
+    frees_results: bool = False
+    """Whether a sample is several runs back to back, with the freeing of their results."""
+    has_long_runs: bool = False
+    """Whether a run is so long that it needs no other before it to warm the processor's caches."""
+    in_other_processes: bool = False
+    """If so, this process's virtual clock and counters see nothing of a run."""
 
 
 def pinned_copy(machine: Machine, nbytes: int, direction: str) -> Contender:
@@ -52,124 +88,29 @@ def pinned_copy(machine: Machine, nbytes: int, direction: str) -> Contender:
     return Contender("one pinned copy", "limit", lambda: to.copy_(source, non_blocking=direction == "up"))
 
 
-def hold(contest: Contest, machine: Machine, *, seconds: float, fewest_rounds: int) -> Result:
-    for contender in contest.contenders:
-        _check(contender, contest, machine)
-    running = [contender for contender in contest.contenders if contender.values != "failed"]
-    with machine.timing():
-        rounds = time_in_turns(running, machine, seconds=seconds, fewest_rounds=fewest_rounds)
-        for contender in running:
-            contender.calls = _count_calls(contender, machine)
-    if machine.kind != "stand-in":  # a stand-in skips copies while timing, so prefetched data is garbage
-        for contender in running:
-            if contender.values == "right":
-                _check(contender, contest, machine)
-
-    is_modelled = machine.compared_by == "modelled"
-    compared_by = "arrived" if contest.measures_the_host and is_modelled else machine.compared_by
-    return {
-        "workload": contest.workload,
-        "direction": contest.direction,
-        "description": contest.description,
-        "bytes": contest.nbytes,
-        "rounds": rounds,
-        "compared_by": compared_by,
-        "rows": _rows(contest.contenders, compared_by),
-    }
-
-
-def time_in_turns(contenders: list[Contender], machine: Machine, *, seconds: float, fewest_rounds: int) -> int:
-    """Adds one sample per round to each contender, and returns the number of rounds. Call it in `machine.timing()`."""
-    rounds, start, elapsed = 0, time.perf_counter(), 0.0
-    while elapsed < seconds or rounds < (fewest_rounds if elapsed < LONGEST_SECONDS else FEWEST_SLOW_ROUNDS):
-        for turn in range(len(contenders)):
-            _sample(contenders[(rounds + turn) % len(contenders)], machine)
-        rounds, elapsed = rounds + 1, time.perf_counter() - start
-    return rounds
-
-
-def _check(contender: Contender, contest: Contest, machine: Machine) -> None:
-    """Reads the result as soon as the call returns, as its user would."""
-    if contender.role == "limit":
-        return
-    target = machine.device if contest.direction == "up" else torch.device("cpu")
-    expected = contest.expect()
+def placed(name: str, role: Role, machine: Machine, place: Callable[[], Run]) -> Contender:
+    """The contender whose run `place` sets up. If that fails, so does each run, and the other contenders go on."""
+    before = machine.allocated_bytes()
     try:
-        tensors = list(leaves(contender.run()))
-        is_right = len(tensors) == len(expected) and all(
-            tensor.device == target and tensor.dtype == values.dtype and torch.equal(tensor.cpu(), values)
-            for tensor, values in zip(tensors, expected, strict=True)
-        )
-        contender.values = "right" if is_right else "wrong"
-        contender.leaves_pinned = any(tensor.is_cpu and tensor.is_pinned() for tensor in tensors)
+        run = place()
+        run()  # some of what it keeps is allocated on first use
     except Exception as error:
-        lacks_kernel = machine.kind == "stand-in" and isinstance(error, torch.AcceleratorError)
-        contender.values = "unchecked" if lacks_kernel else "failed"
-        contender.error = f"{type(error).__name__}: {error}".splitlines()[0]
-    machine.synchronize()
+
+        def fail(error: Exception = error) -> None:
+            raise error
+
+        return Contender(name, role, fail)
+    return Contender(name, role, run, held_bytes=machine.allocated_bytes() - before)
 
 
-def _sample(contender: Contender, machine: Machine) -> None:
-    contender.run()  # so that the caches hold this contender's code and data, and not its predecessor's
-    machine.synchronize()
-    modelled_start = machine.modelled_seconds()
-    start = time.perf_counter()
-    result = contender.run()
-    returned = time.perf_counter()
-    machine.synchronize()
-    arrived = time.perf_counter()
-    modelled_end = machine.modelled_seconds()
-    del result
-
-    times: dict[Metric, float] = {"returned": returned - start}
-    if machine.kind != "stand-in":  # a stand-in has no link to wait for
-        times["arrived"] = arrived - start
-    if modelled_start is not None and modelled_end is not None:
-        times["modelled"] = modelled_end - modelled_start
-    for metric, seconds in times.items():
-        contender.samples.setdefault(metric, []).append(seconds / contender.batches_per_run)
+def require(module: str, package: str | None = None) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise Unavailable(package or module.partition(".")[0]) from error
 
 
-def _count_calls(contender: Contender, machine: Machine) -> Calls | None:
-    before = machine.driver_calls()
-    if before is None:
-        return None
-    contender.run()
-    after = machine.driver_calls()
-    machine.synchronize()
-    assert after is not None
-    made = {name: round((after[name] - before[name]) / contender.batches_per_run) for name in after}
-    copies = made["h2d"] + made["d2h"] + made["d2d"]
-    return {"copies": copies, "kernels": made["kernels"], "host_waits": made["host_waits"]}
-
-
-def _spread(samples: list[float] | None) -> Spread | None:
-    if samples is None:
-        return None
-    lower, median, upper = statistics.quantiles(samples, n=4, method="inclusive")
-    return {"median": median, "lower_quartile": lower, "upper_quartile": upper}
-
-
-def _rows(contenders: list[Contender], compared_by: Metric) -> list[Row]:
-    ranked = [
-        contender
-        for contender in contenders
-        if contender.role != "limit" and contender.values not in ("wrong", "failed")
-    ]
-    medians = {contender.name: statistics.median(contender.samples[compared_by]) for contender in ranked}
-    best_peer = min((medians[contender.name] for contender in ranked if contender.role == "peer"), default=None)
-    return [
-        {
-            "name": contender.name,
-            "role": contender.role,
-            "values": contender.values,
-            "leaves_pinned": contender.leaves_pinned,
-            "error": contender.error,
-            "returned": _spread(contender.samples.get("returned")),
-            "arrived": _spread(contender.samples.get("arrived")),
-            "modelled": _spread(contender.samples.get("modelled")),
-            "calls": contender.calls,
-            "speedup": best_peer / own if best_peer and (own := medians.get(contender.name)) else None,
-        }
-        for contender in contenders
-    ]
+def result_of(reference: Contender) -> Callable[[], list[torch.Tensor]]:
+    """An `expect` for contenders that must give what `reference` gives."""
+    expected = [tensor.cpu() for tensor in leaves(reference.run())]
+    return lambda: expected

@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import gc
 import importlib
 import os
 import platform
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -24,6 +26,10 @@ class DeviceError(Exception):
     pass
 
 
+class Unavailable(Exception):
+    """A workload cannot run here. The message says what it needs."""
+
+
 class Machine:
     """A real accelerator."""
 
@@ -41,6 +47,16 @@ class Machine:
         """Queue work that stands for a model's: products of two 2048 by 2048 matrices."""
         for _ in range(kernels):
             torch.mm(self._matrix, self._matrix)
+
+    def computing(self) -> "Machine":
+        """The same device, for a workload whose time is mostly the device's own work."""
+        return self
+
+    def allocated_bytes(self) -> int:
+        self.synchronize()
+        time.sleep(0.01)  # autograd's thread lets go of the last backward
+        gc.collect(1)
+        return torch.accelerator.memory_allocated(self.device)
 
     def modelled_seconds(self) -> float | None:
         return None
@@ -92,6 +108,9 @@ class Standin(Machine):
     def compute(self, kernels: int) -> None:
         """Only the host's time is measured here."""
 
+    def computing(self) -> Machine:
+        return Simulator(self.device, self.name)
+
     def driver_calls(self) -> dict[str, int]:
         return ferry.sim.counters()
 
@@ -115,6 +134,9 @@ class OtherStandin(Standin):
             self._controls = importlib.import_module(module)
         except ImportError as error:
             raise DeviceError(f"{device} is a stand-in, but its controls, `{module}`, cannot be imported.") from error
+
+    def computing(self) -> Machine:
+        raise Unavailable("a GPU or the simulator's clock")
 
     def driver_calls(self) -> dict[str, int]:
         return dict(self._controls.counters())

@@ -46,12 +46,16 @@ class Row(TypedDict):
     arrived: Spread | None
     modelled: Spread | None
     calls: Calls | None
+    peak_bytes: int | None
+    """The most device memory that it had during a run, in the workloads that measure that."""
     speedup: float | None
     """Over the fastest peer that counts, in the result's `compared_by`. None for a contender that does not count."""
 
 
 class Result(TypedDict):
     workload: str
+    case: str
+    """Tells the results of one workload and direction apart. It is empty if there is only one."""
     direction: Literal["up", "down"]
     description: str
     bytes: int
@@ -67,3 +71,5 @@ class Report(TypedDict):
     peers: dict[str, str]
     """The version of each installed peer."""
     results: list[Result]
+    problems: list[str]
+    """Why the run fails, if it does."""

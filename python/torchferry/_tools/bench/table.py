@@ -33,12 +33,15 @@ def heading(report: Report) -> str:
         lines.append(
             "All the copying of a download into pinned memory is dropped, so such a download looks nearly free."
         )
+        lines.append("A workload that says 'simulated device' keeps its work, and is timed by the virtual clock.")
     if report["quick"]:
         lines.append("This is a quick run, on smaller batches and with too few rounds to quote.")
     return "\n".join(lines)
 
 
-def duration(seconds: float) -> str:
+def _duration(seconds: float) -> str:
+    if seconds >= 1:
+        return f"{seconds:.2f} s"
     return f"{seconds * 1e6:.1f} us" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
 
 
@@ -48,7 +51,7 @@ def _size(nbytes: int) -> str:
 
 def _time(spread: Spread) -> str:
     half_range = (spread["upper_quartile"] - spread["lower_quartile"]) / 2
-    return f"{duration(spread['median'])} +-{half_range / spread['median'] if half_range else 0:4.0%}"
+    return f"{_duration(spread['median'])} +-{half_range / spread['median'] if half_range else 0:4.0%}"
 
 
 def _cells(row: Row) -> dict[str, str]:
@@ -56,6 +59,8 @@ def _cells(row: Row) -> dict[str, str]:
     cells["speed-up"] = f"{row['speedup']:.2f}x" if row["speedup"] else ""
     if calls := row["calls"]:
         cells |= {"copies": str(calls["copies"]), "kernels": str(calls["kernels"]), "waits": str(calls["host_waits"])}
+    if row["peak_bytes"] is not None:
+        cells["peak MiB"] = f"{row['peak_bytes'] / 2**20:.1f}"
     return cells
 
 
@@ -64,6 +69,10 @@ def _verdict(row: Row) -> str:
         return "(limit)"
     place = ", left in pinned memory" if row["leaves_pinned"] else ""
     return row["values"] + place + (f" ({row['error']})" if row["error"] else "")
+
+
+def label(result: Result) -> str:
+    return ", ".join(filter(None, (result["workload"], result["direction"], result["case"])))
 
 
 def section(result: Result, kind: Kind) -> str:
@@ -76,12 +85,7 @@ def section(result: Result, kind: Kind) -> str:
         figures = "".join(cells.get(column, "").rjust(width) for column, width in widths.items())
         return f"  {name:18}{figures}  {verdict}"
 
-    title = f"{result['workload']}, {result['direction']} ({kind} device): {result['description']}"
-    title += f", {_size(result['bytes'])}, {result['rounds']} rounds"
+    size = f", {_size(result['bytes'])}" if result["bytes"] else ""
+    title = f"{label(result)} ({kind} device): {result['description']}{size}, {result['rounds']} rounds"
     lines = [line(row["name"], cells, _verdict(row)) for row, cells in rows]
     return "\n".join([title, line("", {column: column for column in widths}, "values"), *lines])
-
-
-def table(report: Report) -> str:
-    kind = report["machine"]["kind"]
-    return "\n\n".join([heading(report), *(section(result, kind) for result in report["results"])])

@@ -1,10 +1,8 @@
 """The workloads in which batches come from a DataLoader's worker, and the loop computes nothing."""
 
-import importlib.util
 import io
 import itertools
 import resource
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,8 +13,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 import torchferry as ferry
 from torchferry._tools.bench import peers
 from torchferry._tools.bench.batches import detection_target, features, leaves, mapped
-from torchferry._tools.bench.contest import Contender, Contest, pinned_copy
-from torchferry._tools.bench.machine import Machine
+from torchferry._tools.bench.contest import Contender, Contest, Request, pinned_copy, require
 
 # A loader repeats this many batches, so that a stale one has wrong values. Each run takes a multiple of it.
 DISTINCT_BATCHES = 3
@@ -90,11 +87,11 @@ def _taking(name: str, batches: Iterable[Any], count: int) -> Contender:
     return Contender(name, role, lambda: next(itertools.islice(iterator, count - 1, None)), batches_per_run=count)
 
 
-def contests(name: str, machine: Machine, quick: bool) -> Iterator[Contest]:
+def contests(request: Request) -> Iterator[Contest]:
+    name, machine, quick = request.workload, request.machine, request.quick
     workload = LOADERS[name]
-    if workload.load is _decoded and importlib.util.find_spec("PIL") is None:
-        print(f"torchferry bench: {name} is left out, because it needs pillow.", file=sys.stderr)
-        return
+    if workload.load is _decoded:
+        require("PIL", "pillow")
     # The peers keep a descriptor open for each tensor that they have read ahead, which is more than the usual limit.
     _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))
@@ -121,4 +118,3 @@ def contests(name: str, machine: Machine, quick: bool) -> Iterator[Contest]:
     ]
     description = f"from a loader's worker, in elapsed time per batch: {workload.description}"
     yield Contest(name, "up", description, nbytes, contenders, lambda: last, measures_the_host=True)
-    contenders.clear()  # which ends the workers before the next workload starts

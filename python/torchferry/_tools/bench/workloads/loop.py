@@ -7,20 +7,15 @@ import torch
 
 import torchferry as ferry
 from torchferry._tools.bench import peers
-from torchferry._tools.bench.batches import BATCHES, leaves, mapped, refill
-from torchferry._tools.bench.contest import Contender, Contest, pinned_copy
-from torchferry._tools.bench.machine import Machine
+from torchferry._tools.bench.batches import BATCHES, ends, leaves, mapped, refill
+from torchferry._tools.bench.contest import Contender, Contest, Request, pinned_copy
 
 DISTINCT_BATCHES = 3
 KERNELS_PER_STEP = 8
 
 
-def _ends(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    flat = tensor.view(-1)
-    return flat[:64].clone(), flat[-64:].clone()
-
-
-def contests(workload: str, machine: Machine, quick: bool) -> Iterator[Contest]:
+def contests(request: Request) -> Iterator[Contest]:
+    machine, quick = request.machine, request.quick
     distinct = [BATCHES["images"].make(quick) for _ in range(DISTINCT_BATCHES)]
     epoch = distinct * (2 if quick else 4)
     resident = mapped(lambda tensor: tensor.to(machine.device), distinct[0])
@@ -30,7 +25,7 @@ def contests(workload: str, machine: Machine, quick: bool) -> Iterator[Contest]:
         """Keeps the ends of each tensor as its step saw them, which is what gets checked."""
         seen = []
         for batch in batches:
-            seen.append([_ends(tensor) for tensor in leaves(batch)])
+            seen.append(ends(batch))
             machine.compute(KERNELS_PER_STEP)
         return seen
 
@@ -39,7 +34,7 @@ def contests(workload: str, machine: Machine, quick: bool) -> Iterator[Contest]:
 
     def expect() -> list[torch.Tensor]:
         refill(distinct)
-        return [end for tensor in leaves(epoch) for end in _ends(tensor)]
+        return ends(epoch)
 
     contenders = [
         Contender("torchferry", "torchferry", lambda: train(ferry.prefetch(epoch, machine.device))),
@@ -47,4 +42,5 @@ def contests(workload: str, machine: Machine, quick: bool) -> Iterator[Contest]:
         pinned_copy(machine, nbytes, "up"),
         Contender("compute alone", "limit", lambda: train([resident] * len(epoch))),
     ]
-    yield Contest(workload, "up", f"a loop of {len(epoch)} steps on pageable images", nbytes, contenders, expect)
+    description = f"a loop of {len(epoch)} steps on pageable images"
+    yield Contest(request.workload, "up", description, nbytes, contenders, expect)

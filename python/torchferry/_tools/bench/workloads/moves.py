@@ -1,6 +1,7 @@
 """The workloads that move one batch."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
@@ -8,23 +9,56 @@ import torch
 
 import torchferry as ferry
 from torchferry._tools.bench import peers
-from torchferry._tools.bench.batches import BATCHES, cast, leaves, mapped, refill
-from torchferry._tools.bench.contest import Contender, Contest, pinned_copy
+from torchferry._tools.bench.batches import BATCHES, Batch, cast, features, leaves, mapped, refill
+from torchferry._tools.bench.contest import Contender, Contest, Request, pinned_copy
 from torchferry._tools.bench.machine import Machine
 
 
-def contests(workload: str, machine: Machine, quick: bool) -> Iterator[Contest]:
-    batch = BATCHES[workload]
-    host = batch.make(quick)
+def contests(request: Request) -> Iterator[Contest]:
+    batch = BATCHES[request.workload]
+    host = batch.make(request.quick)
     if batch.pinned:  # only a source on the host can be
-        yield _contest(workload, "up", mapped(torch.Tensor.pin_memory, host), machine)
+        yield _contest(request, batch, "up", mapped(torch.Tensor.pin_memory, host))
     else:
-        yield _contest(workload, "up", host, machine)
-        yield _contest(workload, "down", mapped(lambda tensor: tensor.to(machine.device), host), machine)
+        yield _contest(request, batch, "up", host)
+        yield _contest(request, batch, "down", _resident(host, request.machine))
 
 
-def _contest(workload: str, direction: Literal["up", "down"], source: Any, machine: Machine) -> Contest:
-    dtype = BATCHES[workload].dtype
+def freed(request: Request) -> Iterator[Contest]:
+    """The same moves, but the time includes the freeing of each result."""
+    for name in ("one", "tokens", "detection", "features", "images"):
+        contest = _contest(request, BATCHES[name], "up", BATCHES[name].make(request.quick))
+        yield replace(contest, case=name, frees_results=True)
+    contest = _contest(request, BATCHES["features"], "down", _resident(features(1000), request.machine))
+    yield replace(contest, case="features", frees_results=True)
+
+
+def in_place(request: Request) -> Iterator[Contest]:
+    contest = _contest(request, BATCHES["features"], "up", _resident(features(1000), request.machine))
+    contenders = [one for one in contest.contenders if one.name == "torchferry" or one.role == "peer"]
+    description = f"{contest.description} that are on the device already"
+    yield replace(contest, description=description, contenders=contenders, frees_results=True)
+
+
+def scaling(request: Request) -> Iterator[Contest]:
+    """Each size has a contest of its own. In turns, the large batch would scatter the heap and slow the small one."""
+    for count in (10, 100) if request.quick else (1000, 100_000):
+        contest = _contest(request, BATCHES["features"], "up", features(count, length=16))
+        yield replace(
+            contest,
+            case=f"{count:,} leaves",
+            description="features of 16 floats",
+            contenders=[one for one in contest.contenders if one.role == "torchferry" or one.name == "by hand"],
+            frees_results=True,
+        )
+
+
+def _resident(batch: Any, machine: Machine) -> Any:
+    return mapped(lambda tensor: tensor.to(machine.device), batch)
+
+
+def _contest(request: Request, batch: Batch, direction: Literal["up", "down"], source: Any) -> Contest:
+    machine, dtype = request.machine, batch.dtype
     target = machine.device if direction == "up" else torch.device("cpu")
     nbytes = sum(
         tensor.numel() * (dtype if dtype and tensor.is_floating_point() else tensor.dtype).itemsize
@@ -44,7 +78,7 @@ def _contest(workload: str, direction: Literal["up", "down"], source: Any, machi
     def expect() -> list[torch.Tensor]:
         return [cast(values, dtype) for values in refill(source)]
 
-    return Contest(workload, direction, BATCHES[workload].description, nbytes, contenders, expect)
+    return Contest(request.workload, direction, batch.description, nbytes, contenders, expect)
 
 
 def _peer_runs(

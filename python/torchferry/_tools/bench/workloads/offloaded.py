@@ -1,74 +1,73 @@
-"""The workload of a forward pass whose weights stay on the host."""
+"""The workloads of a forward pass whose weights stay on the host."""
 
+import copy
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import replace
+from functools import partial
 
 import torch
+from torch import nn
 
 import torchferry as ferry
 from torchferry._tools.bench import peers
-from torchferry._tools.bench.contest import Contender, Contest, pinned_copy
-from torchferry._tools.bench.machine import Machine
+from torchferry._tools.bench.contest import Contender, Contest, Request, Run, Target, pinned_copy, require, result_of
+from torchferry._tools.bench.machine import Unavailable
+from torchferry._tools.bench.model import TOLERANCE, Block, Glancing, modelled_link, modelled_work, weight_bytes
 
-BLOCKS = 12
-BLOCKS_IN_BUDGET = 4
-
-
-class _Block(torch.nn.Module):
-    """Computes for a while, and returns a sample of the weights as it saw them, which is what gets checked."""
-
-    def __init__(self, machine: Machine, weight: torch.Tensor, bias: torch.Tensor) -> None:
-        super().__init__()
-        self.compute = machine.compute
-        self.weight = torch.nn.Parameter(weight, requires_grad=False)
-        self.bias = torch.nn.Parameter(bias, requires_grad=False)
-
-    def forward(self) -> list[torch.Tensor]:
-        self.compute(1)
-        return _sample(self.weight, self.bias)
+BANDWIDTH, LATENCY_MS = 16e9, 0.01
+TARGETS = (Target("torchferry", 1.1, ("one pinned copy", "compute alone")), Target("torchferry", 0.65, ("accelerate",)))
 
 
-class _Model(torch.nn.Module):
-    def __init__(self, machine: Machine, weights: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
-        super().__init__()
-        self.blocks = torch.nn.ModuleList(_Block(machine, weight, bias) for weight, bias in weights)
-
-    def forward(self) -> list[Any]:
-        return [block() for block in self.blocks]
+def contests(request: Request) -> Iterator[Contest]:
+    width = 512 if request.quick else 2048
+    blocks = [Block(width, 1, Glancing, work=lambda: request.machine.compute(1)) for _ in range(12)]
+    yield _contest(request, blocks, width, slots=4)
 
 
-def _sample(weight: torch.Tensor, bias: torch.Tensor) -> list[torch.Tensor]:
-    return [weight[0].clone(), weight[-1].clone(), bias.clone()]
+def overlap(request: Request) -> Iterator[Contest]:
+    """Blocks that compute for half as long as their copy takes, as long, and twice as long."""
+    if request.machine.kind == "real":
+        raise Unavailable("the simulator's clock: add --device sim")
+    require("accelerate")
+    count, width, layers = (4, 128, 4) if request.quick else (24, 512, 4)
+    copy_ms = LATENCY_MS + 1e3 * weight_bytes(Block(width, layers)) / BANDWIDTH
+    with modelled_link(BANDWIDTH, LATENCY_MS):
+        for ratio in (0.5, 1, 2):
+            blocks = [Block(width, layers, work=modelled_work(ratio * copy_ms / layers)) for _ in range(count)]
+            contest = _contest(request, blocks, width, slots=2)
+            yield replace(contest, case=f"compute {ratio} times the copy", targets=TARGETS if ratio == 1 else ())
 
 
-def contests(workload: str, machine: Machine, quick: bool) -> Iterator[Contest]:
-    width, device = 512 if quick else 2048, machine.device
-    weights = [(torch.rand(width, width), torch.rand(width)) for _ in range(BLOCKS)]
-    pinned = [(weight.pin_memory(), bias.pin_memory()) for weight, bias in weights]
-    nbytes = sum(weight.nbytes + bias.nbytes for weight, bias in weights)
-    expected = [values for weight, bias in weights for values in _sample(weight, bias)]
-
-    def by_hand() -> list[Any]:
-        seen = []
-        for block in pinned:
-            weight, bias = (tensor.to(device, non_blocking=True) for tensor in block)
-            machine.compute(1)
-            seen.append(_sample(weight, bias))
-        return seen
-
-    offloaded = ferry.offload(_Model(machine, weights), device, budget=nbytes // BLOCKS * BLOCKS_IN_BUDGET)
+def _contest(request: Request, blocks: list[Block], width: int, slots: int) -> Contest:
+    device, model = request.machine.device, nn.Sequential(*blocks).requires_grad_(False)
+    x, nbytes = torch.randn(1, width).to(device), weight_bytes(model)
+    offloaded = ferry.offload(copy.deepcopy(model), device, budget=slots * weight_bytes(blocks[0]))
+    resident = Contender("compute alone", "limit", partial(copy.deepcopy(model).to(device), x))
     contenders = [
-        Contender("torchferry", "torchferry", torch.no_grad()(offloaded)),
-        Contender("by hand", "peer", by_hand),
+        Contender("torchferry", "torchferry", torch.no_grad()(lambda: offloaded(x))),
+        Contender("by hand", "peer", _by_hand(copy.deepcopy(model), x)),
     ]
     if peers.installed("accelerate"):
-        from accelerate import cpu_offload
+        contenders.append(Contender("accelerate", "peer", partial(require("accelerate").cpu_offload(model, device), x)))
+    contenders += [pinned_copy(request.machine, nbytes, "up"), resident]
+    description = f"a forward of {len(blocks)} blocks with room for {slots}"
+    return Contest(request.workload, "up", description, nbytes, contenders, result_of(resident), tolerance=TOLERANCE)
 
-        contenders.append(Contender("accelerate", "peer", cpu_offload(_Model(machine, weights), device)))
-    contenders += [
-        pinned_copy(machine, nbytes, "up"),
-        Contender("compute alone", "limit", _Model(machine, weights).to(device)),
-    ]
-    description = f"a forward of {BLOCKS} blocks with room for {BLOCKS_IN_BUDGET}"
-    yield Contest(workload, "up", description, nbytes, contenders, lambda: expected)
-    ferry.restore(offloaded)
+
+def _by_hand(model: nn.Sequential, x: torch.Tensor) -> Run:
+    """Copies each block's pinned weights on the compute stream, just before it runs."""
+    model.to(x.device)
+    pinned = [[(parameter, parameter.cpu().pin_memory()) for parameter in block.parameters()] for block in model]
+    nothing = x.new_empty(0)
+
+    def forward() -> torch.Tensor:
+        y = x
+        for block, weights in zip(model, pinned, strict=True):
+            for parameter, values in weights:
+                parameter.data = values.to(x.device, non_blocking=True)
+            y = block(y)
+            for parameter, _ in weights:
+                parameter.data = nothing
+        return y
+
+    return forward
