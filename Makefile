@@ -95,9 +95,9 @@ sanitize-address: venv
 
 # Offline, and so without $(VENV).
 gpu-check:
-	$(PYTHON) benchmarks/gpu_check.py
+	$(PYTHON) benchmarks/gpu_check.py $(OPTIONS)
 
-# The same steps on the simulator, so that they cannot rot.
+# The same steps without a GPU, so that they cannot rot.
 gpu-rehearsal: test-build
 	$(PY) benchmarks/gpu_check.py --rehearse
 
