@@ -376,6 +376,7 @@ void WeightScheduler::prepare_to_write(Lock& lock, size_t weight) {
 Casts WeightScheduler::cast(size_t weight, at::ScalarType dtype) {
   Lock held = lock();
   const WeightStore::Weight& stored = store_->weight(weight);
+  store_->count_cast(weight);
   if (stored.shared) {
     prepare_to_change(held, weight);
     store_->unshare(weight);
@@ -390,6 +391,11 @@ Casts WeightScheduler::cast(size_t weight, at::ScalarType dtype) {
     windows_.set_casts(weight, stored.casts);
   }
   return stored.casts;
+}
+
+uint64_t WeightScheduler::revision(size_t weight) {
+  const Lock held = lock();
+  return store_->weight(weight).revision() + store_->weight(weight).cast_count;
 }
 
 void WeightScheduler::require_room(std::span<const size_t> weights) {

@@ -69,6 +69,8 @@ class WeightScheduler {
   void replace(size_t weight, const at::Tensor& values);
   // Returns all of the weight's casts. Unless it is lent, its stored dtype may change instead.
   Casts cast(size_t weight, at::ScalarType dtype);
+  // A number that moves whenever the weight is written to or cast.
+  uint64_t revision(size_t weight);
   void require_room(std::span<const size_t> weights);
   WeightStore::KeptIn kept_in(size_t weight);
   // Makes the next loan of the unit load it again.

@@ -59,6 +59,7 @@ class WeightStore {
     WeakStorage holder_of_room{};  // what `share` gave out earlier, and still has the old values in the slabs
     uint32_t shared_version = 0;
     uint64_t writes = 0;
+    uint64_t cast_count = 0;
 
     // It moves whenever the values may have changed.
     uint64_t revision() const { return writes + like._version(); }
@@ -87,6 +88,7 @@ class WeightStore {
   // free its weights one by one.
   void write(size_t index, const at::Tensor& values, at::ScalarType dtype);
   void count_write(size_t index) { ++weights_.at(index).writes; }
+  void count_cast(size_t index) { ++weights_.at(index).cast_count; }
   // Throws unless all of these weights can be written.
   void require_room(std::span<const size_t> indices) const;
   // Changes the dtype that users see, and leaves the stored bytes as they are. The weight is not shared.

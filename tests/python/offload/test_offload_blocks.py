@@ -1,5 +1,6 @@
 """Inside its call, forward or backward, a streamed block is an ordinary module."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -283,6 +284,82 @@ def test_threads_train_through_the_same_blocks():
             thread.join()
     with torch.autocast(TYPE, torch.bfloat16):
         torch.testing.assert_close(found, {seed: [slope(resident)] * 5 for seed in range(3)})
+
+
+@contextlib.contextmanager
+def thread_inside(layer, stream):
+    """Another thread is inside the layer's call, on `stream`, for the length of the `with`."""
+
+    def pause(*_):
+        if threading.current_thread() is thread:
+            entered.set()
+            may_leave.wait()
+
+    def run():
+        with MODULE.stream(stream), torch.no_grad():
+            layer(sample())
+
+    entered, may_leave, thread = threading.Event(), threading.Event(), threading.Thread(target=run)
+    with layer.linear.register_forward_hook(pause):
+        thread.start()
+        entered.wait()
+        try:
+            yield may_leave
+        finally:
+            may_leave.set()
+            thread.join()
+
+
+def test_a_view_that_one_thread_keeps_is_safe_when_another_ends_the_loan():
+    model, reference = offloaded(Stack(), 1)
+    layer, kept = model.layers[2], []
+    with torch.no_grad(), ferry.sim.check(), MODULE.stream(MODULE.Stream(DEVICE)):
+        with thread_inside(layer, MODULE.Stream(DEVICE)):
+            with layer.linear.register_forward_hook(lambda linear, *_: kept.append(linear.weight[1])):
+                layer(sample())
+            early = kept[0].clone()
+        late = kept[0].clone()
+        model(sample())
+        assert torch.equal(early.cpu(), reference.layers[2].linear.weight[1]) and torch.equal(early, late)
+
+
+def test_a_write_counts_while_another_thread_is_inside_the_block():
+    model, reference = offloaded(Stack())
+    with torch.no_grad(), thread_inside(model.layers[2], MODULE.Stream(DEVICE)) as may_leave:
+        for one in (model, reference):
+            one.layers[2].linear.weight.copy_(torch.eye(WIDTH))
+        threading.Timer(0.1, may_leave.set).start()
+        assert_agree(model.layers[2], reference.layers[2], runs=1)
+
+
+def test_saved_casts_are_ordered_for_a_backward_that_begins_on_the_host():
+    class EndsOnTheHost(CastsTwice):
+        def forward(self, x):
+            return super().forward(x).cpu().sin()
+
+    def loss(model, x):
+        stream.wait_stream(MODULE.current_stream(DEVICE))
+        with MODULE.stream(stream):
+            return model.layers[3](x).sum()
+
+    stream = MODULE.Stream(DEVICE)
+    assert_same_slope(pair(Stack(layer=EndsOnTheHost)), loss=loss)
+
+
+def test_a_cast_that_a_parent_has_saved_takes_no_memory_and_notices_a_write():
+    class Parent(Stack):
+        def forward(self, x):
+            for layer in self.layers:
+                x = torch.tanh(x.double() @ layer.linear.weight.double())
+            return x
+
+    models = pair(Parent())
+    assert_same_slope(models)
+    before, loss = allocated(), models[0](sample().requires_grad_()).sum()
+    assert allocated() - before < BLOCK
+    models[0].layers[2].linear.weight.data.zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
 
 
 @pytest.mark.parametrize("then", ["drop", "write"])

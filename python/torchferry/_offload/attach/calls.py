@@ -17,7 +17,7 @@ from torchferry._adapters.torch.modules import buffer_table
 from torchferry._offload.attach.attachment import Attachment
 from torchferry._offload.attach.forward import Function, fetch_if_offloaded, make_forward, own_forward_of, run_recurrent
 from torchferry._offload.plan.calls import CallPlan
-from torchferry._offload.weights.placeholder import set_placeholder_dtype
+from torchferry._offload.weights.placeholder import leave_values_to_views, set_placeholder_dtype
 from torchferry._offload.weights.unit import Scope, open_scopes
 from torchferry._transfer.to import to
 
@@ -38,6 +38,7 @@ class ModelState:
     has_warned: bool = False
 
     def note_replaced(self, weight: int, dtype: torch.dtype) -> None:
+        leave_values_to_views(self.attachment.weights[weight])
         set_placeholder_dtype(self.attachment.weights[weight], dtype)
 
 

@@ -34,7 +34,7 @@ def own_forward_of(module: nn.Module) -> Function | None:
     return vars(module).get("forward")
 
 
-def make_forward(call: Entrance, cls: type[nn.Module]) -> Function:
+def make_forward(call: Entrance, cls: Any) -> Function:
     run = _own_forward_for(cls)
 
     @functools.wraps(cls.forward, updated=())
@@ -64,7 +64,7 @@ def _code_for(cls: Any, code: Any) -> Any:
     return code.replace(co_name=f"{cls.__name__}.forward")
 
 
-def _own_forward_for(cls: type) -> Function:
+def _own_forward_for(cls: Any) -> Function:
     return FunctionType(_code_for(cls, _own_forward.__code__), globals())
 
 

@@ -113,9 +113,9 @@ class Placement:
 
 def _values_to_restore(placeholder: OffloadedWeight, origin: torch.device, tied: TiedValues) -> torch.Tensor:
     value = placeholder._ferry_value
-    if value.weight not in tied:
+    if value.base not in tied:
         return placeholder.on_host().to(origin, copy=True)
-    return value.select(tied[value.weight]).to(origin)
+    return value.select(tied[value.base]).to(origin)
 
 
 def keep_ties(attachment: Attachment) -> None:

@@ -24,7 +24,7 @@ def copy_submodule(attachment: Attachment, module: nn.Module, memo: dict[int, An
 
 
 def _is_on_disk(tensor: torch.Tensor) -> bool:
-    weight = tensor._ferry_value.weight if isinstance(tensor, OffloadedWeight) else None
+    weight = tensor._ferry_value.base if isinstance(tensor, OffloadedWeight) else None
     return isinstance(weight, StreamedWeight) and weight.streamer.kept_in(weight.index) == _C.KeptIn.DISK
 
 
@@ -38,7 +38,7 @@ def save_real_weights(
             return tensor
         if attachment.exceeds_host_memory and _is_on_disk(tensor):
             return tensor  # PEFT asks for the whole state dict to pick an adapter from it
-        return real_form(tensor, lambda part: part._ferry_value.select(part._ferry_value.weight.share()), CPU)
+        return real_form(tensor, lambda part: part._ferry_value.select(part._ferry_value.base.share()), CPU)
 
     twin = object.__new__(type(module))
     vars(twin).update(attachment.own_attributes(module))
@@ -60,5 +60,5 @@ def check_load(
                 f"{name!r} is offloaded, and cannot load with assign=True. Call torchferry.restore(model) first."
             )
         if _is_on_disk(tensor) and not torch.equal(tensor.on_host(), values.to(CPU, tensor.dtype)):
-            changed.add(tensor._ferry_value.weight.index)
+            changed.add(tensor._ferry_value.base.index)
     attachment.streamer.require_room(sorted(changed))

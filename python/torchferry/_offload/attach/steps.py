@@ -218,7 +218,7 @@ def _place_tensors(attachment: Attachment, entries: list[Entry], plan: Plan, opt
 
 def _lend_with_parts(attachment: Attachment, tensor: torch.Tensor, inner: list[torch.Tensor]) -> None:
     """Has the unit of the tensor's first streamed part put the real parts together."""
-    weights = (part._ferry_value.weight for part in (tensor, *inner) if isinstance(part, OffloadedWeight))
+    weights = (part._ferry_value.base for part in (tensor, *inner) if isinstance(part, OffloadedWeight))
     if isinstance(weight := next(weights, None), StreamedWeight):
         if id(tensor) not in attachment.positions:
             attachment.positions[id(tensor)] = weight.unit.scope, weight.unit.add(Member(tensor, None, type(tensor)))

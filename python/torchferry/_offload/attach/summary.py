@@ -25,7 +25,7 @@ def describe(attachment: Attachment, module: nn.Module) -> str:
     seen: set[object] = set()
     for *_, tensor in tensors_in(module):
         for part in (tensor, *(parts.inner_tensors(tensor) if id(tensor) in attachment.with_parts else ())):
-            weight = part._ferry_value.weight if isinstance(part, OffloadedWeight) else None
+            weight = part._ferry_value.base if isinstance(part, OffloadedWeight) else None
             if not parts.is_wrapper(part) and (key := weight or id(part)) not in seen:
                 seen.add(key)
                 sizes[_whereabouts(weight)] += part.numel() * part.element_size()

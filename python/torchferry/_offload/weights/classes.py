@@ -47,7 +47,7 @@ def placeholder_for(weight: StreamedWeight, tensor: torch.Tensor, device: torch.
     placeholder = without_memory(weight.like, _placeholder_class(type(tensor)), device)
     _C.share_version(placeholder, weight.like)
     for one in (placeholder, tensor):
-        vars(one)[parts.VALUE] = Expression(weight, weight.like.dtype)
+        vars(one)[parts.VALUE] = Expression(weight)
     if type(tensor) is nn.Parameter:
         vars(tensor)[IS_PARAMETER] = True
     weight.placeholders.append(tensor)

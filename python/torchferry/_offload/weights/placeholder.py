@@ -70,17 +70,12 @@ class OffloadedWeight(torch.Tensor):
         return result
 
     def on_host(self) -> torch.Tensor:
-        return self._ferry_value.select(self._ferry_value.weight.read())
+        return self._ferry_value.select(self._ferry_value.base.read())
 
     def cast_in_place(self, dtype: torch.dtype) -> None:
-        weight = self._ferry_value.weight
+        weight = self._ferry_value.base
         if isinstance(weight, StreamedWeight) and id(self) not in weight.views:
-            earlier = self.dtype
-            _leave_values_to_views(weight, self.device)
-            if dtype.itemsize > earlier.itemsize:
-                weight.widened_from = weight.widened_from or earlier
-            elif dtype not in (earlier, weight.widened_from):
-                weight.before_write()
+            leave_values_to_views(weight)
             weight.streamer.cast(weight.index, dtype)
             set_placeholder_dtype(weight, dtype)
         else:
@@ -88,10 +83,10 @@ class OffloadedWeight(torch.Tensor):
 
     def _ferry_rebind(self, values: torch.Tensor) -> None:
         """Does `self.data = values`. As in torch, earlier views keep the old values."""
-        weight = self._ferry_value.weight
+        weight = self._ferry_value.base
         if isinstance(values, OffloadedWeight) and values._ferry_value == self._ferry_value:
             return  # `weight.data += ...` ends by assigning the weight to itself
-        if isinstance(values, OffloadedWeight) and isinstance(other := values._ferry_value.weight, StreamedWeight):
+        if isinstance(values, OffloadedWeight) and isinstance(other := values._ferry_value.base, StreamedWeight):
             if isinstance(weight, StreamedWeight) and other.streamer is not weight.streamer:
                 raise RuntimeError("Two offloaded models cannot share a weight. Assign a clone of it.")
             return self._become(values, values._ferry_value)
@@ -99,22 +94,20 @@ class OffloadedWeight(torch.Tensor):
             return self._own_values(values.clone())
         like = self._ferry_value.select(weight.like)
         values = torch.empty_like(like, device=CPU, dtype=values.dtype).copy_(values.to(CPU))
-        if id(self) in weight.views:
+        if not isinstance(weight, StreamedWeight) or id(self) in weight.views:
             return self._own_values(values)
-        assert isinstance(weight, StreamedWeight)
-        _leave_values_to_views(weight, self.device)
-        weight.before_write()
+        leave_values_to_views(weight)
         weight.streamer.replace(weight.index, values)
         set_placeholder_dtype(weight, values.dtype)
 
     def _own_values(self, values: torch.Tensor) -> None:
-        self._become(values, expression_for_copy(self._ferry_value.weight.name, values, self.device))
+        self._become(values, Expression(_copy_of(self._ferry_value.base.name, values, self.device)))
 
     def _become(self, like: torch.Tensor, value: Expression) -> None:
         """Leaves its weight, and becomes a view of another."""
-        weight = self._ferry_value.weight
-        weight.views.pop(id(self), None)
+        weight = self._ferry_value.base
         if isinstance(weight, StreamedWeight):
+            weight.views.pop(id(self), None)
             weight.placeholders = [other for other in weight.placeholders if other is not self]
             weight.unit.release(self)
         set_tensor_data(self, without_memory(like, OffloadedWeight, self.device))
@@ -127,7 +120,7 @@ class OffloadedWeight(torch.Tensor):
         return self.on_host().clone().numpy(force=True) if force or self.is_cpu else super().numpy()
 
     def __repr__(self) -> str:  # type: ignore[override]
-        name = self._ferry_value.weight.name
+        name = self._ferry_value.base.name
         return f"OffloadedWeight({name!r}, size={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -139,11 +132,10 @@ class OffloadedWeight(torch.Tensor):
         if func.is_view and (result := func.decompose(*args, **kwargs)) is not NotImplemented:
             return result  # in inference mode, `to` and `reshape` arrive undecomposed, and need not be views
         if args and isinstance(first := args[0], OffloadedWeight):
-            weight = first._ferry_value.weight
+            weight = first._ferry_value.base
             if func is aten.detach_.default:
                 return first
             if func is aten.set_.source_Tensor and args[1].device == first.device:  # as parametrizations do
-                weight.before_write()
                 first._ferry_rebind(args[1])
                 return first
             if torch.Tag.inplace_view in func.tags:
@@ -154,11 +146,10 @@ class OffloadedWeight(torch.Tensor):
                 return func(first.on_host(), **kwargs)
             if func is TO_COPY and _may_defer_cast(first, kwargs):
                 like = torch.empty_like(first._ferry_value.select(weight.like), dtype=kwargs["dtype"])
-                value = Expression(WeightCopy(weight.name, like, first._ferry_value, first.device), like.dtype)
+                value = Expression(WeightCopy(weight.name, like, first._ferry_value, first.device))
                 return _tie(without_memory(like, OffloadedWeight, first.device), value)
             if func is aten.copy_.default and isinstance(weight, StreamedWeight) and _fills(first, args[1]):
                 values = args[1].on_host().clone() if isinstance(args[1], OffloadedWeight) else parts.plain(args[1])
-                weight.before_write()
                 weight.streamer.write(weight.index, to(values, CPU))
                 return first
         if func.namespace == "c10d":
@@ -184,50 +175,50 @@ def without_memory(like: torch.Tensor, cls: type[torch.Tensor], device: torch.de
     return placeholder
 
 
-def expression_for_copy(name: str, values: torch.Tensor, device: torch.device) -> Expression:
-    return Expression(WeightCopy(name, torch.empty_like(values, device="meta"), values, device), values.dtype)
+def _copy_of(name: str, values: torch.Tensor, device: torch.device) -> WeightCopy:
+    return WeightCopy(name, torch.empty_like(values, device="meta"), values, device)
 
 
 def tie_to_copy(placeholder: torch.Tensor, name: str, values: torch.Tensor) -> torch.Tensor:
     """Makes `values`, which may be on the host, the placeholder's own."""
-    return _tie(placeholder, expression_for_copy(name, values, placeholder.device))
+    return _tie(placeholder, Expression(_copy_of(name, values, placeholder.device)))
 
 
 def _tie(view: torch.Tensor, value: Expression) -> torch.Tensor:
     vars(view)[parts.VALUE] = value
-    value.weight.views[id(view)] = view
+    if isinstance(value.base, StreamedWeight):
+        value.base.views[id(view)] = view
     return view
 
 
-def _leave_values_to_views(weight: StreamedWeight, device: torch.device) -> None:
+def leave_values_to_views(weight: StreamedWeight) -> None:
     """Makes the weight's views those of a copy. In torch they keep the old memory when a parameter gets other data."""
     if views := list(weight.views.values()):
-        former = WeightCopy(weight.name, torch.empty_like(weight.like), Expression(weight, weight.like.dtype), device)
-        weight.views.clear()
+        former = _copy_of(weight.name, weight.read().to(weight.like.dtype, copy=True), weight.unit.device)
         for view in views:
-            _tie(view, view._ferry_value._replace(weight=former))
+            _tie(view, Expression(former, view._ferry_value.views))
+        weight.views.clear()
 
 
 def set_placeholder_dtype(weight: StreamedWeight, dtype: torch.dtype) -> None:
     set_tensor_data(weight.like, weight.like.to(dtype))
     for placeholder in weight.placeholders:
         if placeholder.dtype != dtype:
-            vars(placeholder)[parts.VALUE] = Expression(weight, dtype)
             set_tensor_data(placeholder, without_memory(weight.like, OffloadedWeight, placeholder.device))
 
 
 def _fills(placeholder: OffloadedWeight, values: object) -> bool:
-    return isinstance(values, torch.Tensor) and values.shape == placeholder.shape and placeholder._ferry_value.is_whole
+    return isinstance(values, torch.Tensor) and values.shape == placeholder.shape and not placeholder._ferry_value.views
 
 
 def _may_defer_cast(placeholder: OffloadedWeight, options: dict[str, Any]) -> bool:
     """Whether a copy with these options is a mere cast, which autograd may go on to save."""
-    origin = placeholder._ferry_value.weight.origin
+    origin = placeholder._ferry_value.base
     return (
         options.get("dtype") not in (None, placeholder.dtype)
         and options.get("device") in (None, placeholder.device)
         and options.get("memory_format") in (None, torch.preserve_format)
-        and origin is not None
+        and isinstance(origin, StreamedWeight)
         and torch.is_grad_enabled()
         and origin.trains
         and origin.streamer.is_running()
@@ -236,10 +227,10 @@ def _may_defer_cast(placeholder: OffloadedWeight, options: dict[str, Any]) -> bo
 
 def _view(func: Any, base: OffloadedWeight, args: Any, kwargs: Any) -> Any:
     """Returns the view as another placeholder. Nothing is fetched, and a write through it reaches the weight."""
-    weight, dtype, views = value = base._ferry_value
+    weight, views = value = base._ferry_value
 
     def make(like: torch.Tensor, *view: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
-        return _tie(without_memory(like, OffloadedWeight, base.device), Expression(weight, dtype, views + view))
+        return _tie(without_memory(like, OffloadedWeight, base.device), Expression(weight, views + view))
 
     def part(index: int) -> Callable[[torch.Tensor], torch.Tensor]:
         return lambda whole: func(whole, *args, **kwargs)[index]
@@ -274,12 +265,10 @@ def _run_on_device(func: Any, args: Any, kwargs: Any) -> Any:
     written: list[OffloadedWeight] = []
     _map_operands([args, *kwargs.values()], operands.append)
     _map_operands(list(written_arguments(func, args, kwargs)), written.append)
-    for operand in written:
-        operand._ferry_value.weight.before_write()
 
     def run() -> Any:
         def fetch(operand: OffloadedWeight, writing: bool = False) -> torch.Tensor:
-            return operand._ferry_value.select(operand._ferry_value.weight.on_device(writing))
+            return operand._ferry_value.select(operand._ferry_value.base.on_device(writing))
 
         with DisableTorchFunctionSubclass():
             targets = {id(operand): fetch(operand, writing=True) for operand in written}
@@ -292,7 +281,7 @@ def _run_on_device(func: Any, args: Any, kwargs: Any) -> Any:
 
     units: dict[_C.WeightStreamer, set[int]] = {}
     for operand in operands:
-        if (origin := operand._ferry_value.weight.origin) is not None:
+        if (origin := operand._ferry_value.base.origin) is not None:
             units.setdefault(origin.streamer, set()).add(origin.unit.number)
     call: Callable[[], Any] = run
     for streamer, wanted in units.items():
