@@ -8,9 +8,12 @@
 
 #include "core/weights/streamer.h"
 #include "python/bindings.h"
+#include "python/private_cpython.h"
 
 namespace ferry::python {
 namespace {
+
+constexpr Py_ssize_t kMostItemsSearched = 256;  // in one container, so that a growing log does not slow each call
 
 using core::WeightStreamer;
 using Indices = std::vector<size_t>;
@@ -99,23 +102,56 @@ py::list lent_forms(const WeightStreamer& streamer, const py::list& members, py:
   return forms;
 }
 
-bool is_temporary(const at::Tensor& tensor) {
-  const core::Window* window = core::Window::of(tensor);
+// Gives each member the attributes that the call has set on its form. Those that hold a member's parts are not such.
+void keep_attributes(const py::list& members, const py::list& forms, const py::list& with_parts) {
+  for (size_t position = 0; position < members.size(); ++position) {
+    PyObject* tensor = PyTuple_GET_ITEM(PyList_GET_ITEM(members.ptr(), position), 0);
+    PyObject* set = instance_dict(PyList_GET_ITEM(forms.ptr(), position));
+    PyObject* own = instance_dict(tensor);
+    if (set == nullptr || own == nullptr || set == own || PyDict_GET_SIZE(set) == 0) continue;
+    checked(PyDict_Merge(own, set, /*override=*/static_cast<int>(!with_parts.contains(position))));
+  }
+}
+
+// Null unless the tensor is a lent weight, or a view or a cast of one.
+const core::Window* window_of(at::Tensor tensor) {
+  if (tensor.key_set().has(c10::DispatchKey::FuncTorchGradWrapper)) {
+    tensor = py::module_::import("torch.func").attr("debug_unwrap")(tensor).cast<at::Tensor>();
+  }
+  return core::Window::of(tensor);
+}
+
+bool is_temporary(py::handle tensor) {
+  const core::Window* window = window_of(THPVariable_Unpack(tensor.ptr()));
   return window != nullptr && window->may_close && window->is_open();
 }
 
-// Replaces each value of these dicts that views a weight by a clone.
+// Replaces the views of weights in these dicts, and in the plain lists and dicts among their values, by clones.
 void clone_views_in(const py::list& dicts) {
   std::vector<std::pair<py::object, py::object>> found;
-  for (const py::handle dict : dicts) {
+  const auto search = [&found](PyObject* container, bool may_descend, const auto& self) -> void {
+    const auto meet = [&](const auto& key, PyObject* value) {
+      if (is_exactly_tensor(value)) {
+        if (is_temporary(value)) found.emplace_back(py::reinterpret_borrow<py::object>(container), key());
+      } else if (may_descend && (PyDict_CheckExact(value) || PyList_CheckExact(value))) {
+        self(value, false, self);
+      }
+    };
+    if (PyList_Check(container)) {
+      for (Py_ssize_t index = 0; index < std::min(PyList_GET_SIZE(container), kMostItemsSearched); ++index) {
+        meet([index] { return py::int_(index); }, PyList_GET_ITEM(container, index));
+      }
+      return;
+    }
     PyObject* key = nullptr;
     PyObject* value = nullptr;
-    for (Py_ssize_t position = 0; PyDict_Next(dict.ptr(), &position, &key, &value) != 0;) {
-      if (!is_exactly_tensor(value) || !is_temporary(THPVariable_Unpack(value))) continue;
-      found.emplace_back(py::reinterpret_borrow<py::object>(dict), py::reinterpret_borrow<py::object>(key));
+    for (Py_ssize_t position = 0;
+         position < kMostItemsSearched && PyDict_Next(container, &position, &key, &value) != 0;) {
+      meet([&key] { return py::reinterpret_borrow<py::object>(key); }, value);
     }
-  }
-  for (const auto& [dict, key] : found) dict[key] = dict[key].attr("clone")();
+  };
+  for (const py::handle dict : dicts) search(dict.ptr(), true, search);
+  for (const auto& [container, key] : found) container[key] = container[key].attr("clone")();
 }
 
 // Calls `function`, which may open the scopes, and closes them again. No line of Python lies between for Ctrl-C to stop
@@ -167,8 +203,10 @@ void bind_streamer(py::module_& module) {
           "require_room",
           [](WeightStreamer& streamer, const Indices& weights) { streamer.scheduler.require_room(weights); },
           without_gil);
-  module.def("has_made_nodes", WeightStreamer::has_made_nodes);
-  module.def("is_temporary", [](py::handle tensor) { return is_temporary(THPVariable_Unpack(tensor.ptr())); });
+  module.def("will_close_windows", WeightStreamer::will_close_windows);
+  module.def("is_temporary", is_temporary);
+  module.def("is_lent", [](py::handle tensor) { return window_of(THPVariable_Unpack(tensor.ptr())) != nullptr; });
+  module.def("keep_attributes", keep_attributes);
   module.def("clone_views_in", clone_views_in);
   module.def("closing_scopes", closing_scopes);
   module.attr("LARGEST_SLAB") = core::kLargestSlab;

@@ -9,7 +9,7 @@ namespace ferry::core {
 // Call it from code that a backward may run.
 void note_backward(c10::Device device);
 
-// Returns once autograd's thread for each noted device has let go of all earlier tasks.
+// Returns once autograd's thread for each noted device has let go of all earlier tasks, or after a few seconds.
 void wait_for_autograd_threads();
 
 }  // namespace ferry::core

@@ -73,7 +73,7 @@ class BackwardLoans {
 
   // Torch swallows a callback's exception. So an error is left in the windows, which raise it when the node reads them.
   void switch_to(const std::shared_ptr<CallRecord>& record) {
-    if (record == record_ && std::ranges::all_of(loans_, &BackwardLoan::is_on_current_stream)) return;
+    if (record == record_ && std::ranges::all_of(loans_, &BackwardLoan::is_usable)) return;
     try {
       close();
       for (const CallRecord* call = record.get(); call != nullptr; call = call->outer.get()) {
@@ -91,6 +91,8 @@ class BackwardLoans {
     record_ = nullptr;
     for (std::list<BackwardLoan> open = std::exchange(loans_, {}); !open.empty(); open.pop_back()) open.back().close();
   }
+
+  bool is_in_node = false;  // one that needs the loans is running
 
   // At the end of the backward.
   void finish() {
@@ -113,18 +115,29 @@ class BackwardLoans {
   std::exception_ptr error_;  // the first, in case no node reads a window afterwards
 };
 
-// The nodes that a backward makes with `create_graph` need the same weights as the node that made them.
-struct RunningNode : at::ObserverContext {
-  explicit RunningNode(std::shared_ptr<CallRecord> record) : scope(std::move(record)) {}
-  NodeScope scope;
+class RunningNode : public at::ObserverContext {
+ public:
+  RunningNode(std::shared_ptr<BackwardLoans> loans, std::shared_ptr<CallRecord> record) : loans_(std::move(loans)) {
+    loans_->is_in_node = true;
+    // The nodes that a backward makes with `create_graph` need the same weights as the node that made them.
+    if (c10::GradMode::is_enabled()) scope_.emplace(std::move(record));
+  }
+  RunningNode(const RunningNode&) = delete;
+  RunningNode& operator=(const RunningNode&) = delete;
+  ~RunningNode() override { loans_->is_in_node = false; }
+
+ private:
+  std::shared_ptr<BackwardLoans> loans_;
+  std::optional<NodeScope> scope_;
 };
 
 std::unique_ptr<at::ObserverContext> before_node(const at::RecordFunction& node) {
   // A node that accumulates a gradient has no number. It runs amid a block's nodes, and leaves their loan open.
   if (node.seqNr() < 0 || !is_in_backward()) return nullptr;
   auto record = per_process<CallHistory>().find(node.forwardThreadId(), static_cast<uint64_t>(node.seqNr()));
-  if (const auto loans = BackwardLoans::of_this_thread(/*make=*/record != nullptr)) loans->switch_to(record);
-  return record && c10::GradMode::is_enabled() ? std::make_unique<RunningNode>(std::move(record)) : nullptr;
+  auto loans = BackwardLoans::of_this_thread(/*make=*/record != nullptr);
+  if (loans) loans->switch_to(record);
+  return record ? std::make_unique<RunningNode>(std::move(loans), std::move(record)) : nullptr;
 }
 
 std::shared_ptr<CallRecord>& current_record() {
@@ -133,6 +146,11 @@ std::shared_ptr<CallRecord>& current_record() {
 }
 
 }  // namespace
+
+void close_loans_between_nodes() {
+  const auto loans = is_in_backward() ? BackwardLoans::of_this_thread(/*make=*/false) : nullptr;
+  if (loans && !loans->is_in_node) loans->close();
+}
 
 NodeScope::NodeScope(std::shared_ptr<CallRecord> record)
     : outer_(std::exchange(current_record(), record)), first_(at::sequence_number::peek()) {

@@ -21,6 +21,10 @@ struct CallRecord {
   std::shared_ptr<CallRecord> outer;  // the call that this one was inside of
 };
 
+// Call it before using a weight's placeholder. If a hook of a backward does that, the loan for the last node ends, so
+// that the hook can change the weight. The next node opens a new one.
+void close_loans_between_nodes();
+
 // While it lives, the nodes that this thread makes belong to `record`, which may be null.
 class NodeScope {
  public:

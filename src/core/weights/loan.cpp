@@ -15,8 +15,8 @@ at::Tensor LentWeight::cast(SavedCasts* saved) const {
   if (casts.empty()) return stored();
   const EngineOperatorsGuard unseen;
   const at::Tensor values = apply_casts(stored(), casts);
-  if (saved != nullptr) return saved->add(values, index, {like.scalar_type(), casts});
-  const auto own = c10::make_intrusive<Window>(index, values.storage().nbytes(), values.device());
+  if (saved != nullptr) return saved->add(values, index, {like.scalar_type(), casts}, version());
+  const auto own = c10::make_intrusive<Window>(index, values.storage().nbytes(), values.device(), version());
   own->own(values.storage());
   own->may_close = false;
   return own->tensor(values, values.scalar_type(), values.key_set());
@@ -45,7 +45,8 @@ bool LentWeight::has_other_data() const {
 }
 
 void LentWeight::finish_change() {
-  if (given_window().is_written_in_autograds_sight()) like.unsafeGetTensorImpl()->bump_version();
+  c10::VariableVersion counter = like.unsafeGetTensorImpl()->version_counter();
+  counter.set_version(counter.current_version() + given_window().versioned_writes());
   window->forget_writes();
 }
 

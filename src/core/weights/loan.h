@@ -44,6 +44,7 @@ struct WeightLoan {
   std::vector<SlotTable::Slot> slots;
   size_t shown_slots = 0;  // so many at the front are in the window table
   std::vector<LentWeight> weights;
+  bool joins_another = false;  // a slot of it was lent already
   std::optional<c10::Stream> stream;
   std::thread::id borrower = std::this_thread::get_id();
 };

@@ -9,6 +9,10 @@
 namespace ferry::core {
 namespace {
 
+constexpr const char* kClosedCast =
+    "This views a cast of an offloaded weight, and was kept from a call that recorded gradients. It has memory only in "
+    "that call and its backward. Clone it inside the call.";
+
 // Undefined if the store has turned the weight into a dtype that the recipe does not pass through.
 at::Tensor make_again(const CastRecipe& recipe, const at::Tensor& stored) {
   const bool is_cast_already = !recipe.casts.empty() && stored.scalar_type() == recipe.casts.back();
@@ -25,8 +29,8 @@ at::Tensor make_again(const CastRecipe& recipe, const at::Tensor& stored) {
 
 }  // namespace
 
-at::Tensor SavedCasts::add(const at::Tensor& values, size_t weight, CastRecipe recipe) {
-  const auto window = c10::make_intrusive<Window>(weight, values.storage().nbytes(), values.device());
+at::Tensor SavedCasts::add(const at::Tensor& values, size_t weight, CastRecipe recipe, uint32_t version) {
+  const auto window = c10::make_intrusive<Window>(weight, values.storage().nbytes(), values.device(), version);
   window->own(values.storage());
   window->recipe = std::make_shared<CastRecipe>(std::move(recipe));
   at::Tensor tensor = window->tensor(values, values.scalar_type(), values.key_set());
@@ -52,7 +56,7 @@ void SavedCasts::close(c10::function_ref<std::optional<uint64_t>(size_t)> revisi
     window->may_close = revision && !window->is_written() && !(tensor && is_held_by_python(*tensor));
     if (!window->may_close) return true;
     cast.revision = *revision;
-    window->close(kClosedWindow, shared_from_this());
+    window->close(kClosedCast, shared_from_this());
     return false;
   });
   owner_ = std::move(owner);
@@ -85,7 +89,7 @@ bool SavedCasts::show(Lane* lane, c10::function_ref<std::pair<at::Tensor, uint64
 
 void SavedCasts::hide() {
   const std::scoped_lock lock(mutex_);
-  if (--viewers_ == 0) close_all(kClosedWindow);
+  if (--viewers_ == 0) close_all(kClosedCast);
 }
 
 void SavedCasts::explain(const std::string& reason) {

@@ -26,7 +26,7 @@ struct CastRecipe {
 class SavedCasts : public std::enable_shared_from_this<SavedCasts> {
  public:
   // Returns `values`, which nothing else holds, over a new window.
-  at::Tensor add(const at::Tensor& values, size_t weight, CastRecipe recipe);
+  at::Tensor add(const at::Tensor& values, size_t weight, CastRecipe recipe, uint32_t version = 0);
   bool has(const Window& window) const;
 
   // Closes the windows that only autograd holds, and whose recipes are still true. `revision_of` gives that of a

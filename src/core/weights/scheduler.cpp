@@ -117,6 +117,7 @@ void WeightScheduler::lend(std::span<const size_t> units, Pass pass, WeightLoan&
   TORCH_CHECK(lane == nullptr || !lane->is_capturing(), "An offloaded model cannot be captured in a graph.");
   if (pass == Pass::None) reload_shared(held);
   if (pass != Pass::Backward) wait_for_outdated(held, units);
+  refuse_overwritten(units);
   if (lane != nullptr) loan.stream = lane->current_stream();
   try {
     do {
@@ -127,6 +128,7 @@ void WeightScheduler::lend(std::span<const size_t> units, Pass pass, WeightLoan&
         slot->load->arrived.block(*loan.stream);
         record_stream(*lane, *slot->memory, *loan.stream);
       }
+      loan.joins_another |= windows_.slot_of(slot->unit) != nullptr;
       const std::vector<SlotWeight>& weights = windows_.add_loan(slot, loan.borrower);
       ++loan.shown_slots;
       loan.weights.reserve(loan.weights.size() + weights.size());
@@ -149,11 +151,16 @@ void WeightScheduler::wait_for_outdated(Lock& lock, std::span<const size_t> unit
     const SlotTable::Slot& slot = windows_.slot_of(unit);
     return slot && !slot->valid && !windows_.is_shown_to(unit, std::this_thread::get_id());
   };
-  if (released_.wait_for(lock, kPatienceWithBorrowers, [&] { return std::ranges::none_of(units, is_in_the_way); }))
-    return;
+  released_.wait_for(lock, kPatienceWithBorrowers, [&] { return std::ranges::none_of(units, is_in_the_way); });
+}
+
+void WeightScheduler::refuse_overwritten(std::span<const size_t> units) const {
   for (const size_t unit : units) {
-    TORCH_CHECK(!is_in_the_way(unit) || !windows_.slot_of(unit)->is_overwritten, "'", store_->weights_of(unit)[0].name,
-                "' or a weight beside it has been changed, and another thread is still running its block.");
+    const SlotTable::Slot& slot = windows_.slot_of(unit);
+    TORCH_CHECK(
+        !slot || !slot->is_overwritten, "'", store_->weights_of(unit)[0].name,
+        "' or a weight beside it has been changed while its block is still running, in a backward or on another "
+        "thread. Change it before or after that.");
   }
 }
 
@@ -348,15 +355,15 @@ at::Tensor WeightScheduler::share(size_t weight) {
 
 void WeightScheduler::write(size_t weight, const at::Tensor& values, bool from_its_window) {
   Lock held = lock();
-  prepare_to_write(held, weight);
-  if (!store_->weight(weight).casts.empty()) windows_.retire(weight);
+  const bool has_casts = !store_->weight(weight).casts.empty();
+  prepare_to_write(held, weight, /*slot_has_values=*/from_its_window && !has_casts);
+  if (has_casts) windows_.retire(weight);
   store_->write(weight, values, store_->weight(weight).dtype());
-  if (from_its_window) windows_.note_version(weight);
 }
 
 void WeightScheduler::replace(size_t weight, const at::Tensor& values) {
   Lock held = lock();
-  prepare_to_write(held, weight);
+  prepare_to_write(held, weight, /*slot_has_values=*/false);
   windows_.retire(weight);
   store_->unshare(weight);
   store_->write(weight, values, values.scalar_type());
@@ -367,10 +374,12 @@ void WeightScheduler::prepare_to_change(Lock& lock, size_t weight) {
   drop_slot_of(store_->weight(weight).unit);
 }
 
-void WeightScheduler::prepare_to_write(Lock& lock, size_t weight) {
+void WeightScheduler::prepare_to_write(Lock& lock, size_t weight, bool slot_has_values) {
   prepare_to_change(lock, weight);
   store_->count_write(weight);
-  if (const SlotTable::Slot& shown = windows_.slot_of(store_->weight(weight).unit)) shown->is_overwritten = true;
+  if (const SlotTable::Slot& shown = windows_.slot_of(store_->weight(weight).unit)) {
+    if (!slot_has_values) shown->is_overwritten = true;
+  }
 }
 
 Casts WeightScheduler::cast(size_t weight, at::ScalarType dtype) {

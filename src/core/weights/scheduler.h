@@ -86,11 +86,12 @@ class WeightScheduler {
   Lock lock();
   void wait_for_loads(Lock& lock);
   void prepare_to_change(Lock& lock, size_t weight);
-  void prepare_to_write(Lock& lock, size_t weight);
+  void prepare_to_write(Lock& lock, size_t weight, bool slot_has_values);
   void drop_slot_of(size_t unit);
   void reload_shared(Lock& lock);
   void release_host_memory();
   void wait_for_outdated(Lock& lock, std::span<const size_t> units);
+  void refuse_overwritten(std::span<const size_t> units) const;
   void borrow(Lock& lock, std::span<const size_t> units, Pass pass, WeightLoan& loan);
   bool try_borrow(std::span<const size_t> units, bool may_overflow, WeightLoan& loan);
   bool await_loads(Lock& lock, WeightLoan& loan);

@@ -22,7 +22,7 @@ struct WeightSlot {
   uint64_t last_use = 0;
   size_t borrowers = 0;
   bool valid = true;
-  bool is_overwritten = false;                            // the store is known to have other values
+  std::atomic<bool> is_overwritten{false};                // the store is known to have other values
   std::vector<std::pair<c10::Stream, Event>> last_reads;  // one per stream
 };
 

@@ -58,6 +58,8 @@ void run_and_finish(c10::function_ref<void()> body, c10::function_ref<void(bool)
   finish(true);
 }
 
+bool was_held(const WeightLoan& loan) { return std::ranges::any_of(loan.weights, &LentWeight::was_held); }
+
 at::Tensor geometry_of(const at::Tensor& tensor) {
   at::Tensor like = at::detail::empty_strided_meta(tensor.sizes(), tensor.strides(), tensor.scalar_type());
   like.unsafeGetTensorImpl()->set_storage_offset(tensor.storage_offset());
@@ -96,19 +98,22 @@ void WeightStreamer::with_weights(std::span<const size_t> units, c10::function_r
   if (is_in_backward()) pass = Pass::Backward;
   note_backward(scheduler.device);
 
-  std::shared_ptr<CallRecord> record;
-  std::shared_ptr<SavedCasts> casts;
-  if (c10::GradMode::is_enabled()) {
-    if (pass != Pass::Backward) casts = std::make_shared<SavedCasts>();  // a recomputed cast is about to be used
-    record = std::make_shared<CallRecord>(CallRecord{weak_from_this(), missing, casts, NodeScope::current()});
-  }
+  close_loans_between_nodes();
+
   WeightLoan loan;
   scheduler.lend(missing, pass, loan);
+  std::shared_ptr<SavedCasts> casts;
   bool run_ahead = false;
   bool made_nodes = false;
   const auto borrow = [&] {
     std::optional<NodeScope> nodes;
-    if (record) nodes.emplace(record);
+    // Without a record, a call that turns grad mode on by itself has its windows leave, unless an earlier graph has
+    // them.
+    if (c10::GradMode::is_enabled() || was_held(loan)) {
+      // What is recomputed for the node that is running is about to be used.
+      if (pass != Pass::Backward || !loan.joins_another) casts = std::make_shared<SavedCasts>();
+      nodes.emplace(std::make_shared<CallRecord>(CallRecord{weak_from_this(), missing, casts, NodeScope::current()}));
+    }
     const OpenCall call(this, &loan, casts.get(), nodes ? &*nodes : nullptr);
     run_and_finish(body, [&](bool) { made_nodes = nodes && nodes->has_nodes(); });
     run_ahead = pass != Pass::None;
@@ -120,6 +125,11 @@ void WeightStreamer::with_weights(std::span<const size_t> units, c10::function_r
         return made_nodes && !lent->is_changed() ? std::optional(lent->revision) : std::nullopt;
       };
       casts->close(revision_of, shared_from_this());
+      if (pass == Pass::Backward) {
+        const std::scoped_lock lock(recomputed_mutex_);
+        std::erase_if(recomputed_, [](const auto& entry) { return entry.second.expired(); });
+        recomputed_.emplace_back(missing, casts);
+      }
     }
     write_back(loan, replaced);
   };
@@ -169,9 +179,10 @@ at::Tensor WeightStreamer::lent(size_t weight, bool for_writing) const {
   return tensor;
 }
 
-bool WeightStreamer::has_made_nodes() {
+bool WeightStreamer::will_close_windows() {
   const auto& calls = OpenCall::all();
-  return !calls.empty() && calls.back()->nodes != nullptr && calls.back()->nodes->has_nodes();
+  return !calls.empty() && calls.back()->nodes != nullptr &&
+         (calls.back()->nodes->has_nodes() || was_held(*calls.back()->loan));
 }
 
 at::Tensor WeightStreamer::note_cast(const at::Tensor& source, at::Tensor result) {
@@ -196,12 +207,14 @@ at::Tensor WeightStreamer::read(size_t weight) {
 }
 
 void WeightStreamer::write(size_t weight, const at::Tensor& values) {
+  close_loans_between_nodes();
   const EngineOperatorsGuard unseen;
   if (OpenCall::find(this, weight).second == nullptr) return scheduler.write(weight, values);
   lent(weight, /*for_writing=*/true).variable_data().copy_(values);
 }
 
 void WeightStreamer::replace(size_t weight, const at::Tensor& values) {
+  close_loans_between_nodes();
   const EngineOperatorsGuard unseen;
   if (OpenCall::find(this, weight).second == nullptr) return scheduler.replace(weight, values);
   lent(weight).set_data(values.to(scheduler.device, values.scalar_type(), /*non_blocking=*/false, /*copy=*/true));
@@ -215,20 +228,33 @@ void WeightStreamer::cast(size_t weight, at::ScalarType dtype) {
   if (lent != nullptr) lent->recast(std::move(casts), call->casts);
 }
 
+std::vector<std::shared_ptr<SavedCasts>> WeightStreamer::recomputed_casts(std::span<const size_t> units) {
+  std::vector<std::shared_ptr<SavedCasts>> found;
+  const std::scoped_lock lock(recomputed_mutex_);
+  for (const auto& [of_units, casts] : recomputed_) {
+    if (auto alive = std::ranges::equal(of_units, units) ? casts.lock() : nullptr) found.push_back(std::move(alive));
+  }
+  return found;
+}
+
 BackwardLoan::BackwardLoan(std::shared_ptr<WeightStreamer> streamer, std::span<const size_t> units,
                            std::shared_ptr<SavedCasts> casts)
     : streamer_(std::move(streamer)) {
   WeightScheduler& scheduler = streamer_->scheduler;
   note_backward(scheduler.device);
   scheduler.lend(units, Pass::Backward, loan_);
-  if (!casts) return;
   try {
+    std::vector<std::shared_ptr<SavedCasts>> all = streamer_->recomputed_casts(units);
+    if (casts) all.push_back(std::move(casts));
     const EngineOperatorsGuard unseen;
     const auto stored = [&](size_t weight) {
       const LentWeight& lent = *loan_.find(weight);
       return std::pair(lent.stored(), lent.revision);
     };
-    if (casts->show(scheduler.lane, stored)) casts_ = std::move(casts);
+    casts_.reserve(all.size());
+    for (std::shared_ptr<SavedCasts>& one : all) {
+      if (one->show(scheduler.lane, stored)) casts_.push_back(std::move(one));
+    }
   } catch (...) {
     close();
     throw;
@@ -242,12 +268,15 @@ BackwardLoan::~BackwardLoan() {
   }
 }
 
-bool BackwardLoan::is_on_current_stream() const { return streamer_->scheduler.is_current_stream(loan_.stream); }
+bool BackwardLoan::is_usable() const {
+  const auto is_overwritten = [](const SlotTable::Slot& slot) { return slot->is_overwritten.load(); };
+  return streamer_->scheduler.is_current_stream(loan_.stream) && std::ranges::none_of(loan_.slots, is_overwritten);
+}
 
 void BackwardLoan::close() {
   const std::shared_ptr<WeightStreamer> streamer = std::move(streamer_);
   if (!streamer) return;
-  if (const auto casts = std::move(casts_)) casts->hide();
+  for (const std::shared_ptr<SavedCasts>& casts : std::exchange(casts_, {})) casts->hide();
   WeightStreamer::Replaced none;
   run_and_finish([&] { streamer->write_back(loan_, none); },
                  [&](bool) {

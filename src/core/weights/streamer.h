@@ -25,8 +25,8 @@ class WeightStreamer : public std::enable_shared_from_this<WeightStreamer> {
   bool has_lent(std::span<const size_t> units) const;
   // The weight as a tensor in its slot. It must be lent to this thread.
   at::Tensor lent(size_t weight, bool for_writing = false) const;
-  // Whether this thread's innermost loan has made autograd nodes so far.
-  static bool has_made_nodes();
+  // Whether views of this thread's innermost loan would be left without memory if it ended now: Note [Windows].
+  static bool will_close_windows();
   // Gets each copy that `Tensor.to` makes, and returns what is to take its place: Note [Saved casts].
   static at::Tensor note_cast(const at::Tensor& source, at::Tensor result);
 
@@ -41,6 +41,11 @@ class WeightStreamer : public std::enable_shared_from_this<WeightStreamer> {
  private:
   friend class BackwardLoan;
   void write_back(WeightLoan& loan, Replaced& replaced);
+  std::vector<std::shared_ptr<SavedCasts>> recomputed_casts(std::span<const size_t> units);
+
+  // Checkpointing repeats a call, and gives what that saves to the nodes of the first. So these are found by units.
+  std::mutex recomputed_mutex_;
+  std::vector<std::pair<std::vector<size_t>, std::weak_ptr<SavedCasts>>> recomputed_;
 };
 
 // A loan for the backward of one call. It opens that call's windows, on the current stream, and any thread may close
@@ -53,12 +58,13 @@ class BackwardLoan {
   BackwardLoan& operator=(const BackwardLoan&) = delete;
   ~BackwardLoan();
 
-  bool is_on_current_stream() const;
+  // False if the current stream is another, or a weight has been changed meanwhile.
+  bool is_usable() const;
   void close();
 
  private:
   std::shared_ptr<WeightStreamer> streamer_;  // null once it is closed
-  std::shared_ptr<SavedCasts> casts_;
+  std::vector<std::shared_ptr<SavedCasts>> casts_;
   WeightLoan loan_;
 };
 

@@ -33,10 +33,12 @@ class WindowTensor final : public c10::TensorImpl {
 
 }  // namespace
 
-Window::Window(size_t weight, size_t bytes, c10::Device device)
+Window::Window(size_t weight, size_t bytes, c10::Device device, uint32_t version)
     : StorageImpl(use_byte_size_t(), static_cast<int64_t>(bytes), c10::DataPtr(nullptr, device), /*allocator=*/nullptr,
                   /*resizable=*/false),
-      weight(weight) {}
+      weight(weight),
+      version_(version),
+      clean_version_(version) {}
 
 Window* Window::of(const at::Tensor& tensor) {
   if (!tensor.defined()) return nullptr;
@@ -88,7 +90,7 @@ void Window::watch(const c10::VariableVersion& counter) {
 }
 
 bool Window::is_written() const {
-  if (has_noted_write_ || is_written_in_autograds_sight()) return true;
+  if (has_noted_write_ || versioned_writes() > 0) return true;
   const std::scoped_lock lock(mutex_);
   return std::ranges::any_of(watched_, [](const auto& one) { return one.first.current_version() != one.second; });
 }
@@ -100,8 +102,8 @@ void Window::forget_writes() {
   watched_.clear();
 }
 
-void Window::outdate_views() {
-  version_.bump();
+void Window::set_version(uint32_t version) {
+  version_.set_version(version);
   forget_writes();
 }
 

@@ -31,7 +31,8 @@ class Window final : public c10::StorageImpl {
   using Pointer = c10::intrusive_ptr<Window>;
   using WeakPointer = c10::weak_intrusive_ptr<Window>;
 
-  Window(size_t weight, size_t bytes, c10::Device device);
+  // Its tensors start at `version`.
+  Window(size_t weight, size_t bytes, c10::Device device, uint32_t version);
 
   // Null unless the tensor's storage is a window.
   static Window* of(const at::Tensor& tensor);
@@ -52,10 +53,10 @@ class Window final : public c10::StorageImpl {
   // Watches the counter of an alias that does not share the window's own.
   void watch(const c10::VariableVersion& counter);
   bool is_written() const;
-  bool is_written_in_autograds_sight() const { return version_.current_version() != clean_version_; }
+  uint32_t versioned_writes() const { return version_.current_version() - clean_version_; }
   void forget_writes();
-  // Has autograd refuse the views that it has saved so far.
-  void outdate_views();
+  // If it differs, autograd refuses the views that it has saved so far.
+  void set_version(uint32_t version);
 
   void release_resources() override;
 
@@ -69,8 +70,8 @@ class Window final : public c10::StorageImpl {
   bool is_open_ = false;
   c10::Storage shown_;
   std::shared_ptr<const void> keeps_;
-  c10::VariableVersion version_{0};  // of all its tensors
-  std::atomic<uint32_t> clean_version_{0};
+  c10::VariableVersion version_;  // of all its tensors
+  std::atomic<uint32_t> clean_version_;
   std::atomic<bool> has_noted_write_{false};
   mutable std::mutex mutex_;
   std::vector<std::pair<c10::VariableVersion, uint32_t>> watched_;  // each with its value at the start

@@ -35,15 +35,12 @@ void WindowTable::show(const SlotTable::Slot& slot) {
                      .memory = lane_ != nullptr ? *slot->memory : plain_copy(weight.index),
                      .offset = lane_ != nullptr ? slot->offset + weight.offset : 0});
   }
-  for (const SlotWeight& weight : shown) {
-    Weight& state = weights_[weight.index];
-    const Window::Pointer window = state.window.lock();
-    const auto version = static_cast<uint32_t>(weight.like._version());
-    const bool has_changed = std::exchange(state.version, version) != version;
-    state.was_held = window.defined();
+  for (SlotWeight& weight : shown) {
+    const Window::Pointer window = weights_[weight.index].window.lock();
+    weight.was_held = window.defined();
     if (!window) continue;
     window->show(weight.memory, weight.offset);
-    if (has_changed) window->outdate_views();
+    window->set_version(weight.version());
   }
   units_[slot->unit] = {slot, std::move(shown), {}};
 }
@@ -60,10 +57,9 @@ Window::Pointer WindowTable::window_of(const SlotWeight& weight) {
   Weight& state = weights_[weight.index];
   Window::Pointer window = state.window.lock();
   if (window) return window;
-  window = c10::make_intrusive<Window>(weight.index, weight.like.nbytes(), device_);
+  window = c10::make_intrusive<Window>(weight.index, weight.like.nbytes(), device_, weight.version());
   window->show(weight.memory, weight.offset);
   state.window = window;
-  state.was_held = false;
   return window;
 }
 
@@ -102,7 +98,7 @@ void WindowTable::remove_loan(size_t index, std::thread::id borrower, std::optio
     const Window::Pointer window = state.window.lock();
     if (!window) continue;
     try {
-      if (must_leave || !(unit.has_nodes || state.was_held)) {
+      if (must_leave || !(unit.has_nodes || weight.was_held)) {
         const c10::OptionalStreamGuard guard(stream);
         leave(*window, unit);
       }
@@ -113,10 +109,6 @@ void WindowTable::remove_loan(size_t index, std::thread::id borrower, std::optio
     if (must_leave || !window->may_close) state.window.reset();
   }
   if (error) std::rethrow_exception(error);
-}
-
-void WindowTable::note_version(size_t weight) {
-  weights_[weight].version = static_cast<uint32_t>(store_.weight(weight).like._version());
 }
 
 void WindowTable::set_casts(size_t weight, const Casts& casts) {

@@ -9,6 +9,8 @@ namespace ferry::core {
 
 // One weight, as it lies in a slot.
 struct SlotWeight {
+  uint32_t version() const { return static_cast<uint32_t>(like._version()); }
+
   size_t index;
   size_t unit;
   at::Tensor like;  // as it is stored; it has the weight's version counter
@@ -16,6 +18,7 @@ struct SlotWeight {
   uint64_t revision;
   c10::Storage memory;
   size_t offset;
+  bool was_held = false;  // its window, when the slot was first lent, so by an earlier graph
 };
 
 // Keeps one window per weight, for as long as something holds it, and points the windows of a unit at its slot while
@@ -37,8 +40,6 @@ class WindowTable {
   void remove_loan(size_t unit, std::thread::id borrower, std::optional<c10::Stream> stream, bool made_nodes,
                    const std::shared_ptr<const void>& owner);
 
-  // Says that the weight's window has the values of its present version.
-  void note_version(size_t weight);
   // For a weight that is shown: later loans of the same slot get these casts.
   void set_casts(size_t weight, const Casts& casts);
   // Call it before the stored bytes become those of another tensor. Views keep the old ones, so the window leaves.
@@ -56,8 +57,6 @@ class WindowTable {
   };
   struct Weight {
     Window::WeakPointer window{Window::Pointer()};
-    uint32_t version = 0;   // the weight's, when the window last had its values
-    bool was_held = false;  // at the start of this loan, so by an earlier graph
     bool must_leave = false;
   };
 

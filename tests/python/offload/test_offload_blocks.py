@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import functools
 import gc
+import math
 import threading
 
 import pytest
@@ -284,6 +285,91 @@ def test_threads_train_through_the_same_blocks():
             thread.join()
     with torch.autocast(TYPE, torch.bfloat16):
         torch.testing.assert_close(found, {seed: [slope(resident)] * 5 for seed in range(3)})
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(
+    "update",
+    [lambda weight: weight.copy_(weight - weight.grad), lambda weight: setattr(weight, "data", weight - weight.grad)],
+    ids=["copy", "data"],
+)
+def test_a_hook_of_the_backward_may_update_a_weight_in_several_steps(update, dtype):
+    def hook(weight):
+        update(weight)
+        weight.mul_(0.5).clamp_(-0.1, 0.1)
+
+    models, x = pair(Stack()), sample().to(DEVICE, dtype)
+    for model in models:
+        model.to(dtype).layers[3].linear.weight.requires_grad_().register_post_accumulate_grad_hook(hook)
+        model(x).sum().backward()
+    torch.testing.assert_close(*(model(x) for model in models))
+
+
+def test_a_layer_may_keep_notes_on_its_weight_and_caches_by_its_version():
+    class Caches(Layer):
+        version = None
+
+        def forward(self, x):
+            weight = self.linear.weight
+            if not getattr(weight, "is_scaled", False):
+                weight.data.mul_(2)
+                weight.is_scaled = True
+            if self.version != weight._version:
+                self.version, self.cache = weight._version, {"rows": weight.double().t()}
+            return torch.tanh(x.double() @ self.cache["rows"]).float()
+
+    models, other = pair(Stack(layer=Caches)), Stack().state_dict()
+    assert_same_slope(models)
+    for model in models:
+        model.load_state_dict(other)
+    assert_same_slope(models)
+
+
+def test_a_forward_may_store_its_weight_or_a_parameter_made_from_it():
+    class Stores(Layer):
+        def forward(self, x):
+            self.linear.bias *= 0.5
+            if not hasattr(self, "made"):
+                self.made = nn.Parameter(self.linear.weight.float().t(), requires_grad=False)
+            return super().forward(x.double()).float() @ self.made
+
+    models = [model.double() for model in pair(Stack(4, Stores), slots=2)]
+    with torch.no_grad():
+        torch.testing.assert_close(*(model(torch.ones(WIDTH).to(DEVICE)) for model in models))
+    assert_same_slope(models)
+    torch.testing.assert_close(ferry.restore(models[0]).state_dict(), models[1].cpu().state_dict())
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_around_all_blocks_keeps_none_of_their_casts(reentrant):
+    def loss(model, x):
+        with torch.autocast(TYPE, torch.bfloat16):
+            return checkpoint(model, x, use_reentrant=reentrant).sum()
+
+    models, gradients = pair(Stack(24)), []
+    for model in models[::-1]:
+        x, before = torch.ones(1, WIDTH).to(DEVICE).requires_grad_(), allocated()
+        MODULE.reset_peak_memory_stats(DEVICE)
+        loss(model, x).backward()
+        gradients.append(x.grad)
+    assert torch.equal(*gradients) and MODULE.max_memory_allocated(DEVICE) - before < 5 * BLOCK
+
+
+def test_a_view_lasts_while_an_earlier_graph_is_alive_or_under_a_transform():
+    class Keeps(Layer):
+        def forward(self, x):
+            self.row = self.linear.weight[0]
+            return super().forward(x), self.linear.weight[1]
+
+    model, resident = pair(Stack(layer=Keeps))
+    layer, x = model.layers[0], sample().to(DEVICE)
+    pending = layer(x.clone().requires_grad_())
+    with torch.no_grad():
+        layer(x)
+    assert pending[0].requires_grad and torch.equal(layer.row, resident.layers[0].linear.weight[0])
+    torch.testing.assert_close(
+        *(torch.func.grad(lambda x, one=one: math.prod(one(x)).sum())(x) for one in (layer, resident.layers[0]))
+    )
 
 
 @contextlib.contextmanager

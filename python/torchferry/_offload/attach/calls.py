@@ -13,7 +13,6 @@ from torch import nn
 
 from torchferry import _C
 from torchferry._adapters.torch.dynamo import COMPILED_CALL, never_compiled, set_frame_compiler
-from torchferry._adapters.torch.modules import buffer_table
 from torchferry._offload.attach.attachment import Attachment
 from torchferry._offload.attach.forward import Function, fetch_if_offloaded, make_forward, own_forward_of, run_recurrent
 from torchferry._offload.plan.calls import CallPlan
@@ -56,7 +55,7 @@ class Call:
             self._inputs_placed = state.placed.setdefault(plan.device, Scope()) if plan.is_on_one_device else Scope()
         self.scopes: Sequence[Scope] = (self._inputs_placed, *(unit.scope for unit in self._units))
         inner = module.modules() if self._units else ()
-        self._attributes = [table for one in inner for table in (vars(one), buffer_table(one))]
+        self._attributes = [vars(one) for one in inner]
 
     def attach(self) -> None:
         module, attachment = self._module, self._state.attachment
@@ -117,8 +116,10 @@ class Call:
             return run(*args, **kwargs)
         open_scopes(units, self._state.attachment.positions)
         output = run(*args, **kwargs)
-        # Note [Windows]. A view that is not cloned here takes memory for its whole weight, or after nodes, has none.
-        if _C.has_made_nodes():
+        for unit in units:
+            _C.keep_attributes(unit.members, unit.scope.tensors, unit.with_parts)
+        # Note [Windows]. A view that is not cloned here either takes memory for its whole weight, or is left with none.
+        if _C.will_close_windows():
             _C.clone_views_in(self._attributes)
         return _C.map(output, _clone_if_temporary)
 

@@ -38,7 +38,7 @@ class TensorTable(dict[str, Any]):
         self._original.update(dict.items(self))
 
     def __setitem__(self, name: str, value: Any) -> None:
-        if isinstance(value, torch.Tensor) and _C.is_temporary(value):
+        if isinstance(value, torch.Tensor) and _C.is_lent(value):
             value = self._lasting_form(value)
         elif self._first_ids.get(name) in self.attachment.streamed and self._is_new_quantized_weight(value):
             # Merging a LoRA replaces every quantized weight, and the device cannot hold them all.
@@ -54,11 +54,13 @@ class TensorTable(dict[str, Any]):
             self[name] = value
 
     def _lasting_form(self, lent: torch.Tensor) -> torch.Tensor:
-        """A forward that ties weights must store the parameter, which outlasts the loan."""
+        """A forward that ties weights must store the parameter, which outlasts the loan. A view gets its own memory."""
         for unit in self.attachment.units:
             for member, form in zip(unit.members, unit.scope.tensors or (), strict=False):
                 if form is lent:
                     return member.tensor
+        if _C.is_temporary(lent):
+            lent.data = lent.data.clone()
         return lent
 
     def _is_new_quantized_weight(self, value: Any) -> bool:
