@@ -27,6 +27,12 @@ ferry_import_torch("${torch_root}")
 find_package(Threads REQUIRED)
 
 add_compile_options(-Wall -Wextra "-ffile-prefix-map=${PROJECT_SOURCE_DIR}/=")
+# With this, some of torch's headers include the operators that they use instead of all of them.
+add_compile_definitions(AT_PER_OPERATOR_HEADERS)
+# GCC would spend a tenth of its time collecting garbage. The unit is kB.
+add_compile_options($<$<CXX_COMPILER_ID:GNU>:--param=ggc-min-heapsize=1500000>)
+# For code that only wraps torch's operators, whose speed is not worth the optimizer's time.
+set(light_optimization $<$<CONFIG:Release>:-Og>)
 if(FERRY_SANITIZE)
   add_compile_options(-fsanitize=${FERRY_SANITIZE} -fno-sanitize-recover=all -O1 -g1)
   add_link_options(-fsanitize=${FERRY_SANITIZE})
@@ -55,6 +61,7 @@ foreach(layer model checker backend)
   target_include_directories(sim_${layer} PUBLIC include src)
   target_link_libraries(sim_${layer} PUBLIC ferry::torch Threads::Threads)
 endforeach()
+target_compile_options(sim_backend PRIVATE ${light_optimization})
 # Python's modules share one model with the stand-in CUDA runtime, as a shared library.
 set_target_properties(sim_model PROPERTIES CXX_VISIBILITY_PRESET default)
 ferry_library(sim $<TARGET_OBJECTS:sim_model> $<TARGET_OBJECTS:sim_backend>)

@@ -11,7 +11,7 @@ MYPYPATH=python mypy --scripts-are-modules benchmarks/*.py cmake/*.py examples/*
 git ls-files -co --exclude-standard '*.cpp' '*.h' | xargs clang-format --dry-run --Werror
 
 # Each folder is one translation unit, so torch's headers are parsed once for it.
-tidy=(clang-tidy --quiet --config-file=.clang-tidy)
+tidy=(clang-tidy --quiet --config-file=.clang-tidy --extra-arg=-Qunused-arguments)
 find "$build" -name 'unity_*.cxx' -not -path '*/_deps/*' |
   xargs -P "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}" -n 1 "${tidy[@]}" -p "$build"
 headers=$(python -c 'import pathlib, importlib.util as u; print(pathlib.Path(u.find_spec("torch").origin).parent)')/include

@@ -44,6 +44,7 @@ foreach(library ferry_model ferry_cuda)
 endforeach()
 
 ferry_module(_sim "sim_backend;sim_checker;ferry_model" sim/*.cpp ../sim/cuda/*.cpp)
+target_compile_options(_sim PRIVATE ${light_optimization})
 
 file(CONFIGURE OUTPUT "${FERRY_PACKAGE_DIR}/_build.py"
   CONTENT "VERSION = \"${PROJECT_VERSION}\"\nTORCH_VERSION = \"${torch_version}\"\n")

@@ -1,9 +1,9 @@
 #include "core/device/thread_context.h"
 
-#include <ATen/autocast_mode.h>
 #include <c10/core/CachingDeviceAllocator.h>
 
 #include "core/device/lane.h"
+#include "core/runtime/private_torch.h"
 #include "core/runtime/profile_relay.h"
 
 namespace ferry::core {

@@ -16,6 +16,11 @@
 #include <cstring>
 #include <optional>
 
+// From <ATen/autocast_mode.h>, which includes all of torch's operators and so takes longer to compile than any other.
+namespace at::autocast {
+TORCH_API void set_autocast_cache_enabled(bool enabled);
+}
+
 namespace ferry::core {
 
 // A device type's streams, events and current device.
