@@ -9,6 +9,10 @@ import attrs
 import pydantic
 import pytest
 import torch
+
+if not hasattr(torch.jit, "script"):
+    pytest.skip("PyG and MONAI do not import without TorchScript", allow_module_level=True)
+
 from accelerate.data_loader import prepare_data_loader
 from monai.data import MetaTensor
 from omegaconf import OmegaConf

@@ -97,8 +97,8 @@ def _torch_contents(path: Path, file: _C.CheckpointFile) -> Contents:
         state = _require_mapping(torch.load(path, map_location="cpu", weights_only=True))
     except pickle.UnpicklingError as error:
         raise ValueError(
-            f"{path} is damaged, or holds objects that torch.load refuses with weights_only. If you trust it, load "
-            "it yourself and pass the state dict."
+            f"{path} is damaged, or torch.load refuses it with weights_only, for the objects in it or for the format "
+            "from before torch 1.6. If you trust it, load it yourself and pass the state dict."
         ) from error
     except Exception as error:  # unpickling a damaged file can raise anything
         raise ValueError(f"{path} is truncated or is not a state dict saved by torch: {error}") from error

@@ -332,6 +332,10 @@ def test_a_file_without_plain_byte_ranges_is_held_in_memory_with_a_warning(tmp_p
         ):
             for name in old.namelist():
                 new.writestr(name, old.read(name))
+    elif torch.__version__ >= "2.16.0.dev":  # It loads this format only without weights_only.
+        with pytest.raises(ValueError, match=r"format from before torch 1\.6. If you trust it"):
+            from_checkpoint(tmp_path / form)
+        return
     with pytest.warns(UserWarning, match="stays in host memory"):
         assert_agree(from_checkpoint(tmp_path / form), reference)
 
