@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 from typing import Any, Protocol
 
+import torch
 from torch import nn
 
 from torchferry._support.import_hook import ImportHook
 from torchferry._support.library import Library, derives_from
 from torchferry._support.patches import Function, Patches, namespaces
 
-_PREFETCH, _GUARD = "prefetching", "refusing to prepare a prefetcher"
+_PREFETCH, _GUARD, _SIMULATOR = "prefetching", "refusing to prepare a prefetcher", "choosing the simulator"
 ACCELERATE = Library(
     "accelerate",
     {
@@ -26,11 +27,13 @@ ACCELERATE = Library(
             "accelerate.accelerator:prepare_data_loader",
             "accelerate.data_loader:DataLoaderStateMixin",
         ],
+        _SIMULATOR: ["accelerate.state:PartialState.default_device"],
     },
+    oldest={_PREFETCH: "0.34"},
 )
 
 MOVERS, SEND_TO_DEVICE = "accelerate.utils.operations", "send_to_device"
-COMPARED_RELEASES = ("1.16",)  # with the drop-in
+COMPARED_RELEASES = tuple(f"1.{minor}" for minor in range(1, 17))  # with the drop-in
 LOADERS = "accelerate.data_loader"
 DEVICE_MAP = "hf_device_map"  # the attribute in which a dispatched model shows its map
 
@@ -62,6 +65,17 @@ def check_before_preparing(check: Callable[[object], None]) -> None:
                 Patches().wrap(namespace, "prepare_data_loader", checked)
 
     ImportHook(["accelerate.accelerator"], patch).attach_and_catch_up()
+
+
+def make_default_device(device_type: str) -> None:
+    """Before 1.16, accelerate does not ask torch for its accelerator, and takes the CPU if it knows of no other."""
+
+    def patch(module: ModuleType) -> None:
+        # The package's own `__version__` is set before it imports this module.
+        if ACCELERATE.is_older_than("1.16") and ACCELERATE.offers(_SIMULATOR, "It runs on the CPU."):
+            Patches().set(module.PartialState, "default_device", property(lambda _: torch.device(device_type)))
+
+    ImportHook(["accelerate.state"], patch).attach_and_catch_up()
 
 
 class LoaderFeed(Protocol):

@@ -12,7 +12,7 @@ from torchferry._support.arguments import key_tuple
 from torchferry._support.library import Library, derives_from
 from torchferry._support.patches import Patches, on_this_thread
 
-_LOADING, _MODELS = "loading a model's weights", "offloading its models"
+_LOADING, _MODELS, _SKIP_KEYS = "loading a model's weights", "offloading its models", "its models' keys to skip"
 DIFFUSERS = Library(
     "diffusers",
     {
@@ -21,11 +21,10 @@ DIFFUSERS = Library(
             "diffusers.models.modeling_utils:ModelMixin._load_pretrained_model",
             "diffusers.models.modeling_utils:load_state_dict",
         ],
-        _MODELS: [
-            "diffusers.models.modeling_utils:ModelMixin._fix_state_dict_keys_on_load",
-            "diffusers.models.modeling_utils:ModelMixin._skip_keys",
-        ],
+        _MODELS: ["diffusers.models.modeling_utils:ModelMixin._fix_state_dict_keys_on_load"],
+        _SKIP_KEYS: ["diffusers.models.modeling_utils:ModelMixin._skip_keys"],
     },
+    oldest={_LOADING: "0.35"},
 )
 
 
@@ -41,7 +40,8 @@ def _is_model(module: nn.Module) -> bool:
 
 def skip_keys(module: nn.Module) -> tuple[Hashable, ...]:
     """Any module may use this name."""
-    _is_model(module)
+    if _is_model(module) and not DIFFUSERS.is_older_than("0.36"):  # Earlier releases have no such keys.
+        DIFFUSERS.require(_SKIP_KEYS)
     return key_tuple(vars(module).get("_skip_keys", getattr(type(module), "_skip_keys", None)))
 
 

@@ -33,6 +33,7 @@ TRAINERS = {
                 f"{package}.{_DATA_CONNECTOR}:_DataConnector._requires_distributed_sampler",
             ],
         },
+        oldest={_CLASSES: "2.2"},
     )
     for package in ("pytorch_lightning", "lightning.pytorch")
 }
@@ -43,7 +44,7 @@ FABRICS = {
 
 MOVERS = tuple(f"{package}.utilities.apply_func" for package in FABRICS)
 MOVE_DATA_TO_DEVICE = "move_data_to_device"
-COMPARED_RELEASES = ("2.6",)  # with the drop-in
+COMPARED_RELEASES = ("2.2", "2.3", "2.4", "2.5", "2.6")  # with the drop-in
 
 
 def fabric_package_for(package: str) -> str:

@@ -19,6 +19,7 @@ from torchferry._support.patches import Patches, on_this_thread
 from torchferry._support.rules import CONTAINER, Opened, Rule
 
 LOADING, _MODELS = "loading a model's weights", "offloading its models"
+_DEQUANTIZING = "dequantizing a checkpoint while it streams"
 TRANSFORMERS = Library(
     "transformers",
     {
@@ -36,7 +37,9 @@ TRANSFORMERS = Library(
             "transformers.modeling_utils:PreTrainedModel._keys_to_ignore_on_load_unexpected",
             "transformers.modeling_utils:PreTrainedModel._skip_keys_device_placement",
         ],
+        _DEQUANTIZING: [],
     },
+    oldest={LOADING: "5.3", _DEQUANTIZING: "5.4"},
 )
 
 # Batches
@@ -130,7 +133,18 @@ def patterns_of_missing_keys(model: nn.Module) -> list[str]:
 
 def declared_ties(model: nn.Module) -> dict[str, str]:
     """From a name to the one that it is tied to. Building a model on meta can undo its ties, but not this list."""
+    if is_model(model) and TRANSFORMERS.is_older_than("5.0"):
+        return _tied_embeddings(model)
     return dict(getattr(model, "all_tied_weights_keys", None) or {})
+
+
+def _tied_embeddings(model: Any) -> dict[str, str]:
+    """transformers 4 has no list of ties. It ties the output embeddings to the input's if the configuration says so."""
+    config = model.config.get_text_config(decoder=True) if hasattr(model.config, "get_text_config") else model.config
+    if not config.tie_word_embeddings or (output := model.get_output_embeddings()) is None:
+        return {}
+    names = {module: f"{name}.weight" for name, module in model.named_modules()}
+    return {names[output]: names[model.get_input_embeddings()]}
 
 
 def base_model_prefix(model: nn.Module) -> str | None:
@@ -141,8 +155,8 @@ def base_model_prefix(model: nn.Module) -> str | None:
 
 
 def converts_on_load() -> bool:
-    """Whether the installed release has the loader that is used here, which came in 5.1."""
-    return hasattr(importlib.import_module("transformers.modeling_utils"), "LoadStateDictConfig")
+    """Whether the installed release has the loader that is used here."""
+    return not TRANSFORMERS.is_older_than(TRANSFORMERS.oldest[LOADING])
 
 
 def progress_bar() -> Any:
@@ -167,6 +181,8 @@ def intercept_loading(patches: Patches, interceptor: Interceptor, note_new: Call
 
         quantizer = settings.hf_quantizer
         dequantizes = quantizer is not None and getattr(quantizer.quantization_config, "dequantize", False)
+        if dequantizes:
+            TRANSFORMERS.require(_DEQUANTIZING)
         is_plain = state is None and (quantizer is None or dequantizes)
         keep_on_cpu(settings.device_map)
         run_whole = functools.partial(original, model, state, files, settings, **kwargs)

@@ -9,25 +9,34 @@ from torch.torch_version import TorchVersion
 
 
 class Library:
-    """`needs` has, for each feature, the internals that it uses, as "module:attribute.attribute"."""
+    """`needs` has, for each feature, the internals that it uses, as "module:attribute.attribute".
 
-    def __init__(self, package: str, needs: Mapping[str, Sequence[str]], oldest: str | None = None) -> None:
+    `oldest` has the first release that works, for the features that are refused under an earlier one.
+    """
+
+    def __init__(
+        self, package: str, needs: Mapping[str, Sequence[str]], oldest: Mapping[str, str] | None = None
+    ) -> None:
         self.package = package
         self.needs = needs
-        self.oldest = oldest
+        self.oldest = oldest or {}
         self._checked: set[str] = set()
 
     @property
     def version(self) -> str:
         return str(getattr(importlib.import_module(self.package), "__version__", "unknown"))
 
+    def is_older_than(self, release: str) -> bool:
+        """A release counts from its first development build on."""
+        return TorchVersion(self.version) < f"{release}.dev0"
+
     def require(self, feature: str) -> None:
         """Raises ImportError unless the installed release has all that `feature` needs."""
         if feature in self._checked:
             return
-        if self.oldest is not None and TorchVersion(self.version) < self.oldest:
+        if (oldest := self.oldest.get(feature)) is not None and self.is_older_than(oldest):
             raise ImportError(
-                f"torchferry needs {self.package} {self.oldest} or newer for {feature}, but {self.version} is "
+                f"torchferry needs {self.package} {oldest} or newer for {feature}, but {self.version} is "
                 f"installed. Run: pip install --upgrade {self.package}"
             )
         for name in self.needs[feature]:

@@ -6,6 +6,7 @@ import threading
 import torch
 
 from torchferry import _sim
+from torchferry._adapters import accelerate
 from torchferry._adapters.torch.simulator import register_device_module
 from torchferry.sim import _device_module
 from torchferry.sim._device_module import Device, _index
@@ -36,6 +37,7 @@ def enable(devices: int = 2, *, memory: int | None = None) -> None:
                 torch.distributed.Backend.backend_capability["gloo"].append("sim")
                 torch.distributed.Backend.default_device_backend_map["sim"] = "gloo"
             torch.accelerator.current_device_index()  # Makes torch call _lazy_init, which use from C++ would not.
+            accelerate.make_default_device("sim")
     if memory is not None:
         set_memory_limit(memory)
 

@@ -1,5 +1,6 @@
 """`from_pretrained` and `offload(checkpoint=...)` against the libraries' own loaders, on tiny models."""
 
+import contextlib
 import gc
 import json
 import sys
@@ -16,6 +17,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM as Causal
 
 import torchferry as ferry
+from torchferry._adapters.transformers import TRANSFORMERS
 from torchferry._offload.checkpoint import match_checkpoint
 
 pytestmark = pytest.mark.frameworks
@@ -160,7 +162,9 @@ def test_float8_scales_are_applied_or_the_folder_is_refused(tmp_path):
         ferry.from_pretrained(Causal, tmp_path, DEVICE)
     settings = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [16, 16]}
     edit(tmp_path, lambda state: None, quantization_config=settings)
-    assert_loads(Causal, tmp_path, quantization_config=transformers.FineGrainedFP8Config(dequantize=True))
+    refused = pytest.raises(ImportError, match=r"transformers 5\.4 or newer")
+    with refused if TRANSFORMERS.is_older_than("5.4") else contextlib.nullcontext():
+        assert_loads(Causal, tmp_path, quantization_config=transformers.FineGrainedFP8Config(dequantize=True))
 
 
 @torch.compiler.set_stance("force_eager")  # bitsandbytes would compile its kernels
@@ -212,6 +216,7 @@ def test_a_model_that_streams_from_a_folder_may_be_saved_into_it(tmp_path):
     assert_same(Causal.from_pretrained(tmp_path), reference)
 
 
+@pytest.mark.skipif(TRANSFORMERS.is_older_than("5.4"), reason="its load_adapter leaves the adapter on the CPU")
 def test_an_adapter_of_a_model_beyond_host_memory_is_saved_and_loaded_without_its_weights(tmp_path, monkeypatch):
     def load():
         return ferry.from_pretrained(Causal, tmp_path, DEVICE, budget="80KiB", host_budget=0)

@@ -9,6 +9,7 @@ from random_batches import Batches, describe
 from torch.distributed import utils as ddp
 
 from torchferry import compat
+from torchferry._adapters.accelerate import ACCELERATE
 
 pytestmark = pytest.mark.integrations
 
@@ -36,6 +37,8 @@ def compare(drop_in, real, seeds=SEEDS):
 
 @pytest.mark.parametrize("device", [DEVICE, TYPE, 2, "cpu", "cpu:0", "meta", torch.complex128, None], ids=str)
 def test_send_to_device(device):
+    if device == 2 and TYPE != "cuda" and ACCELERATE.is_older_than("1.16"):
+        pytest.skip("this release gives an object's own `to` the bare index, and the drop-in names the accelerator")
     compare(lambda batch: compat.send_to_device(batch, device), lambda batch: operations.send_to_device(batch, device))
 
 

@@ -1,4 +1,5 @@
 import collections
+import contextlib
 import dataclasses
 import json
 import pickle
@@ -252,9 +253,10 @@ def test_ctrl_c_does_not_wait_for_a_loader_that_is_stuck():
 
     handler = signal.getsignal(signal.SIGINT)
     try:
-        with pytest.raises(SystemExit):
-            make_trainer(Prefetch(depth=3, thread=True)).fit(Interrupted(), batches())
-        assert not released.is_set()
+        trainer = make_trainer(Prefetch(depth=3, thread=True))
+        with contextlib.suppress(SystemExit):  # Older releases of Lightning return instead.
+            trainer.fit(Interrupted(), batches())
+        assert trainer.interrupted and not released.is_set()
     finally:
         released.set()
         signal.signal(signal.SIGINT, handler)

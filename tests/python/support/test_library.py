@@ -25,6 +25,14 @@ def test_a_missing_name_is_reported_with_its_feature_and_the_release():
 
 
 def test_an_older_release_is_refused_by_name():
-    Library("upstream", {"fetching": []}, oldest="2.3").require("fetching")
+    Library("upstream", {"fetching": []}, oldest={"fetching": "2.3"}).require("fetching")
+    library = Library("upstream", {"fetching": [], "sharding": []}, oldest={"fetching": "2.10"})
+    library.require("sharding")
     with pytest.raises(ImportError, match=r"needs upstream 2.10 or newer for fetching, but 2.3.1 is installed"):
-        Library("upstream", {"fetching": []}, oldest="2.10").require("fetching")
+        library.require("fetching")
+
+
+def test_a_development_build_counts_as_its_release():
+    sys.modules["upstream"].__version__ = "2.4.0.dev0"
+    library = Library("upstream", {})
+    assert (library.is_older_than("2.4"), library.is_older_than("2.5")) == (False, True)

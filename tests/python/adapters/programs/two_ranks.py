@@ -11,6 +11,7 @@ from accelerate import Accelerator, DataLoaderConfiguration, skip_first_batches
 from torch.utils.data import DataLoader, IterableDataset
 
 import torchferry as ferry
+from torchferry._adapters.accelerate import ACCELERATE
 
 
 class Stream(IterableDataset):
@@ -28,7 +29,8 @@ def run(dispatch, split, stateful, streamed):
     torch.manual_seed(0)
     config = DataLoaderConfiguration(split, dispatch, use_stateful_dataloader=stateful)
     accelerator = Accelerator(cpu=True, gradient_accumulation_steps=3, dataloader_config=config)
-    workers = int(dispatch == stateful)
+    # Older releases of accelerate fail by themselves on a stateful loader with workers.
+    workers = int(dispatch == stateful and not (stateful and ACCELERATE.is_older_than("1.15")))
     given = DataLoader(Stream(), 2) if streamed else DataLoader(range(29), 2, shuffle=True, num_workers=workers)
     loader = accelerator.prepare(given)
     seen = [list(steps(accelerator, loader)), list(itertools.islice(steps(accelerator, loader), 4))]
