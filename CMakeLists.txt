@@ -1,5 +1,8 @@
 cmake_minimum_required(VERSION 3.22)
-project(ferry VERSION 0.2.0 LANGUAGES CXX)
+file(STRINGS pyproject.toml version REGEX "^version = ")
+string(REGEX MATCH "[0-9.]+" version "${version}")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS pyproject.toml)
+project(ferry VERSION ${version} LANGUAGES CXX)
 
 option(FERRY_PYTHON "Build the Python extension modules" OFF)
 option(FERRY_TESTS "Build the C++ tests" OFF)

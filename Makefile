@@ -2,6 +2,9 @@
 PYTHON ?= python3
 TORCH ?= torch>=2.10
 WORK ?= build
+# The minor releases of torch that `wheel` and `sdist-and-cmake` build for, and where they write.
+TORCH_MINORS ?= 2.13 2.14 2.16
+DIST ?= dist
 VENV := $(abspath $(WORK))/venv
 BUILD := $(abspath $(WORK))/cmake
 # Most installed modules are never imported, so Python compiles and caches the others on first use.
@@ -11,9 +14,17 @@ PIP := $(PY) -m pip install --quiet --no-compile
 INSTALL := $(PIP) --no-build-isolation --config-settings=build-dir="$(BUILD)"
 INSTALL_WITH_TESTS := $(INSTALL) --config-settings=cmake.define.FERRY_TESTS=ON
 CHECK_CUDA := $(PY) -m torchferry check --cuda --devices 4
+OLDEST := $(abspath $(WORK))/oldest
+OLDEST_PY := PYTHONDONTWRITEBYTECODE= "$(OLDEST)/bin/python"
+# The packages of the extra `frameworks`. Asking pip for the extra itself would build torchferry again.
+FRAMEWORKS = $(shell sed -n 's/^frameworks = \[\(.*\)\]/\1/p' pyproject.toml | tr -d ,)
+RELEASE := $(abspath $(WORK))/release
+RELEASE_ENV := PATH="$(RELEASE)/tools/bin:$$PATH"
+BUILD_RELEASE := $(RELEASE_ENV) python tools/release.py --work "$(RELEASE)" --dist "$(DIST)"
 
 .PHONY: venv demo test test-build test-cpp test-python test-processes test-device test-races test-cuda frameworks-build \
-  test-frameworks test-install linters lint sanitize sanitize-thread sanitize-address gpu-check gpu-rehearsal clean
+  test-frameworks test-install linters lint sanitize sanitize-thread sanitize-address gpu-check gpu-rehearsal clean \
+  release-tools wheel sdist-and-cmake lint-workflows install-testers test-oldest
 # Targets install into one environment, so only the suites that `test` starts run side by side.
 ifeq ($(MAKELEVEL),0)
 .NOTPARALLEL:
@@ -74,16 +85,45 @@ test-frameworks: frameworks-build
 	$(PY) -m pytest -q -m frameworks
 	$(PY) examples/finetune.py --steps 2
 
-# A wheel, an sdist, a git URL and the CMake package, each installed afresh and used outside the checkout.
-test-install: venv
-	$(PIP) build pytest pytest-timeout
-	$(PY) -m pytest -q tests/install --wheel-dir "$(abspath $(WORK))/dist"
+# The same suites on the oldest releases, which are installed in an environment on top of $(VENV).
+test-oldest: test-build
+	$(PY) tools/make_venv.py "$(OLDEST)"
+	$(OLDEST_PY) -m pip install --quiet --no-compile --requirement tests/oldest-releases.txt $(FRAMEWORKS)
+	$(OLDEST_PY) -m pytest -q -m "integrations or frameworks"
+
+install-testers: venv
+	$(PIP) build pytest pytest-timeout uv
+
+# A source build by pip and by uv, an sdist, a git URL and the CMake package, each installed afresh and used outside the checkout.
+test-install: install-testers
+	$(PY) -m pytest -q tests/install/test_packages.py
+
+# An environment without torch, made afresh because $(PYTHON) decides which Python the wheel is for.
+release-tools:
+	$(PYTHON) -m venv --clear "$(RELEASE)/tools"
+	$(RELEASE_ENV) python -m pip install --quiet --no-compile auditwheel build cmake ninja patchelf scikit-build-core uv wheel
+
+wheel: release-tools
+	$(BUILD_RELEASE) wheel $(TORCH_MINORS)
+
+# All that a release has besides its wheels: the sdist, and a CMake package per minor.
+sdist-and-cmake: release-tools
+	$(RELEASE_ENV) python -m build --sdist --no-isolation --outdir "$(DIST)"
+	$(BUILD_RELEASE) cmake-packages $(TORCH_MINORS)
+
+# `make test-wheel-2.14` tests the wheel in $(DIST) with that minor's last release, where no compiler is in sight.
+test-wheel-%:
+	$(RELEASE_ENV) tools/test_wheel.sh "$(DIST)" "$(RELEASE)" $*
 
 linters: venv
 	$(PIP) "clang-format==23.*" "clang-tidy==23.*" "mypy==2.5.*" "ruff==0.17.*" matplotlib
 
 lint: test-build linters
 	$(ENV) tools/lint.sh "$(BUILD)"
+
+lint-workflows:
+	micromamba create --quiet --yes --override-channels --channel conda-forge --prefix "$(abspath $(WORK))/actionlint" actionlint
+	PATH="$(abspath $(WORK))/actionlint/bin:$$PATH" actionlint
 
 sanitize: sanitize-thread sanitize-address
 

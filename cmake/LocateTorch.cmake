@@ -18,10 +18,14 @@ else()
   endforeach()
   if(failed)
     message(FATAL_ERROR
-      "torchferry is built against your own torch, and ${Python_EXECUTABLE} has none. "
-      "In the environment that you install into, run:\n"
-      "  python -m pip install 'torch>=2.10' scikit-build-core\n"
-      "and then repeat this command with --no-build-isolation.")
+      "torchferry is built against your own torch, and ${Python_EXECUTABLE} has none.\n"
+      "With pip, run this and then repeat your command:\n"
+      "  python -m pip install 'torch>=2.10'\n"
+      "With `uv pip`, run this and then repeat your command with --no-build-isolation:\n"
+      "  uv pip install 'torch>=2.10' scikit-build-core cmake ninja\n"
+      "With `uv add`, put this into your pyproject.toml and then repeat your command:\n"
+      "  [tool.uv.extra-build-dependencies]\n"
+      "  torchferry = [{ requirement = \"torch\", match-runtime = true }]\n")
   endif()
   list(GET description 0 torch_version)
   list(GET description 1 torch_root)

@@ -5,13 +5,18 @@ import sys
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+# These two come first. Under `check --cuda`, importing torch imports our simulator, which needs `binary` to be whole.
+import torch as _torch  # noqa: F401
+
+from torchferry._support import binary  # noqa: F401  # The other modules import what it finds.
+
+# isort: split
 from torchferry._build import VERSION as __version__
 from torchferry._loading.collate import collate
 from torchferry._loading.prefetch import Prefetcher, PrefetchStats, prefetch
 from torchferry._offload import dispatch, offload, restore
 from torchferry._offload.activations import offload_activations
 from torchferry._offload.pretrained import from_pretrained
-from torchferry._support import binary  # noqa: F401  # isort: split
 from torchferry._transfer.inputs import place_inputs
 from torchferry._transfer.register import register
 from torchferry._transfer.sink import Sink

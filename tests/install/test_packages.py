@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -20,7 +21,7 @@ def run(*command, cwd, succeeds=True):
     # compiler, and reach its sources and torch's headers by the same relative paths.
     scratch = next(path for path in [cwd, *cwd.parents] if path.name.startswith("scratch"))
     extra = {"TMPDIR": str(scratch), "CCACHE_BASEDIR": str(scratch), "SKBUILD_BUILD_DIR": "build", "PYTHONPATH": ""}
-    variables = {"CXX": "c++"} | os.environ | extra
+    variables = {"CXX": "c++"} | os.environ | extra | {"VIRTUAL_ENV": str(scratch / "venv")}
     finished = subprocess.run(command, cwd=cwd, env=variables, capture_output=True, text=True, check=False)
     output = finished.stdout + finished.stderr
     assert (finished.returncode == 0) == succeeds, output
@@ -61,17 +62,18 @@ def environment(scratch, with_torch=True):
     sources = [Path(path) for path in sys.path if path.endswith("-packages") and with_torch]
     for entry in (entry for source in sources if source.is_dir() for entry in source.iterdir()):
         if wanted.match(entry.name) and not (packages / entry.name).exists():
-            (packages / entry.name).symlink_to(entry)
+            # uv takes a package to be installed only if its record is a real folder.
+            place = shutil.copytree if entry.suffix == ".dist-info" else os.symlink
+            place(entry, packages / entry.name)
     return folder / "bin" / "python"
 
 
 @pytest.mark.parametrize("way", ["wheel", "sdist", "git"])
-def test_it_installs_and_runs(scratch, repository, way, pytestconfig):
+def test_it_installs_and_runs(scratch, repository, way):
     python, target = environment(scratch), f"git+{repository.as_uri()}"
     if way == "wheel":
-        folder = pytestconfig.getoption("wheel_dir") or scratch / way
-        run(python, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, repository, cwd=scratch)
-        target = max(folder.glob("torchferry-*.whl"), key=os.path.getmtime)
+        run(python, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", scratch / way, repository, cwd=scratch)
+        (target,) = (scratch / way).iterdir()
     if way == "sdist":
         run(sys.executable, "-m", "build", "--no-isolation", "--sdist", "--outdir", scratch / way, cwd=repository)
         (target,) = (scratch / way).iterdir()
@@ -85,6 +87,16 @@ def test_a_build_without_torch_gives_the_command(scratch, repository):
     shutil.rmtree(repository / "build", ignore_errors=True)
     output = run(python, "-m", "pip", "install", "--no-deps", repository, cwd=scratch, succeeds=False)
     assert "python -m pip install 'torch>=2.10'" in output
+
+
+def test_uv_pip_is_told_what_to_type_and_then_builds(scratch, repository):
+    python = environment(scratch)
+    shutil.rmtree(repository / "build", ignore_errors=True)
+    output = run("uv", "pip", "install", "--no-deps", repository, cwd=scratch, succeeds=False)
+    run(*shlex.split(re.search(r"uv pip install .*", output)[0]), cwd=scratch)
+    assert "--no-build-isolation" in output
+    run("uv", "pip", "install", "--no-deps", repository, "--no-build-isolation", cwd=scratch)
+    run(python, "-c", "import torchferry", cwd=scratch)
 
 
 def test_cpp_programs_build_against_the_installed_package(scratch, repository):

@@ -22,8 +22,7 @@ def restart(devices: int, arguments: list[str]) -> NoReturn:
     if torch.version.cuda is None:
         sys.exit(
             f"--cuda needs a CUDA build of torch, and torch {torch.__version__} is not one. Install one, for example "
-            "with `pip install --force-reinstall torch` from PyPI, and then reinstall torchferry. It needs no GPU, "
-            "driver or toolkit."
+            "with `pip install --force-reinstall torch` from PyPI. It needs no GPU, driver or toolkit."
         )
     if "TORCHFERRY_CUDA" in os.environ and not is_active():
         sys.exit(

@@ -27,6 +27,7 @@ def _load_torch(torch: ModuleType, execute: Execute) -> None:
     ctypes.CDLL(os.path.join(settings["torch"], "lib", "libc10.so"))
     ctypes.CDLL(settings["runtime"], ctypes.RTLD_GLOBAL).ferry_start_cuda(settings["devices"])
     execute(torch)
+    importlib.import_module("torchferry._support.binary")  # It has not run yet if torchferry is importing torch.
     importlib.import_module("torchferry.sim._cuda").finish_setup()
 
 
