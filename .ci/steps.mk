@@ -1,29 +1,33 @@
 # The steps of .ci/run, on a CUDA and a CPU build of two torch releases. A free core takes the next step that is ready.
-CUDA_TORCH := torch==2.14.1
+CUDA_TORCH := $(shell grep '^torch==' .ci/requirements.txt)
 CPU_TORCH := torch==2.13.0
+# The minors on whose last CUDA release the wheel of `make wheel` is tested. It is built against their first.
+WHEEL_MINORS := 2.14 2.16
 
 # The checks of the contract from outside, if they lie beside the checkout.
-ACCEPTANCE := pretrained cuda_check loader frameworks training same_results
+ACCEPTANCE := pretrained cuda_check same_results
 ACCEPTANCE_ON_FAKECUDA := background ordering offload options
+ACCEPTANCE_OF_WHEEL := loader training
 FAULTS := offload results engine frameworks checker loader
 
 work := $(CURDIR)/.ci/work
 shared := $(CURDIR)/../shared
 step := $(CURDIR)/.ci/step
 make := make PYTHON="$(work)/bare/bin/python"
-# Only cuda-setup and cpu-wheel install torchferry, since other steps are using it afterwards.
+# Only cuda-setup and cpu-setup install torchferry, since other steps are using it afterwards.
 installed := --assume-old test-build --assume-old frameworks-build --assume-old linters
 
 # The long steps come first, so that the cores finish together.
-cuda_suites := test-cpp test-python test-frameworks lint test-processes test-cuda test-device
-all: cuda-setup cpu-wheel cpu-sanitize-address cpu-sanitize-thread cpu-test-races cpu-tests
-all: $(cuda_suites:%=cuda-%) cuda-gpu-rehearsal
+cuda_suites := test test-frameworks lint test-processes test-cuda
+all: cuda-setup cpu-setup cpu-test-install cpu-sanitize-address cpu-sanitize-thread cpu-test-races cpu-tests
+all: $(cuda_suites:%=cuda-%) cuda-gpu-rehearsal oldest $(WHEEL_MINORS:%=wheel-%) lint-workflows
 
 # What needs the machine to itself.
 timed:
 
 # With a build folder as its base, ccache serves the rehearsal's build from the first one.
-cuda = env CCACHE_BASEDIR="$(or $(1),$(work)/cuda/cmake)" $(make) WORK="$(work)/cuda" TORCH=$(CUDA_TORCH)
+cuda = env CCACHE_BASEDIR="$(or $(1),$(work)/cuda/cmake)" PIP_CONSTRAINT=.ci/requirements.txt \
+  $(make) WORK="$(work)/cuda" TORCH=$(CUDA_TORCH)
 
 cuda-setup:
 	$(step) cuda-venv $(cuda) venv
@@ -36,27 +40,45 @@ $(cuda_suites:%=cuda-%): cuda-%: cuda-setup
 cuda-gpu-rehearsal: cuda-setup
 	$(step) $@ $(call cuda,$(CURDIR)/build/gpu-check/cmake) $(installed) gpu-rehearsal
 
-# The CPU build of torch gets the wheel that the install tests have built.
-cpu := env $(if $(CPU_TORCH_INDEX),PIP_EXTRA_INDEX_URL="$(CPU_TORCH_INDEX)") $(make) WORK="$(work)/cpu" TORCH=$(CPU_TORCH)
+lint-workflows:
+	$(step) $@ $(make) WORK="$(work)" $@
+
+release := $(make) WORK="$(work)" DIST="$(work)/dist"
+wheel = $$(echo "$(work)"/dist/*.whl)
+
+wheel:
+	rm -rf "$(work)/dist"
+	$(step) $@ $(release) wheel
+
+$(WHEEL_MINORS:%=wheel-%): wheel-%: wheel
+	$(step) $@ $(release) test-wheel-$*
+
+# The CPU build of torch gets that wheel too, although it was built against a CUDA build.
+cpu_index := $(if $(CPU_TORCH_INDEX),PIP_EXTRA_INDEX_URL="$(CPU_TORCH_INDEX)")
+cpu := env $(cpu_index) $(make) WORK="$(work)/cpu" TORCH=$(CPU_TORCH)
 cpu_python := env PYTHONDONTWRITEBYTECODE= "$(work)/cpu/venv/bin/python"
 
 cpu-venv:
-	$(step) $@ $(cpu) venv
+	$(step) $@ $(cpu) venv install-testers
 
-cpu-wheel: cpu-venv
-	rm -rf "$(work)/cpu/dist"
-	$(step) cpu-test-install $(cpu) test-install
+cpu-setup: wheel cpu-venv
 	$(step) cpu-uninstall $(cpu_python) -m pip uninstall --yes torchferry
-	$(step) $@ $(cpu_python) -m pip install --no-compile "$$(echo "$(work)"/cpu/dist/*.whl)[test]"
+	$(step) $@ $(cpu_python) -m pip install --no-compile "$(wheel)[test]"
+
+cpu-test-install: cpu-setup
+	$(step) $@ $(cpu) --assume-old install-testers test-install
+
+oldest: cpu-setup
+	$(step) $@ $(cpu) $(installed) test-oldest
 
 cpu-sanitize-address cpu-sanitize-thread: cpu-%: cpu-venv
 	$(step) $@ env CCACHE_DISABLE=1 $(cpu) $*
 
-cpu-test-races: cpu-wheel
+cpu-test-races: cpu-setup
 	$(step) $@ $(cpu) $(installed) test-races
 
 # What test-races leaves out, except the integrations, the command line and the examples in the docs.
-cpu-tests: cpu-wheel
+cpu-tests: cpu-setup
 	$(step) cpu-sim-and-bench $(cpu_python) -m pytest -q -m "(sim or tools) and not subprocess"
 	$(step) cpu-test-processes $(cpu_python) -m pytest -q -m subprocess \
 	  -k "not (test_checker_commands.py or test_docs.py or test_docstrings.py)"
@@ -74,6 +96,18 @@ $(ACCEPTANCE:%=acceptance-%): acceptance-%: cuda-setup
 
 $(ACCEPTANCE_ON_FAKECUDA:%=acceptance-%): acceptance-%: cuda-setup
 	$(outside) $@ ../fakecuda/run $(python) -m harness $*
+
+# With nothing on PATH but the environment, there is no compiler.
+all: $(WHEEL_MINORS:%=acceptance-wheel-%)
+$(WHEEL_MINORS:%=acceptance-wheel-%): acceptance-wheel-%: wheel-%
+	for name in $(ACCEPTANCE_OF_WHEEL); do \
+	  $(outside) $@-$$name env -u CXX PATH="$(work)/release/test-$*/bin" python -m harness $$name || exit; done
+
+# PyG does not import under the newest torch.
+all: acceptance-frameworks
+acceptance-frameworks: acceptance-wheel-2.14
+	$(step) $@-setup "$(work)/release/tools/bin/uv" pip install --python "$(work)/release/test-2.14" tensordict torch-geometric
+	$(outside) $@ "$(work)/release/test-2.14/bin/python" -m harness frameworks
 
 structure: cuda-setup
 	$(outside) structure-sim $(python) -m harness structure --device sim:1

@@ -17,6 +17,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
+      - uses: mamba-org/setup-micromamba@v2
       - name: Make room for a CUDA build of torch
         run: sudo rm -rf /usr/share/dotnet /usr/local/lib/android
       - name: Install ccache and GoogleTest
