@@ -122,7 +122,8 @@ lint: test-build linters
 	$(ENV) tools/lint.sh "$(BUILD)"
 
 lint-workflows:
-	micromamba create --quiet --yes --override-channels --channel conda-forge --prefix "$(abspath $(WORK))/actionlint" actionlint
+	micromamba create --quiet --yes --override-channels --channel conda-forge --prefix "$(abspath $(WORK))/actionlint" \
+	  actionlint shellcheck
 	PATH="$(abspath $(WORK))/actionlint/bin:$$PATH" actionlint
 
 sanitize: sanitize-thread sanitize-address

@@ -28,7 +28,8 @@ def test_each_torch_has_all_its_libraries():
     folders = {library.parent for library in LIBRARIES}
     assert Path(torchferry._C.__file__).parent in folders
     for folder in folders:
-        assert {path.name.split(".")[0] for path in folder.iterdir()} == {"_C", "_sim", "libferry_cuda", "libferry_model"}
+        names = {path.name.split(".")[0] for path in folder.iterdir()}
+        assert names == {"_C", "_sim", "libferry_cuda", "libferry_model"}
 
 
 @each_library

@@ -60,13 +60,13 @@ def _refuse(reason: str) -> NoReturn:
 
 
 def _load(installed: str) -> None:
-    binaries = Path(__file__).parents[1] / "_binaries"
-    built = [module.parent.name for module in binaries.glob(f"*/_C{machinery.EXTENSION_SUFFIXES[0]}")]
+    modules = Path(__file__).parents[1].glob(f"_binaries/*/_C{machinery.EXTENSION_SUFFIXES[0]}")
+    built = {module.parent.name: module.parent for module in modules}
     version = choose(built, installed)
     if version is None:
         others = f", only for {', '.join(sorted(map(_family, built)))}" if built else ""
         _refuse(f"torchferry has no binary for torch {installed}{others}.")
-    sys.modules["torchferry"].__path__.insert(0, str(binaries / version))
+    sys.modules["torchferry"].__path__.insert(0, str(built[version]))
     try:
         importlib.import_module("torchferry._C")
     except ImportError as error:
