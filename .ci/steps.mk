@@ -5,10 +5,10 @@ CPU_TORCH := torch==2.13.0
 WHEEL_MINORS := 2.14 2.16
 
 # The checks of the contract from outside, if they lie beside the checkout.
-ACCEPTANCE := pretrained cuda_check same_results
+ACCEPTANCE := pretrained cuda_check same_results blocks
 ACCEPTANCE_ON_FAKECUDA := background ordering offload options
 ACCEPTANCE_OF_WHEEL := loader training
-FAULTS := offload results engine frameworks checker loader
+FAULTS := offload results weights engine frameworks checker loader
 
 work := $(CURDIR)/.ci/work
 shared := $(CURDIR)/../shared

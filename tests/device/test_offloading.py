@@ -1,3 +1,4 @@
+import copy
 import gc
 
 import pytest
@@ -131,6 +132,11 @@ def test_new_weights_do_not_reach_a_forward_that_was_queued_before(machine, offl
 
 
 @pytest.mark.usefixtures("empty_pools")
+def offload_without_pinning(model, device):
+    """For use during a stall, which a driver may wait for when it pins memory."""
+    return ferry.offload(model, device, budget=BUDGET, checkpoint=copy.deepcopy(model.state_dict()))
+
+
 def test_the_slots_of_a_dropped_model_are_not_reused_while_queued_work_reads_them(machine, device, offloaded):
     """A read outside a forward starts no further load, so nothing on the weight stream waits for it."""
     model = ferry.offload(Model(), device, budget=BUDGET)
@@ -140,7 +146,7 @@ def test_the_slots_of_a_dropped_model_are_not_reused_while_queued_work_reads_the
         del model
         gc.collect()
         with machine.on_new_stream():
-            successor = ferry.offload(Model(), device, budget=BUDGET)
+            successor = offload_without_pinning(Model(), device)
             successor.assert_read(successor())
     assert_values([read], expected)
 
@@ -161,7 +167,7 @@ def test_slots_do_not_take_memory_that_queued_work_reads(machine, device, offloa
     with machine.busy(may_wait=True):
         reader = Reader(resident)
         del resident
-        model = ferry.offload(Model(), device, budget=BUDGET)
+        model = offload_without_pinning(Model(), device)
         with machine.on_new_stream():
             model.assert_read(model())
     reader.assert_saw(values)
