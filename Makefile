@@ -85,11 +85,12 @@ test-frameworks: frameworks-build
 	$(PY) -m pytest -q -m frameworks
 	$(PY) examples/finetune.py --steps 2
 
-# The same suites on the oldest releases, which are installed in an environment on top of $(VENV).
+# The same suites on the oldest releases, which are installed in an environment on top of $(VENV). The newer
+# ones beneath announce pytest plugins that these lack.
 test-oldest: test-build
 	$(PY) tools/make_venv.py "$(OLDEST)"
 	$(OLDEST_PY) -m pip install --quiet --no-compile --requirement tests/oldest-releases.txt $(FRAMEWORKS)
-	$(OLDEST_PY) -m pytest -q -m "integrations or frameworks"
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(OLDEST_PY) -m pytest -q -p pytest_timeout -p torchferry_pytest -m "integrations or frameworks"
 
 install-testers: venv
 	$(PIP) build pytest pytest-timeout uv

@@ -66,6 +66,7 @@ BATCHES = ["tokens", "detection", "features", "images", "images-pinned", "images
 STEPS: dict[str, Tests | Figures] = {
     "Device tests": Tests(["tests/device", "--ignore", *device_tests("kernels")]),
     "End to end": Figures(["resnet", "generate", "lora"]),
+    "Experts": Figures(["experts"]),
     "Kernels in offloaded blocks": Tests(device_tests("kernels")),
     "Transfers": Figures(["prefetch", "offload", *BATCHES]),
     "Expandable segments": Tests(REUSING_MEMORY, "expandable_segments:True"),

@@ -6,6 +6,7 @@
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "core/weights/budget.h"
 #include "core/weights/streamer.h"
 #include "python/bindings.h"
 #include "python/private_cpython.h"
@@ -17,8 +18,8 @@ constexpr Py_ssize_t kMostItemsSearched = 256;  // in one container, so that a g
 
 using core::WeightStreamer;
 using Indices = std::vector<size_t>;
-using WeightArguments = std::tuple<std::string, at::Tensor, std::vector<core::FileRange>>;
-using UnitArguments = std::pair<std::vector<WeightArguments>, bool>;
+using WeightArguments = std::tuple<std::string, at::Tensor, std::vector<core::FileRange>, at::ScalarType>;
+using UnitArguments = std::pair<std::vector<WeightArguments>, core::OffloadPlan::Unit>;
 
 std::shared_ptr<WeightStreamer> make_streamer(c10::Device device, const std::vector<UnitArguments>& units,
                                               py::object read, size_t spare_host_bytes, size_t slab_bytes) {
@@ -31,9 +32,11 @@ std::shared_ptr<WeightStreamer> make_streamer(c10::Device device, const std::vec
     return (*reader)(weight).cast<at::Tensor>();
   };
   core::StoreSpec spec{{}, read_with_gil, spare_host_bytes, slab_bytes};
-  for (const auto& [weights, on_disk] : units) {
-    spec.units.push_back({{}, on_disk});
-    for (const auto& [name, like, ranges] : weights) spec.units.back().weights.push_back({name, like, ranges});
+  for (const auto& [weights, planned] : units) {
+    spec.units.push_back({{}, planned.on_disk, planned.access, planned.rows, planned.cache});
+    for (const auto& [name, like, ranges, dtype] : weights) {
+      spec.units.back().weights.push_back({name, like, ranges, dtype});
+    }
   }
   const auto destroy = [](WeightStreamer* streamer) {
     if (!streamer->scheduler.fork_guard.in_own_process()) return;  // Note [Fork]
@@ -56,7 +59,8 @@ py::object run_forward(WeightStreamer& streamer, bool whole, const py::object& f
 }
 
 // `on_replaced(weight, dtype)` is called afterwards for each weight whose data `function` has set.
-py::object with_weights(WeightStreamer& streamer, const Indices& units, py::handle function, py::handle on_replaced) {
+py::object with_weights(WeightStreamer& streamer, const Indices& units, py::handle function, py::handle on_replaced,
+                        const std::optional<core::Rows>& rows) {
   if (streamer.has_lent(units)) return function();
   py::object result;
   WeightStreamer::Replaced replaced;
@@ -67,7 +71,7 @@ py::object with_weights(WeightStreamer& streamer, const Indices& units, py::hand
       const WithGil gil;
       result = function();
     };
-    streamer.with_weights(units, body, replaced);
+    streamer.with_weights(units, rows, body, replaced);
   } catch (const std::exception&) {
     error = std::current_exception();
   }
@@ -75,6 +79,16 @@ py::object with_weights(WeightStreamer& streamer, const Indices& units, py::hand
     if (!on_replaced.is_none()) on_replaced(weight, py::handle(reinterpret_cast<PyObject*>(torch::getTHPDtype(dtype))));
   }
   if (error) std::rethrow_exception(error);
+  return result;
+}
+
+py::object with_piece(WeightStreamer& streamer, const Indices& units, core::Rows rows, bool last, py::handle function) {
+  py::object result;
+  const WithoutGil released;
+  streamer.with_piece(units, std::move(rows), last, [&](const std::vector<at::Tensor>& pieces) {
+    const WithGil gil;
+    result = function(pieces);
+  });
   return result;
 }
 
@@ -182,11 +196,28 @@ void bind_streamer(py::module_& module) {
       .value("PINNED", KeptIn::Pinned)
       .value("PAGEABLE", KeptIn::Pageable)
       .value("DISK", KeptIn::Disk);
+  using Traffic = WeightScheduler::Traffic;
+  py::class_<Traffic>(module, "Traffic")
+      .def_readonly("forwards", &Traffic::forwards)
+      .def_readonly("bytes", &Traffic::bytes)
+      .def_readonly("hits", &Traffic::hits)
+      .def_readonly("misses", &Traffic::misses);
   py::class_<WeightStreamer, std::shared_ptr<WeightStreamer>>(module, "WeightStreamer")
       .def(py::init(&make_streamer))
       .def("run_forward", run_forward)
       .def("is_running", &WeightStreamer::is_running)
       .def("with_weights", with_weights)
+      .def("with_piece", with_piece)
+      .def("has_lent", [](const WeightStreamer& streamer, const Indices& units) { return streamer.has_lent(units); })
+      .def_property_readonly("has_slots",
+                             [](const WeightStreamer& streamer) { return streamer.scheduler.lane != nullptr; })
+      .def(
+          "rows_per_piece",
+          [](WeightStreamer& streamer, const Indices& units) { return streamer.scheduler.rows_per_piece(units); },
+          without_gil)
+      .def("rows_of", &WeightStreamer::rows_of, without_gil)
+      .def("read_rows", of_scheduler(&WeightScheduler::read_rows), without_gil)
+      .def("traffic", of_scheduler(&WeightScheduler::traffic), without_gil)
       .def("lent", lent)
       .def("lent_forms", lent_forms)
       .def("read", &WeightStreamer::read, without_gil)
@@ -203,6 +234,7 @@ void bind_streamer(py::module_& module) {
           "require_room",
           [](WeightStreamer& streamer, const Indices& weights) { streamer.scheduler.require_room(weights); },
           without_gil);
+  module.def("has_lane", [](c10::Device device) { return core::Lane::find(device) != nullptr; }, without_gil);
   module.def("will_close_windows", WeightStreamer::will_close_windows);
   module.def("is_temporary", is_temporary);
   module.def("is_lent", [](py::handle tensor) { return window_of(THPVariable_Unpack(tensor.ptr())) != nullptr; });

@@ -133,21 +133,21 @@ def test_new_weights_do_not_reach_a_forward_that_was_queued_before(machine, offl
 
 @pytest.mark.usefixtures("empty_pools")
 def offload_without_pinning(model, device):
-    """For use during a stall, which a driver may wait for when it pins memory."""
+    """A driver may wait for a stall when it pins or unpins memory."""
     return ferry.offload(model, device, budget=BUDGET, checkpoint=copy.deepcopy(model.state_dict()))
 
 
 def test_the_slots_of_a_dropped_model_are_not_reused_while_queued_work_reads_them(machine, device, offloaded):
     """A read outside a forward starts no further load, so nothing on the weight stream waits for it."""
-    model = ferry.offload(Model(), device, budget=BUDGET)
+    model = offload_without_pinning(Model(), device)
     expected = model.expected[BLOCKS // 2][:1]
     with machine.busy():
         read = model.blocks[BLOCKS // 2].weight.clone()
         del model
         gc.collect()
-        with machine.on_new_stream():
-            successor = offload_without_pinning(Model(), device)
-            successor.assert_read(successor())
+        for stream in machine.engine_streams:
+            with machine.on(stream):
+                torch.zeros(BUDGET, dtype=torch.uint8, device=device)
     assert_values([read], expected)
 
 

@@ -45,6 +45,11 @@ def skip_keys(module: nn.Module) -> tuple[Hashable, ...]:
     return key_tuple(vars(module).get("_skip_keys", getattr(type(module), "_skip_keys", None)))
 
 
+def runs_once(component: str) -> bool:
+    """Whether a pipeline's model of this name runs once per image, and not at each step."""
+    return any(word in component for word in ("encoder", "vae", "movq", "vqgan", "vocoder", "safety_checker"))
+
+
 def rename_older_keys(model: Any, by_key: dict[str, Any]) -> None:
     """Attention layers used to have other names."""
     if _is_model(model):

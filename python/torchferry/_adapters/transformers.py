@@ -3,6 +3,7 @@
 import copy
 import functools
 import importlib
+import inspect
 import sys
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -20,6 +21,11 @@ from torchferry._support.rules import CONTAINER, Opened, Rule
 
 LOADING, _MODELS = "loading a model's weights", "offloading its models"
 _DEQUANTIZING = "dequantizing a checkpoint while it streams"
+_ROUTING = "sending only the experts that a token uses"
+_EXPERTS_MODULE, EXPERT_COUNT = "transformers.integrations.moe", "num_experts"
+# Any other kernel gets all experts, since it may repack them once and keep the result.
+_ROUTING_KERNELS = ("eager", "auto", "batched_mm", "grouped_mm", "deepgemm", "sonicmoe")
+_OTHER_MODALITIES = ("vision_tower", "vision_model", "visual", "audio_tower", "multi_modal_projector")
 TRANSFORMERS = Library(
     "transformers",
     {
@@ -38,6 +44,10 @@ TRANSFORMERS = Library(
             "transformers.modeling_utils:PreTrainedModel._skip_keys_device_placement",
         ],
         _DEQUANTIZING: [],
+        _ROUTING: [
+            f"{_EXPERTS_MODULE}:use_experts_implementation",
+            "transformers.configuration_utils:PreTrainedConfig._experts_implementation",
+        ],
     },
     oldest={LOADING: "5.3", _DEQUANTIZING: "5.4"},
 )
@@ -149,6 +159,40 @@ def _tied_embeddings(model: Any) -> dict[str, str]:
 
 def base_model_prefix(model: nn.Module) -> str | None:
     return getattr(model, "base_model_prefix", None)
+
+
+def parts_that_run_once(module: Any) -> list[nn.Module]:
+    """The children of a model that run once for all the tokens that it generates."""
+    if not is_model(module):
+        return []
+    names = [*_OTHER_MODALITIES, *(["encoder"] if module.config.is_encoder_decoder else [])]
+    return [child for name, child in module.named_children() if name in names]
+
+
+# Experts
+
+
+def count_of_experts(module: nn.Module) -> int | None:
+    """How many the module has, if it has the library's experts interface. Each of its weights has a row per expert."""
+    forward = type(module).forward
+    if "forward" in vars(module) or getattr(forward, "__globals__", {}).get("__name__") != _EXPERTS_MODULE:
+        return None
+    TRANSFORMERS.require(_ROUTING)
+    count = getattr(module, EXPERT_COUNT, None)
+    weights = [one for one in module.parameters(recurse=False) if one.dim() > 1]
+    return count if isinstance(count, int) and weights and all(len(one) == count for one in weights) else None
+
+
+def routing_of(module: Any, args: Any, kwargs: Any) -> list[torch.Tensor] | None:
+    """A call's hidden states, chosen experts and their weights, if its kernel reads no other expert."""
+    if (module.config._experts_implementation or "eager") not in _ROUTING_KERNELS:
+        return None
+    if kwargs:
+        names = list(inspect.signature(type(module).forward).parameters)[1 + len(args) :]
+        if set(kwargs) != set(names[: len(kwargs)]):
+            return None
+        args = (*args, *(kwargs[name] for name in names[: len(kwargs)]))
+    return list(args) if len(args) == 3 and all(isinstance(one, torch.Tensor) for one in args) else None
 
 
 # Loading

@@ -1,12 +1,17 @@
 """Runs models that are larger than the device. The scheduler is C++; this package attaches it to a module."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
+from torch import nn
+
 from torchferry._adapters import accelerate
-from torchferry._offload.attach.steps import Options, attach, attachment_of
-from torchferry._offload.checkpoint import Checkpoint
-from torchferry._offload.plan.blocks import BlockClasses, as_module
+from torchferry._offload.attach.attachment import Attachment
+from torchferry._offload.attach.replan import replan
+from torchferry._offload.attach.steps import Options, attach, attachment_of, require_detached
+from torchferry._offload.checkpoint import Checkpoint, match_checkpoint
+from torchferry._offload.plan.blocks import BlockClasses, as_module, block_matcher
 from torchferry._offload.plan.device_map import ShownDeviceMap, parse_device_map, single_device_map
 from torchferry._support.arguments import Device
 from torchferry._support.sizes import Budget
@@ -16,7 +21,7 @@ M = TypeVar("M")
 
 def offload(
     model: M,
-    device: Device,
+    device: Device | Sequence[Device],
     *,
     budget: Budget = None,
     host_budget: Budget = None,
@@ -29,10 +34,13 @@ def offload(
     Inputs are moved to the device, and outputs stay there. After an error the model is as it was.
 
     Args:
-        model: Any module, or a diffusers pipeline. It is changed in place.
-        device: Whatever `torch.device` takes. Without an index it is the calling thread's current device.
-        budget: The most that weights may take on the device, in bytes or as text such as "6GiB". By default it is
-            half of the free memory. Two blocks' worth is used for streaming, and the rest keeps blocks on the device.
+        model: Any module, or a diffusers pipeline. It is changed in place. One that is offloaded already gets a new
+            plan, and keeps its checkpoint and any `host_budget`, `blocks` or `train` that you leave out.
+        device: Whatever `torch.device` takes. Without an index it is the calling thread's current device. Of a list,
+            the first runs the model and streams, and the others keep its last layers.
+        budget: The most that weights may take on each device: bytes, text such as "6GiB", or a share of the free
+            memory such as "80%". By default it is half. Two blocks' worth is used for streaming, and the rest keeps
+            weights and the most used experts on the device.
         host_budget: The most that streamed weights may take in host memory. The rest of a checkpoint stays on disk.
             By default all of it does.
         checkpoint: A file, a folder as Hugging Face saves it, or a mapping from name to tensor, from which parameters
@@ -42,7 +50,7 @@ def offload(
         train: Parameters that require grad stay on the device and train. Otherwise all are frozen until `restore`.
 
     Raises:
-        ValueError: A budget is too small, the checkpoint does not match, or the model is offloaded already.
+        ValueError: A budget is too small, or the checkpoint does not match.
         TypeError: An argument has the wrong type, or the model contains TorchScript.
 
     >>> import torch, torchferry as ferry
@@ -51,9 +59,19 @@ def offload(
     device(type='sim', index=0)
     """
     module = as_module(model)
+    if len(attachments := _attachments_of(module, model)) == 1 and checkpoint is None:
+        earlier = attachments[0].options
+        host_budget = earlier.host_budget if host_budget is None else host_budget
+        device_map = single_device_map(device, has_host_budget=host_budget is not None)
+        blocks, train = earlier.blocks if blocks is None else blocks, train or earlier.train
+        block_matcher(module, blocks)
+        options = replace(earlier, device_map=device_map, budget=budget, host_budget=host_budget, blocks=blocks)
+        replan(attachments[0], module, replace(options, train=train))
+        return model
     device_map = single_device_map(device, has_host_budget=host_budget is not None)
-    options = Options.parse(module, device_map, budget, host_budget, train=train, checkpoint=checkpoint, blocks=blocks)
-    attach(module, options)
+    require_detached(module)
+    options = Options(device_map, budget, host_budget, {}, blocks, train)
+    attach(module, replace(options, stored=match_checkpoint(module, checkpoint)))
     return model
 
 
@@ -90,7 +108,9 @@ def dispatch(
     """
     module = as_module(model)
     parsed = parse_device_map(module, device_map, checkpoint is not None, host_budget is not None)
-    attachment = attach(module, Options.parse(module, parsed, budget, host_budget, train=train, checkpoint=checkpoint))
+    require_detached(module)
+    options = Options(parsed, budget, host_budget, {}, None, train)
+    attachment = attach(module, replace(options, stored=match_checkpoint(module, checkpoint)))
     attachment.patches.set(module, accelerate.DEVICE_MAP, ShownDeviceMap(device_map))
     return model
 
@@ -106,11 +126,16 @@ def restore(model: M) -> M:
     >>> ferry.restore(ferry.offload(torch.nn.Linear(4, 4), "sim:0")).weight.device
     device(type='cpu')
     """
-    module = as_module(model)
-    attachments = {attachment for inner in module.modules() if (attachment := attachment_of(inner))}
-    held = set(map(id, module.parameters()))
-    if any(id(parameter) not in held for attachment in attachments for parameter in attachment.model.parameters()):
-        raise ValueError(f"This {type(model).__name__} is only a part of an offloaded model. Restore the whole of it.")
-    for attachment in attachments:
+    for attachment in _attachments_of(as_module(model), model):
         attachment.undo()
     return model
+
+
+def _attachments_of(module: nn.Module, model: object) -> list[Attachment]:
+    attachments = list({attachment for inner in module.modules() if (attachment := attachment_of(inner))})
+    held = set(map(id, module.parameters()))
+    if any(id(parameter) not in held for attachment in attachments for parameter in attachment.model.parameters()):
+        raise ValueError(
+            f"This {type(model).__name__} is only a part of an offloaded model. Offload or restore the whole."
+        )
+    return attachments

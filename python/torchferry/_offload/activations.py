@@ -1,6 +1,9 @@
 from contextlib import AbstractContextManager
 
+import torch
+
 from torchferry import _C
+from torchferry._support.memory import require_free_memory
 from torchferry._support.sizes import Budget, parse_budget
 from torchferry._transfer.exit import register_exit_handler
 
@@ -12,8 +15,9 @@ def offload_activations(*, budget: Budget = None) -> AbstractContextManager[None
     program still holds stay on the device. Gradients are those of a plain run.
 
     Args:
-        budget: The most that waits on each device: bytes, or text such as "2GiB". The newest tensors are the ones that
-            stay. The default is just enough for the copies to overlap compute.
+        budget: The most that waits on each device: bytes, text such as "2GiB", or a share of the current device's
+            free memory such as "20%". The newest tensors are the ones that stay.
+            The default is just enough for the copies to overlap compute.
 
     Raises:
         TypeError, ValueError: `budget` is not a size.
@@ -27,4 +31,8 @@ def offload_activations(*, budget: Budget = None) -> AbstractContextManager[None
     1.0
     """
     register_exit_handler("activations")
-    return _C.ActivationHooks(parse_budget(budget))
+    return _C.ActivationHooks(parse_budget(budget, _free_on_current_device))
+
+
+def _free_on_current_device() -> int:
+    return require_free_memory(_C.resolve(torch.accelerator.current_accelerator(check_available=True) or "cpu"))

@@ -2,20 +2,20 @@
 
 import contextlib
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from torchferry._adapters import diffusers, transformers
-from torchferry._offload.attach.steps import Options, attach
+from torchferry._offload.attach.steps import Options, attach, require_detached
 from torchferry._offload.checkpoint import Stored
 from torchferry._offload.checkpoint.deferring import Loading, take_deferred
-from torchferry._offload.plan.blocks import as_module, roots_of
+from torchferry._offload.plan.blocks import BlockClasses, as_module, roots_of
+from torchferry._offload.plan.budgets import host_bytes
 from torchferry._offload.plan.device_map import single_device_map
 from torchferry._support.arguments import Device
 from torchferry._support.library import package_of
-from torchferry._support.memory import default_host_budget
-from torchferry._support.sizes import Budget, parse_budget
+from torchferry._support.sizes import Budget
 
 _PLACING_ARGUMENTS = (
     *("device_map", "max_memory", "offload_folder"),
@@ -26,10 +26,11 @@ _PLACING_ARGUMENTS = (
 def from_pretrained(
     cls: Any,
     name_or_folder: str | os.PathLike[str],
-    device: Device,
+    device: Device | Sequence[Device],
     *,
     budget: Budget = None,
     host_budget: Budget = None,
+    blocks: BlockClasses = None,
     train: bool = False,
     **loader_arguments: Any,
 ) -> Any:
@@ -44,6 +45,7 @@ def from_pretrained(
         device: As for `offload`.
         budget: As for `offload`.
         host_budget: The most that weights may take in host memory. By default it is half of what is available.
+        blocks: As for `offload`.
         train: As for `offload`. Every parameter is frozen, except those that the checkpoint lacks, such as a new head.
         **loader_arguments: For `cls.from_pretrained`, such as `dtype`, `variant`, `subfolder` or `revision`.
 
@@ -61,11 +63,10 @@ def from_pretrained(
     """
     _check_arguments(cls, name_or_folder, loader_arguments)
     device_map = single_device_map(device, has_host_budget=True)  # the arguments are checked before a long download
-    parse_budget(budget)
-    host_bytes = parse_budget(host_budget, "host_budget")
-    host_bytes = default_host_budget() if host_bytes is None else host_bytes
+    on_host = host_bytes("50%" if host_budget is None else host_budget) or 0
+    options = Options(device_map, budget, on_host, {}, blocks, train, keeps_stored_values=True)
 
-    loading = Loading(host_bytes)
+    loading = Loading(on_host)
     with loading.deferring():
         result = cls.from_pretrained(name_or_folder, **loader_arguments)
     loaded = result[0] if isinstance(result, tuple) else result  # with output_loading_info
@@ -78,9 +79,9 @@ def from_pretrained(
     if train or not all(parameter.requires_grad for parameter in parameters):
         for parameter in parameters.difference(loading.new_parameters() if train else ()):
             parameter.requires_grad_(False)
-    options = Options.parse(module, device_map, budget, host_bytes, train=train)
+    require_detached(module)
     with _progress(loaded, set(stored.values())):
-        attach(module, replace(options, stored=stored, keeps_stored_values=True))  # the model has no earlier values
+        attach(module, replace(options, stored=stored))
     return result
 
 

@@ -7,9 +7,11 @@ from pathlib import Path
 
 import torch
 
+_USUAL_RANKS = 8  # on one machine
 # For cgroup v2 and v1: the controller, its folder, the files of the limit and the usage, and the page cache's fields.
 _CGROUPS = (
     ("", "sys/fs/cgroup", "memory.max", "memory.current", ("active_file", "inactive_file")),
+    ("", "sys/fs/cgroup", "memory.high", "memory.current", ("active_file", "inactive_file")),
     (
         "memory",
         "sys/fs/cgroup/memory",
@@ -32,9 +34,18 @@ def total_memory(root: Path = Path("/")) -> int:
     return min(_fields(root / "proc/meminfo")["MemTotal:"] << 10, *(limit for limit, _ in _cgroups(root)), 1 << 62)
 
 
-def default_host_budget() -> int:
-    """Half of the available memory, divided among the ranks that `torchrun` has started on this machine."""
-    return available_memory() // 2 // max(int(os.environ.get("LOCAL_WORLD_SIZE") or 1), 1)
+def host_memory_per_rank() -> int:
+    """The available memory, divided among the ranks on this machine."""
+    return available_memory() // _local_ranks()
+
+
+def _local_ranks() -> int:
+    if told := os.environ.get("LOCAL_WORLD_SIZE"):  # by torchrun
+        return max(int(told), 1)
+    # Lightning and other launchers give only the number on all machines. Too high a guess merely leaves more on disk.
+    has_group = torch.distributed.is_available() and torch.distributed.is_initialized()
+    ranks = torch.distributed.get_world_size() if has_group else int(os.environ.get("WORLD_SIZE") or 1)
+    return max(min(ranks, max(torch.accelerator.device_count(), _USUAL_RANKS)), 1) if ranks > 1 else 1
 
 
 def free_memory(device: torch.device) -> int | None:
@@ -43,7 +54,15 @@ def free_memory(device: torch.device) -> int | None:
     if backend is None or not hasattr(backend, "mem_get_info"):
         return None
     free, total = backend.mem_get_info(device)
+    if hasattr(backend, "get_per_process_memory_fraction"):
+        total *= backend.get_per_process_memory_fraction(device)
     return max(0, int(min(free + backend.memory_reserved(device), total) - backend.memory_allocated(device)))
+
+
+def require_free_memory(device: torch.device) -> int:
+    if (free := host_memory_per_rank() if device.type == "cpu" else free_memory(device)) is None:
+        raise ValueError(f"{device} does not tell its free memory. Pass a budget in bytes.")
+    return free
 
 
 def _fields(path: Path) -> dict[str, int]:

@@ -134,12 +134,16 @@ at::Tensor flat_alias(const Place& place, size_t bytes, at::ScalarType dtype) {
   return at::Tensor(std::move(impl));
 }
 
-void queue_copy(const Place& to, const Place& from, size_t bytes) {
+void queue_copy_on_device(const Place& to, const Place& from, size_t bytes) {
   const c10::InferenceMode raw;
   const auto byte = caffe2::TypeMeta::Make<uint8_t>();
   Aliases target(to.keys, 1);
   Aliases source(from.keys, 1);
   target.add(to, bytes, byte).copy_(source.add(from, bytes, byte), /*non_blocking=*/true);
+}
+
+void queue_copy(const Place& to, const Place& from, size_t bytes) {
+  queue_copy_on_device(to, from, bytes);
   count_copy(bytes);
 }
 

@@ -52,5 +52,7 @@ at::Tensor flat_alias(const Place& place, size_t bytes, at::ScalarType dtype = a
 // Queues a copy between two devices, or a device and pinned memory, on the current stream. The host does not wait, and
 // the source stays unchanged until the stream has passed the copy.
 void queue_copy(const Place& to, const Place& from, size_t bytes);
+// The same within one device. It crosses no link, so `stats` does not count it.
+void queue_copy_on_device(const Place& to, const Place& from, size_t bytes);
 
 }  // namespace ferry::core

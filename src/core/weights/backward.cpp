@@ -78,7 +78,7 @@ class BackwardLoans {
       close();
       for (const CallRecord* call = record.get(); call != nullptr; call = call->outer.get()) {
         if (auto streamer = call->streamer.lock())
-          loans_.emplace_back(std::move(streamer), call->units, call->casts.lock());
+          loans_.emplace_back(std::move(streamer), call->units, call->rows, call->casts.lock());
       }
       record_ = record;
     } catch (const std::exception& error) {

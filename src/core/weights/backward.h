@@ -17,6 +17,7 @@ class WeightStreamer;
 struct CallRecord {
   std::weak_ptr<WeightStreamer> streamer;
   std::vector<size_t> units;
+  std::optional<Rows> rows;
   std::weak_ptr<SavedCasts> casts;
   std::shared_ptr<CallRecord> outer;  // the call that this one was inside of
 };

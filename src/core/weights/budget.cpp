@@ -1,17 +1,22 @@
 #include "core/weights/budget.h"
 
-#include <algorithm>
-#include <numeric>
+#include <c10/util/Exception.h>
 
-#include "core/memory/tensors.h"
+#include <algorithm>
+#include <set>
+
 #include "core/weights/residency.h"
 
 namespace ferry::core {
 namespace {
 
+using Use = Division::Use;
+
 constexpr size_t kUnlimited = SIZE_MAX;
 // Buffers that together are this many times smaller than a slot are likelier to be state than weights.
 constexpr size_t kMinorShare = 8;
+// Streaming a unit this many times smaller than a slot costs more in driver calls than it saves in memory.
+constexpr size_t kMinorUnitRatio = 16;
 
 size_t less_or_zero(size_t total, size_t part) { return total - std::min(total, part); }
 
@@ -21,202 +26,288 @@ std::string with_commas(size_t number) {
   return digits;
 }
 
-size_t sum_of(const std::vector<size_t>& indices, const std::vector<size_t>& sizes) {
-  size_t sum = 0;
-  for (const size_t index : indices) sum += sizes[index];
-  return sum;
-}
-
-// The weights that may be streamed, in units. A unit is the weights of one tier that the same blocks use.
-struct Grouping {
-  Grouping(const std::vector<BudgetItem>& weights, bool with_auxiliary, size_t limit, BlockFinder find_blocks) {
-    std::vector<size_t> streamed;
-    for (size_t index = 0; index < weights.size(); ++index) {
-      const BudgetItem& weight = weights[index];
-      const bool stays = weight.tier == Tier::Device || (weight.role == Role::Auxiliary && !with_auxiliary);
-      if (!stays) streamed.push_back(index);
-      if (stays && weight.role == Role::Auxiliary) auxiliary_bytes += weight.bytes;
-    }
-    blocks = find_blocks(streamed, limit);
-    std::vector<std::vector<size_t>> users(weights.size());
-    for (size_t block = 0; block < blocks.size(); ++block) {
-      for (const size_t weight : blocks[block].weights) users.at(weight).push_back(block);
-    }
-    units_of.resize(blocks.size());
-    std::map<std::pair<std::vector<size_t>, Tier>, size_t> numbers;
-    for (const size_t weight : streamed) {
-      const auto [found, is_new] = numbers.try_emplace({users[weight], weights[weight].tier}, units.size());
-      if (is_new) {
-        for (const size_t block : users[weight]) units_of[block].push_back(units.size());
-        units.emplace_back();
-        exact.push_back(0);
-        padded.push_back(0);
-      }
-      units[found->second].push_back(weight);
-      exact[found->second] += weights[weight].bytes;
-      padded[found->second] += align_up(weights[weight].bytes);
-    }
-    for (size_t block = 0; block < blocks.size(); ++block) {
-      slot = std::max(slot, sum_of(units_of[block], padded));
-      if (sum_of(units_of[block], exact) <= largest_bytes) continue;
-      largest_bytes = sum_of(units_of[block], exact);
-      largest = blocks[block].label;
-    }
-  }
-
-  size_t total() const { return std::reduce(exact.begin(), exact.end()); }
-
-  std::vector<Block> blocks;
-  std::vector<std::vector<size_t>> units;
-  std::vector<std::vector<size_t>> units_of;  // for each block
-  std::vector<size_t> exact, padded;          // the bytes of each unit
-  size_t slot = 0;                            // the bytes that hold any one block
-  std::string largest;                        // the label of the largest block
-  size_t largest_bytes = 0;
-  size_t auxiliary_bytes = 0;  // of those that stay on the device
-};
-
-size_t device_budget(const Budgets& budgets) {
-  if (budgets.on_device) return *budgets.on_device;
-  if (budgets.device.is_cpu() || (budgets.is_mapped && !budgets.free_memory)) return kUnlimited;
-  TORCH_CHECK_VALUE(budgets.free_memory, budgets.device, " does not tell its free memory. Pass a budget.");
-  return budgets.free_memory.value_or(0) / (budgets.is_mapped ? 1 : 2);
-}
-
 // The parameters that must stay on the device.
 struct FixedWeights {
-  FixedWeights(const std::vector<BudgetItem>& weights, const Budgets& budgets) {
+  explicit FixedWeights(std::span<const BudgetItem> weights) {
     for (const BudgetItem& weight : weights) {
       if (weight.tier != Tier::Device || weight.role == Role::Auxiliary) continue;
-      const bool is_free = budgets.device.is_cpu() || (budgets.is_mapped && weight.role == Role::Frozen);
-      (is_free ? uncharged : charged) += weight.bytes;
-      if (!is_free && (largest == nullptr || weight.bytes > largest->bytes)) largest = &weight;
+      (weight.role == Role::Placed ? placed : charged) += weight.bytes;
+      if (weight.role != Role::Placed && (largest == nullptr || weight.bytes > largest->bytes)) largest = &weight;
     }
   }
 
-  size_t charged = 0;    // these bytes come out of the budget first
-  size_t uncharged = 0;  // these only keep other weights from being resident
+  size_t charged = 0;  // these bytes come out of the budget first
+  size_t placed = 0;
   const BudgetItem* largest = nullptr;
 };
 
-std::string describe_shortage(const Budgets& budgets, const FixedWeights& fixed, const Grouping& grouping) {
-  std::string text = c10::str(
-      budgets.on_device ? "The budget" : c10::str("The default budget, from the free memory of ", budgets.device, ","),
-      " is ", with_commas(device_budget(budgets)), " bytes");
-  if (fixed.largest == nullptr) {
-    return c10::str(text, ", but ", grouping.largest, " alone needs ", with_commas(grouping.largest_bytes), ".",
-                    budgets.is_mapped ? "" : " Raise it, or pass smaller modules as `blocks` to offload.");
+// One way to spend the device's budget.
+struct Spending {
+  explicit Spending(const Division& division) {
+    for (const Division::Unit& unit : division.units) units.push_back({unit.padded, unit.uses});
   }
-  const bool trainable = fixed.largest->role == Role::Trainable;
-  text += c10::str(", but at least ", with_commas(fixed.charged + grouping.largest_bytes),
-                   " are needed: ", with_commas(fixed.charged), " for parameters that ",
-                   trainable ? "are trainable" : "cannot be streamed", ", such as '", fixed.largest->name, "'");
-  if (!grouping.blocks.empty())
-    text += c10::str(", and ", with_commas(grouping.largest_bytes), " for ", grouping.largest);
-  return text + (trainable ? ". Raise it, or freeze more with requires_grad_(False)." : ".");
+
+  // Returns the bytes that this adds.
+  size_t keep(const Use& use) {
+    size_t bytes = 0;
+    for (const size_t unit : use.units) bytes += std::exchange(units[unit].is_kept, true) ? 0 : units[unit].bytes;
+    return bytes;
+  }
+
+  std::vector<Candidate> units;
+  size_t dense_bytes = 0;
+  size_t expert_bytes = 0;
+  size_t cache_bytes = 0;
+  double moved = 0;  // bytes per forward
+};
+
+// Note [A larger budget never moves more]. Dense blocks that exceed `slot` are resident.
+std::optional<Spending> spend(const Division& division, const Budgets& budgets, size_t room, size_t slot,
+                              bool keeps_experts) {
+  Spending spending(division);
+  size_t needed = 2 * slot;
+  double expert_uses = 0;
+  for (const Use& use : division.uses) {
+    if (use.is_routed() ? keeps_experts : use.usual > slot) needed += spending.keep(use);
+    if (use.is_routed() && !keeps_experts) expert_uses = std::max(expert_uses, use.block->uses);
+  }
+  const size_t two_layers = keeps_experts ? 0 : 2 * division.largest(&Use::whole, /*routed=*/true);
+  const size_t two_pieces = std::min(two_layers, 2 * division.largest(&Use::usual, /*routed=*/true));
+  spending.expert_bytes = budgets.expects_batches || !budgets.keeps_weights ? two_layers : two_pieces;
+  needed += spending.expert_bytes;
+  if (needed > room) return std::nullopt;
+
+  const bool has_caches = budgets.caches_experts && two_layers > 0;
+  const auto is_routed = [&](size_t unit) { return division.units[unit].user->access == Access::Experts; };
+  std::vector<Candidate> open = spending.units;
+  for (size_t unit = 0; unit < open.size(); ++unit) open[unit].is_kept |= has_caches && is_routed(unit);
+  const double fewest_uses = has_caches ? expert_uses : 0;
+  size_t left = keep_most_used(open, room - needed, slot / kMinorUnitRatio, fewest_uses);
+
+  size_t dense = 0;
+  size_t routed = 0;
+  size_t expert = 1;
+  bool lacks_room = false;
+  for (size_t unit = 0; unit < open.size(); ++unit) {
+    Candidate& one = spending.units[unit];
+    if (!has_caches || !is_routed(unit)) one.is_kept = open[unit].is_kept;
+    spending.moved += one.is_kept ? 0 : one.uses * static_cast<double>(one.bytes);
+    (is_routed(unit) ? routed : dense) += one.is_kept ? 0 : one.bytes;
+    if (is_routed(unit)) expert = std::max(expert, division.units[unit].row);
+    lacks_room |= !open[unit].is_kept && one.uses >= fewest_uses;
+  }
+  const size_t for_layers = std::min(left, two_layers - spending.expert_bytes);
+  spending.expert_bytes += for_layers;
+  left -= for_layers;
+  spending.cache_bytes = has_caches && !lacks_room ? std::min(left / expert * expert, routed) : 0;
+  spending.dense_bytes = std::min(dense, 2 * slot + left - spending.cache_bytes);
+  spending.moved -= expert_uses * static_cast<double>(spending.cache_bytes);
+  return spending;
 }
 
-bool has_checkpoint(const std::vector<BudgetItem>& weights) {
+std::optional<Spending> spend_best(const Division& division, const Budgets& budgets, size_t room) {
+  if (division.exact <= room) {
+    Spending all(division);
+    for (const Use& use : division.uses) all.keep(use);
+    return all;
+  }
+  std::set<size_t, std::greater<>> slots{0};
+  for (const Use& use : division.uses) slots.insert(use.is_routed() ? 0 : use.usual);
+  std::optional<Spending> best;
+  size_t last = kUnlimited;
+  for (const size_t slot : slots) {
+    if (slot > last - last / kMinorUnitRatio) continue;  // it would save next to nothing
+    last = slot;
+    for (const bool keeps_experts : {false, true}) {
+      if (keeps_experts && division.largest(&Use::whole, /*routed=*/true) == 0) continue;
+      std::optional<Spending> one = spend(division, budgets, room, slot, keeps_experts);
+      if (one && (!best || one->moved < best->moved)) best = std::move(one);
+    }
+  }
+  return best;
+}
+
+size_t minimum_of(const Division& division) {
+  return division.largest(&Use::minimum, /*routed=*/false) + division.largest(&Use::minimum, /*routed=*/true);
+}
+
+// The same without padding, which a budget need not cover.
+size_t exact_minimum_of(const Division& division, bool routed, const Use** largest = nullptr) {
+  size_t most = 0;
+  for (const Use& use : division.uses) {
+    if (use.is_routed() != routed || std::min(use.exact, use.minimum) <= most) continue;
+    most = std::min(use.exact, use.minimum);
+    if (largest != nullptr) *largest = &use;
+  }
+  return most;
+}
+
+// For a budget below two slots.
+Spending spend_on_slots(const Division& division, size_t room) {
+  Spending spending(division);
+  size_t left = less_or_zero(room, minimum_of(division));
+  const auto grow = [&left](size_t& bytes, size_t wanted) {
+    const size_t more = std::min(left, less_or_zero(wanted, bytes));
+    bytes += more;
+    left -= more;
+  };
+  spending.dense_bytes = division.largest(&Use::minimum, /*routed=*/false);
+  spending.expert_bytes = division.largest(&Use::minimum, /*routed=*/true);
+  grow(spending.expert_bytes, 2 * division.largest(&Use::usual, /*routed=*/true));
+  grow(spending.dense_bytes, 2 * division.largest(&Use::usual, /*routed=*/false));
+  grow(spending.expert_bytes, 2 * division.largest(&Use::whole, /*routed=*/true));
+  grow(spending.dense_bytes, kUnlimited);
+  return spending;
+}
+
+bool can_run(const Division& division, size_t limit) {
+  return exact_minimum_of(division, /*routed=*/false) + exact_minimum_of(division, /*routed=*/true) <= limit;
+}
+
+std::string describe_shortage(const Budgets& budgets, const FixedWeights& fixed, const Division& division) {
+  std::vector<std::pair<size_t, std::string>> needs;
+  const bool is_trainable = fixed.largest != nullptr && fixed.largest->role == Role::Trainable;
+  if (fixed.largest != nullptr) {
+    needs.emplace_back(fixed.charged,
+                       c10::str("parameters that ", is_trainable ? "are trainable" : "cannot be streamed",
+                                ", such as '", fixed.largest->name, "'"));
+  }
+  for (const bool routed : {false, true}) {
+    const Use* use = nullptr;
+    const size_t bytes = exact_minimum_of(division, routed, &use);
+    if (use != nullptr) needs.emplace_back(bytes, (bytes < use->exact ? "a piece of " : "") + use->block->label);
+  }
+  const std::string start = c10::str(budgets.name, " is ", with_commas(budgets.on_device), " bytes, but ");
+  const char* remedy = is_trainable ? "freeze more with requires_grad_(False)" : "pass smaller modules as `blocks`";
+  if (needs.size() == 1 && fixed.largest == nullptr) {
+    return c10::str(start, needs[0].second, " alone needs ", with_commas(needs[0].first), ". Raise it, or ", remedy,
+                    ".");
+  }
+  size_t total = 0;
+  std::string list;
+  for (const auto& [bytes, what] : needs) {
+    total += bytes;
+    list += c10::str(list.empty() ? "" : ", and ", with_commas(bytes), " for ", what);
+  }
+  return c10::str(start, "at least ", with_commas(total), " are needed: ", list, ". Raise it, or ", remedy, ".");
+}
+
+// Every layer's cache holds the same share of its experts, to within one.
+std::vector<size_t> share_out(size_t bytes, const std::vector<std::pair<size_t, size_t>>& rows_and_row_bytes) {
+  std::vector<size_t> counts(rows_and_row_bytes.size(), 0);
+  std::set<std::pair<double, size_t>> by_share;
+  for (size_t cache = 0; cache < counts.size(); ++cache) by_share.emplace(0.0, cache);
+  while (!by_share.empty()) {
+    const size_t cache = by_share.extract(by_share.begin()).value().second;
+    const auto [rows, row_bytes] = rows_and_row_bytes[cache];
+    if (row_bytes > bytes) break;
+    bytes -= row_bytes;
+    if (++counts[cache] < rows) by_share.emplace(static_cast<double>(counts[cache]) / static_cast<double>(rows), cache);
+  }
+  return counts;
+}
+
+OffloadPlan write_out(std::span<const BudgetItem> weights, const Division& division, const Spending& spending) {
+  OffloadPlan plan;
+  std::vector<size_t> numbers;
+  std::map<std::pair<size_t, Tier>, size_t> caches;
+  std::vector<std::pair<size_t, size_t>> cached;
+  for (size_t index = 0; index < division.units.size(); ++index) {
+    numbers.push_back(plan.units.size());
+    if (spending.units[index].is_kept) continue;
+    const Division::Unit& unit = division.units[index];
+    size_t cache = 0;
+    if (unit.user->access == Access::Experts) {
+      cache = caches.try_emplace({unit.user->layer, weights[unit.weights[0]].tier}, caches.size()).first->second;
+      if (cache == cached.size()) cached.emplace_back(0, unit.row);
+      cached[cache].first += unit.user->rows;
+    }
+    plan.units.push_back({unit.weights, unit.user->access, unit.user->rows, cache, unit.uses});
+  }
+  for (const Use& use : division.uses) {
+    std::vector<size_t>& units = plan.units_of[use.block->id];
+    for (const size_t unit : use.units) {
+      if (!spending.units[unit].is_kept) units.push_back(numbers[unit]);
+    }
+  }
+  plan.slots = {spending.dense_bytes, spending.expert_bytes, share_out(spending.cache_bytes, cached)};
+  return plan;
+}
+
+OffloadPlan spend_device_budget(std::span<const BudgetItem> weights, std::span<const Block> blocks,
+                                const Budgets& budgets) {
+  const FixedWeights fixed(weights);
+  const size_t limit = less_or_zero(budgets.on_device, fixed.charged);
+  const auto room_for = [&](const Division& division) {
+    const size_t two_slots =
+        2 * (division.largest(&Use::usual, /*routed=*/false) + division.largest(&Use::whole, /*routed=*/true));
+    const size_t for_slots = std::min(two_slots, less_or_zero(limit, fixed.placed > 0 ? 0 : division.auxiliary_bytes));
+    const size_t for_all = less_or_zero(limit, fixed.placed + division.auxiliary_bytes);
+    return budgets.keeps_weights ? std::max(for_slots, for_all) : for_slots;
+  };
+  const Division usual(weights, blocks, /*with_auxiliary=*/false, kUnlimited);
+  const bool has_many_auxiliary = usual.auxiliary_bytes > usual.largest(&Use::usual, /*routed=*/false) / kMinorShare;
+  if (fixed.charged <= budgets.on_device && (!has_many_auxiliary || usual.auxiliary_bytes <= limit)) {
+    if (const auto spending = spend_best(usual, budgets, room_for(usual))) return write_out(weights, usual, *spending);
+  }
+  if (has_many_auxiliary && fixed.charged <= budgets.on_device) {
+    const Division wider(weights, blocks, /*with_auxiliary=*/true, kUnlimited);
+    if (const auto spending = spend_best(wider, budgets, room_for(wider))) return write_out(weights, wider, *spending);
+  }
+  const size_t dense_limit = less_or_zero(limit, usual.largest(&Use::minimum, /*routed=*/true));
+  Division finer(weights, blocks, has_many_auxiliary, dense_limit);
+  if (!can_run(finer, limit)) finer = Division(weights, blocks, /*with_auxiliary=*/false, dense_limit);
+  TORCH_CHECK_VALUE(fixed.charged <= budgets.on_device && can_run(finer, limit),
+                    describe_shortage(budgets, fixed, finer));
+  return write_out(weights, finer, spend_on_slots(finer, room_for(finer)));
+}
+
+bool has_checkpoint(std::span<const BudgetItem> weights) {
   return std::ranges::any_of(weights, [](const BudgetItem& weight) { return weight.tier == Tier::HostOrDisk; });
 }
 
-// Units in host memory are spread among those on disk, so that reading catches up while they compute.
-void spend_host_budget(const std::vector<BudgetItem>& weights, std::optional<size_t> budget, OffloadPlan& plan) {
+void spend_host_budget(std::span<const BudgetItem> weights, std::optional<size_t> budget, OffloadPlan& plan) {
   size_t used = 0;
   size_t excused = 0;  // buffers that a checkpoint lacks, such as masks, may exceed the budget: no disk can take them
-  std::vector<size_t> candidates;
-  std::vector<size_t> candidate_bytes;
-  for (const std::vector<size_t>& unit : plan.units) {
+  std::vector<OffloadPlan::Unit*> open;
+  std::vector<Candidate> candidates;
+  for (OffloadPlan::Unit& unit : plan.units) {
+    const Tier tier = weights[unit.weights.front()].tier;
     size_t bytes = 0;
-    for (const size_t weight : unit) bytes += weights[weight].bytes;
-    const Tier tier = weights[unit.front()].tier;
-    if (tier == Tier::Host) used += bytes;
-    for (const size_t weight : unit) {
+    for (const size_t weight : unit.weights) {
+      bytes += weights[weight].bytes;
       if (tier == Tier::Host && weights[weight].role == Role::Auxiliary) excused += weights[weight].bytes;
     }
-    if (tier == Tier::HostOrDisk && budget) {
-      candidates.push_back(plan.on_disk.size());
-      candidate_bytes.push_back(bytes);
-    }
-    plan.on_disk.push_back(tier == Tier::Disk);
+    if (tier == Tier::Host) used += bytes;
+    unit.on_disk = tier == Tier::Disk;
+    if (tier != Tier::HostOrDisk) continue;
+    open.push_back(&unit);
+    candidates.push_back({bytes, unit.uses});
   }
   if (!budget) return;
   if (has_checkpoint(weights) && used - excused <= *budget) used = std::min(used, *budget);
   TORCH_CHECK_VALUE(used <= *budget, "host_budget is ", with_commas(*budget), " bytes, but ", with_commas(used),
                     " bytes of streamed weights are in no checkpoint, so they cannot stay on disk. Raise it, or pass a "
                     "checkpoint.");
-  const std::vector<bool> chosen = choose_evenly(candidate_bytes, *budget - used);
-  for (size_t index = 0; index < candidates.size(); ++index) {
-    plan.on_disk[candidates[index]] = !chosen[index];
-    used += chosen[index] ? candidate_bytes[index] : 0;
-  }
-  plan.spare_host_bytes = *budget - used;
-}
-
-OffloadPlan spend_device_budget(const std::vector<BudgetItem>& weights, const Budgets& budgets,
-                                BlockFinder find_blocks) {
-  const size_t budget = device_budget(budgets);
-  const FixedWeights fixed(weights, budgets);
-  const size_t limit = less_or_zero(budget, fixed.charged);
-  Grouping grouping(weights, /*with_auxiliary=*/false, limit, find_blocks);
-  TORCH_CHECK_VALUE(fixed.charged <= budget && grouping.largest_bytes <= limit,
-                    describe_shortage(budgets, fixed, grouping));
-  const size_t beside_slots = less_or_zero(limit, std::min(2 * grouping.slot, grouping.total()));
-  if (grouping.auxiliary_bytes > std::max(beside_slots, grouping.slot / kMinorShare)) {
-    Grouping wider(weights, /*with_auxiliary=*/true, limit, find_blocks);
-    if (wider.largest_bytes <= limit) grouping = std::move(wider);
-  }
-
-  const size_t two_slots = 2 * grouping.slot;
-  size_t room = less_or_zero(limit, fixed.uncharged + grouping.auxiliary_bytes);
-  if (!budgets.on_device && (budgets.is_mapped || budget == kUnlimited)) {
-    room = std::min(room, two_slots);
-  } else if (budgets.is_mapped) {
-    room = std::max(room, std::min(limit, two_slots));
-  }
-  OffloadPlan plan;
-  if (room < grouping.total()) {
-    const Residency residency = plan_residency(grouping.padded, grouping.units_of, room);
-    plan.slot_bytes = residency.slot_bytes;
-    std::vector<size_t> numbers;
-    for (size_t unit = 0; unit < grouping.units.size(); ++unit) {
-      numbers.push_back(plan.units.size());
-      if (!residency.resident[unit]) plan.units.push_back(grouping.units[unit]);
-    }
-    for (size_t block = 0; block < grouping.blocks.size(); ++block) {
-      std::vector<size_t>& units = plan.units_of[grouping.blocks[block].id];
-      for (const size_t unit : grouping.units_of[block]) {
-        if (!residency.resident[unit]) units.push_back(numbers[unit]);
-      }
-    }
-  }
-  return plan;
+  plan.spare_host_bytes = keep_most_used(candidates, *budget - used);
+  for (size_t index = 0; index < open.size(); ++index) open[index]->on_disk = !candidates[index].is_kept;
 }
 
 // Beside a checkpoint there may be a few weights that it lacks, such as a new head or a buffer of positions. If the
-// host budget cannot hold those that `plan` streams, they can all stay on the device.
-bool must_keep_unsaved_on_device(const std::vector<BudgetItem>& weights, const Budgets& budgets,
-                                 const OffloadPlan& plan) {
-  const auto unsaved = [](const BudgetItem& weight) { return weight.tier == Tier::Host ? weight.bytes : 0; };
-  size_t total = 0;
-  size_t streamed = 0;
-  for (const BudgetItem& weight : weights) total += unsaved(weight);
-  for (const std::vector<size_t>& unit : plan.units) {
-    for (const size_t weight : unit) streamed += unsaved(weights[weight]);
-  }
-  return !budgets.is_mapped && streamed > budgets.on_host.value_or(kUnlimited) && total <= device_budget(budgets) / 2 &&
-         has_checkpoint(weights);
+// host budget cannot hold them, they stay on the device.
+void keep_unsaved_on_device(std::span<BudgetItem> weights, const Budgets& budgets) {
+  size_t unsaved = 0;
+  for (const BudgetItem& weight : weights) unsaved += weight.tier == Tier::Host ? weight.bytes : 0;
+  const bool fits_host = unsaved <= budgets.on_host.value_or(kUnlimited);
+  if (fits_host || !budgets.keeps_weights || unsaved > budgets.on_device / 2 || !has_checkpoint(weights)) return;
+  for (BudgetItem& weight : weights) weight.tier = weight.tier == Tier::Host ? Tier::Device : weight.tier;
 }
 
 }  // namespace
 
-OffloadPlan plan_offload(const std::vector<BudgetItem>& weights, const Budgets& budgets, BlockFinder find_blocks) {
-  OffloadPlan plan = spend_device_budget(weights, budgets, find_blocks);
-  if (must_keep_unsaved_on_device(weights, budgets, plan)) {
-    std::vector<BudgetItem> kept = weights;
-    for (BudgetItem& weight : kept) weight.tier = weight.tier == Tier::Host ? Tier::Device : weight.tier;
-    plan = spend_device_budget(kept, budgets, find_blocks);
-  }
+OffloadPlan plan_offload(std::vector<BudgetItem> weights, std::span<const Block> blocks, const Budgets& budgets) {
+  keep_unsaved_on_device(weights, budgets);
+  OffloadPlan plan = spend_device_budget(weights, blocks, budgets);
   spend_host_budget(weights, budgets.on_host, plan);
   return plan;
 }

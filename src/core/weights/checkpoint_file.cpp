@@ -48,11 +48,11 @@ size_t extent_of(std::span<const FileRead> chunk) {
 }
 
 // Removes and returns a chunk: the first reads that fill at most `most` adjacent bytes, and at least one read.
-std::span<const FileRead> take_chunk(std::span<const FileRead>& reads, size_t most) {
+std::span<const FileRead> take_chunk(std::span<const FileRead>& reads, size_t most, size_t largest_gap) {
   size_t count = 1;
   for (; count < reads.size(); ++count) {
     const size_t end = reads[count - 1].place + reads[count - 1].bytes;
-    const bool is_adjacent = reads[count].place >= end && reads[count].place - end < kAlignment;
+    const bool is_adjacent = reads[count].place >= end && reads[count].place - end <= largest_gap;
     if (!is_adjacent || extent_of(reads.first(count + 1)) > most) break;
   }
   return std::exchange(reads, reads.subspan(count)).first(count);
@@ -125,6 +125,19 @@ void CheckpointFile::require_unchanged() const {
       " has changed since the model was offloaded. Load the model again, and save it to another folder next time.");
 }
 
+std::vector<FileRange> cut(std::span<const FileRange> ranges, size_t offset, size_t bytes) {
+  std::vector<FileRange> parts;
+  for (const FileRange& range : ranges) {
+    const size_t skipped = std::min(offset, range.bytes);
+    const size_t taken = std::min(bytes, range.bytes - skipped);
+    if (taken > 0) parts.push_back({range.file, range.offset + skipped, taken});
+    offset -= skipped;
+    bytes -= taken;
+    if (bytes == 0) break;
+  }
+  return parts;
+}
+
 void read_from_files(std::span<const FileRange> ranges, std::span<std::byte> to) {
   const PlacedRanges whole{ranges, 0};
   const std::vector<FileRead> reads = split_into_reads({&whole, 1}, kBytesPerRead);
@@ -133,7 +146,7 @@ void read_from_files(std::span<const FileRange> ranges, std::span<std::byte> to)
   const std::atomic<bool> never_cancelled = false;
   Clock::time_point checked = Clock::now();
   for (std::span<const FileRead> left = reads; !left.empty();) {
-    const std::span<const FileRead> chunk = take_chunk(left, kBytesPerHostChunk);
+    const std::span<const FileRead> chunk = take_chunk(left, kBytesPerHostChunk, 0);
     read_chunk(chunk, to.data() + chunk.front().place, never_cancelled);
     if (Clock::now() - checked < kBetweenInterruptChecks) continue;
     language().check_interrupts();
@@ -142,10 +155,10 @@ void read_from_files(std::span<const FileRange> ranges, std::span<std::byte> to)
 }
 
 void send_from_files(Lane& lane, c10::Stream stream, std::span<const PlacedRanges> weights, const Place& to,
-                     const std::atomic<bool>& cancelled) {
+                     size_t largest_gap, const std::atomic<bool>& cancelled) {
   const std::vector<FileRead> reads = split_into_reads(weights, std::min(kBytesPerRead, staging_block_bytes()));
   for (std::span<const FileRead> left = reads; !left.empty() && !cancelled;) {
-    const std::span<const FileRead> chunk = take_chunk(left, staging_block_bytes());
+    const std::span<const FileRead> chunk = take_chunk(left, staging_block_bytes(), largest_gap);
     Lease lease = Lease::take(Direction::Up, lane, stream, extent_of(chunk));
     if (read_chunk(chunk, lease.data(), cancelled)) lease.send(to + chunk.front().place, extent_of(chunk));
   }

@@ -48,13 +48,16 @@ struct PlacedRanges {
   size_t offset;
 };
 
+// Some bytes of the ranges, laid end to end.
+std::vector<FileRange> cut(std::span<const FileRange> ranges, size_t offset, size_t bytes);
+
 // Reads the ranges, laid end to end, into `to`, which has their size. Ctrl-C interrupts it.
 void read_from_files(std::span<const FileRange> ranges, std::span<std::byte> to);
 
 // Reads the weights straight into staging, and queues a copy of each to its offset from `to` on `stream`, which is
-// current. Neighbours share a copy if fewer than kAlignment bytes lie between them, and those bytes are overwritten.
+// current. Neighbours share a copy if at most `largest_gap` bytes lie between them, and those bytes are overwritten.
 // The host waits for the disk and for staging space. Returns early once `cancelled` is true.
 void send_from_files(Lane& lane, c10::Stream stream, std::span<const PlacedRanges> weights, const Place& to,
-                     const std::atomic<bool>& cancelled);
+                     size_t largest_gap, const std::atomic<bool>& cancelled);
 
 }  // namespace ferry::core

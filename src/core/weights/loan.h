@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+
 #include "core/weights/saved_casts.h"
 
 namespace ferry::core {
@@ -40,9 +42,14 @@ class LentWeight : public SlotWeight {
 struct WeightLoan {
   // Null unless the weight is part of the loan.
   LentWeight* find(size_t weight);
+  bool lacks_rows(size_t unit) const { return std::ranges::count(partial_units, unit) > 0; }
 
+  RowSelection wanted;  // of units of experts, and of any unit if it is a piece
   std::vector<SlotTable::Slot> slots;
-  size_t shown_slots = 0;  // so many at the front are in the window table
+  std::vector<size_t> partial_units;  // of which the borrower has not got all rows
+  bool was_handed_out = false;
+  std::vector<at::Tensor> pieces;  // in place of `weights`, if it is a piece
+  size_t shown_slots = 0;          // so many at the front are in the window table
   std::vector<LentWeight> weights;
   bool joins_another = false;  // a slot of it was lent already
   std::optional<c10::Stream> stream;

@@ -36,14 +36,15 @@ void observe_norm(const c10::OperatorHandle& norm, c10::DispatchKeySet keys, tor
 }  // namespace
 
 void observe_operators() {
-  [[maybe_unused]] static const torch::Library* const registered = [] {
-    auto* library = new torch::Library(torch::Library::IMPL, "aten", kObservingKey, __FILE__, __LINE__);
+  [[maybe_unused]] static const bool is_registered = [] {
+    auto library = std::make_shared<torch::Library>(torch::Library::IMPL, "aten", kObservingKey, __FILE__, __LINE__);
     library->impl("_to_copy", TORCH_FN(observe_cast));
     for (const char* name : {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm_update_stats",
                              "batch_norm_gather_stats", "batch_norm_gather_stats_with_counts"}) {
       library->impl(name, torch::CppFunction::makeFromBoxedFunction<observe_norm>());
     }
-    return library;
+    leak(std::move(library));
+    return true;
   }();
 }
 

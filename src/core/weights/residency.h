@@ -1,7 +1,4 @@
-// Decides which weights are resident, which means that they stay on the device. Nothing here touches a device.
-//
-// A block is a module whose weights are loaded together for its call. A unit is a set of weights that the same blocks
-// use. Most blocks are one unit, and tied weights form a unit that belongs to several blocks.
+// Chooses the units that stay in a faster memory. Nothing here touches a device.
 #pragma once
 
 #include <cstddef>
@@ -10,17 +7,16 @@
 
 namespace ferry::core {
 
-struct Residency {
-  std::vector<bool> resident;  // for each unit
-  size_t slot_bytes = 0;       // the device memory in which the other units take turns
+struct Candidate {
+  size_t bytes;
+  double uses;  // how often a forward would move each of its bytes
+  bool is_kept = false;
 };
 
-// Reserves slots for two copies of the largest streamed block if `budget` allows it, and spends the rest on resident
-// units. The slots hold at least that block, whatever the budget. `blocks` lists the units of each block.
-Residency plan_residency(std::span<const size_t> unit_bytes, std::span<const std::vector<size_t>> blocks,
-                         size_t budget);
-
-// Chooses units of at most `limit` bytes in all, spread evenly among the others.
-std::vector<bool> choose_evenly(std::span<const size_t> unit_bytes, size_t limit);
+// Keeps more candidates, of at most `limit` bytes in all, and returns what is left of the limit. Those of at most
+// `minor_bytes` come first, and then the most used. Those that are used less than `fewest_uses` are passed over.
+//
+// The order does not depend on the limit, so a larger limit never leaves more bytes to move.
+size_t keep_most_used(std::span<Candidate> candidates, size_t limit, size_t minor_bytes = 0, double fewest_uses = 0);
 
 }  // namespace ferry::core

@@ -6,6 +6,8 @@
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
+#include <array>
+#include <numeric>
 
 #include "core/device/record_stream.h"
 
@@ -15,6 +17,8 @@ namespace {
 // The thread that holds the slots may itself be waiting for this one, so the wait for them has a limit.
 constexpr std::chrono::seconds kPatienceWithBorrowers{5};
 constexpr std::chrono::microseconds kPatienceAtRelease{20'000};
+constexpr const char* kClosedPiece =
+    "This views a piece of an offloaded weight, which has memory only during its call.";
 
 bool is_ready(const std::shared_future<void>& load) {
   return !load.valid() || load.wait_for(Clock::duration::zero()) == std::future_status::ready;
@@ -36,10 +40,16 @@ WeightScheduler::WeightScheduler(c10::Device device, StoreSpec spec)
       store_(std::make_shared<WeightStore>(lane, std::move(spec))),
       uploader_(lane == nullptr ? nullptr : std::make_shared<UnitUploader>(*lane, store_)),
       windows_(device, lane, *store_),
-      order_(2 * store_->unit_count()) {}
+      order_(2 * store_->unit_count()),
+      revisions_(store_->unit_count(), 0) {
+  for (size_t unit = 0; unit < store_->unit_count(); ++unit) {
+    may_load_ahead_.push_back(store_->unit(unit).access != Access::Lookup);
+    if (is_routed(unit) && store_->unit(unit).cache == first_of_cache_.size()) first_of_cache_.push_back(unit);
+  }
+}
 
 WeightScheduler::~WeightScheduler() {
-  if (table_) table_->clear();
+  for (SlotTable& table : tables_) table.clear();
   if (!uploader_) return;
   uploader_->stop();
   try {
@@ -76,67 +86,87 @@ Arena WeightScheduler::allocate_slots(size_t bytes) const {
   return make_arena(lane, allocate_device(*lane, bytes));
 }
 
-void WeightScheduler::open(size_t slot_bytes) {
+size_t WeightScheduler::open(const SlotSizes& sizes) {
   if (uploader_) uploader_->start();
   const Lock held = lock();
-  if (lane != nullptr) table_.emplace(allocate_slots(slot_bytes / kAlignment * kAlignment));
+  sizes_ = sizes;
+  const size_t cache_bytes = RowSender::bytes_for(*store_, sizes.cached_experts);
+  if (lane != nullptr) {
+    const Arena for_experts = allocate_slots(sizes.expert_bytes / kAlignment * kAlignment);
+    if (for_experts->nbytes() > 0) {
+      // A module may multiply the experts that it has not asked for by zero, which a stray NaN would survive.
+      const c10::StreamGuard guard(lane->weight_stream);
+      const c10::InferenceMode raw;
+      flat_alias({*for_experts, lane->keys}, for_experts->nbytes()).zero_();
+    }
+    std::vector<SlotTable> tables;
+    tables.emplace_back(allocate_slots(sizes.dense_bytes / kAlignment * kAlignment));
+    tables.emplace_back(for_experts);
+    uploader_->set_caches(sizes.cached_experts, allocate_slots(cache_bytes));
+    tables_ = std::move(tables);
+  }
   is_open_ = true;
+  return sizes.dense_bytes + sizes.expert_bytes + cache_bytes;
 }
 
 void WeightScheduler::close() {
   Lock held = lock();
   // A backward that has failed ends its loan a moment after it has raised.
   released_.wait_for(held, std::chrono::seconds(1), [this] { return borrowers_.empty(); });
-  if (table_) table_->clear();
+  for (SlotTable& table : tables_) table.clear();
   wait_for_loads(held);
   TORCH_CHECK(borrowers_.empty(), "An offloaded model cannot be restored while it is running.");
   shared_units_.clear();
   is_open_ = false;
   for (size_t unit = 0; unit < store_->unit_count(); ++unit) windows_.explain(unit, kRestoredModel);
-  if (!table_) return;
+  if (tables_.empty()) return;
   uploader_->stop();
-  table_.reset();
+  uploader_->drop_caches();
+  tables_.clear();
 }
 
 void WeightScheduler::discard_before(size_t unit) {
   const Lock held = lock();
-  TORCH_CHECK(!table_, "The scheduler is still open.");
+  TORCH_CHECK(tables_.empty(), "The scheduler is still open.");
   store_->discard_before(unit);
 }
 
 // Afterwards nothing reads the store until the lock is released.
 void WeightScheduler::wait_for_loads(Lock& lock) {
-  while (table_ && !is_ready(uploader_->latest())) wait_until_queued(lock, uploader_->latest());
-  if (table_) uploader_->wait_for_loads();
+  while (!tables_.empty() && !is_ready(uploader_->latest())) wait_until_queued(lock, uploader_->latest());
+  if (!tables_.empty()) uploader_->wait_for_loads();
 }
 
 void WeightScheduler::lend(std::span<const size_t> units, Pass pass, WeightLoan& loan) {
   for (const size_t unit : units) TORCH_CHECK_INDEX(unit < store_->unit_count(), "There is no unit ", unit, ".");
   const EngineOperatorsGuard unseen;
   Lock held = lock();
-  TORCH_CHECK(lane == nullptr || !lane->is_capturing(), "An offloaded model cannot be captured in a graph.");
+  TORCH_CHECK(lane == nullptr || !lane->is_capturing(), kCapturedModel);
   if (pass == Pass::None) reload_shared(held);
-  if (pass != Pass::Backward) wait_for_outdated(held, units);
-  refuse_overwritten(units);
+  if (!loan.wanted.is_piece) {
+    if (pass != Pass::Backward) wait_for_outdated(held, units, loan);
+    refuse_overwritten(units);
+  }
   if (lane != nullptr) loan.stream = lane->current_stream();
   try {
     do {
       borrow(held, units, pass, loan);
     } while (lane != nullptr && !await_loads(held, loan));
+    loan.was_handed_out = true;
     for (const SlotTable::Slot& slot : loan.slots) {
       if (loan.stream) {
         slot->load->arrived.block(*loan.stream);
         record_stream(*lane, *slot->memory, *loan.stream);
       }
-      loan.joins_another |= windows_.slot_of(slot->unit) != nullptr;
-      const std::vector<SlotWeight>& weights = windows_.add_loan(slot, loan.borrower);
-      ++loan.shown_slots;
-      loan.weights.reserve(loan.weights.size() + weights.size());
-      for (const SlotWeight& weight : weights) loan.weights.emplace_back(weight, windows_.window_of(weight));
+      loan.wanted.is_piece ? hand_out_piece(*slot, loan) : hand_out(slot, loan);
+    }
+    for (const SlotTable::Slot& slot : loan.slots) {
+      add_missing_rows(held, *slot, selection_of(slot->unit, loan));
+      if (slot->contents.rows) loan.partial_units.push_back(slot->unit);
     }
     if (pass != Pass::None && lane != nullptr) {
-      observe(units, pass);
-      load_ahead();
+      observe(units, pass, loan);
+      if (!loan.wanted.is_piece) load_ahead();  // or the next piece would displace what that loads
     }
   } catch (...) {
     loan.weights.clear();
@@ -145,11 +175,83 @@ void WeightScheduler::lend(std::span<const size_t> units, Pass pass, WeightLoan&
   }
 }
 
-// All loans of a unit share one slot. So new values can be lent only after the other threads have left the block.
-void WeightScheduler::wait_for_outdated(Lock& lock, std::span<const size_t> units) {
+// Without a lane, a loan that is no piece is a plain copy of the whole unit.
+RowSelection WeightScheduler::selection_of(size_t unit, const WeightLoan& loan) const {
+  if (!loan.wanted.is_piece && (lane == nullptr || !is_routed(unit))) return {};
+  if (const std::optional<Rows>& rows = loan.wanted.rows; rows && !rows->empty()) {
+    TORCH_CHECK_INDEX(rows->back() < store_->unit(unit).rows, "There is no row ", rows->back(), ".");
+  }
+  return loan.wanted;
+}
+
+void WeightScheduler::hand_out(const SlotTable::Slot& slot, WeightLoan& loan) {
+  loan.joins_another |= windows_.slot_of(slot->unit) != nullptr;
+  const std::vector<SlotWeight>& weights = windows_.add_loan(slot, loan.borrower);
+  ++loan.shown_slots;
+  slot->was_lent = true;
+  loan.weights.reserve(loan.weights.size() + weights.size());
+  for (const SlotWeight& weight : weights) loan.weights.emplace_back(weight, windows_.window_of(weight));
+}
+
+void WeightScheduler::hand_out_piece(const WeightSlot& slot, WeightLoan& loan) const {
+  const Rows& rows = loan.wanted.rows.value();  // NOLINT(bugprone-unchecked-optional-access): a piece has rows
+  size_t offset = slot.offset;
+  for (const WeightStore::Weight& weight : store_->weights_of(slot.unit)) {
+    if (lane == nullptr) {
+      loan.pieces.push_back(apply_casts(store_->read_rows(weight.index, rows).to(device), weight.casts));
+      continue;
+    }
+    const at::Tensor like = store_->like_rows(weight.index, rows.size());
+    const auto window = c10::make_intrusive<Window>(weight.index, like.nbytes(), device, 0);
+    window->show(*slot.memory, std::exchange(offset, offset + align_up(like.nbytes())));
+    loan.pieces.push_back(apply_casts(window->tensor(like, like.scalar_type(), lane->keys), weight.casts));
+  }
+}
+
+// The slot was loaded for an earlier call, which was routed to other experts. A kernel of that call may still be
+// reading all of it, as a cast does.
+void WeightScheduler::add_missing_rows(Lock& lock, WeightSlot& slot, const RowSelection& wanted) {
+  if (!slot.contents.rows || slot.has(wanted.rows)) return;
+  Rows all = wanted.rows.value_or(Rows(store_->unit(slot.unit).rows));
+  if (!wanted.rows) std::iota(all.begin(), all.end(), 0);
+  Rows missing;
+  std::ranges::set_difference(all, *slot.contents.rows, std::back_inserter(missing));
+  const auto load = std::make_shared<UnitLoad>();
+  load->unit = slot.unit;
+  load->selection = {missing};
+  load->memory = slot.memory;
+  load->offset = slot.offset;
+  for (const auto& [stream, read] : slot.last_reads) read.block(lane->weight_stream);
+  submit(load);
+  wait_until_queued(lock, load->queued);
+  if (load->error) std::rethrow_exception(std::exchange(load->error, nullptr));
+  load->arrived.block(lane->current_stream());
+  // A later borrower waits for the slot's load alone, so that must cover another thread's addition too.
+  slot.load->arrived.record(*lane, lane->weight_stream);
+  if (!slot.contents.rows) return;
+  all.clear();
+  std::ranges::set_union(missing, *slot.contents.rows, std::back_inserter(all));
+  slot.contents = all.size() < store_->unit(slot.unit).rows ? RowSelection{all} : RowSelection{};
+}
+
+std::optional<size_t> WeightScheduler::rows_per_piece(std::span<const size_t> units) {
+  const Lock held = lock();
+  size_t whole = 0;
+  size_t row = 0;
+  for (const size_t unit : units) {
+    whole += store_->bytes_of(unit);
+    row += store_->bytes_of(unit, 1);
+  }
+  const size_t capacity = units.empty() || is_routed(units[0]) ? sizes_.expert_bytes : sizes_.dense_bytes;
+  if (whole <= capacity) return std::nullopt;
+  return std::max(size_t{1}, capacity / 2 / row);
+}
+
+// All loans of a unit share one slot. So new values, or other experts, are lent after the other threads have left it.
+void WeightScheduler::wait_for_outdated(Lock& lock, std::span<const size_t> units, const WeightLoan& loan) {
   const auto is_in_the_way = [&](size_t unit) {
     const SlotTable::Slot& slot = windows_.slot_of(unit);
-    return slot && !slot->valid && !windows_.is_shown_to(unit, std::this_thread::get_id());
+    return slot && !(slot->valid && slot->has(loan.wanted.rows)) && !windows_.is_shown_to(unit, loan.borrower);
   };
   released_.wait_for(lock, kPatienceWithBorrowers, [&] { return std::ranges::none_of(units, is_in_the_way); });
 }
@@ -165,18 +267,30 @@ void WeightScheduler::refuse_overwritten(std::span<const size_t> units) const {
 }
 
 // A backward may borrow a unit several times in a row, as to recompute it. Those loans count as one call, which lasts
-// until the next unit's.
-void WeightScheduler::observe(std::span<const size_t> units, Pass pass) {
+// until the next unit's. So do a layer's routed experts, and the pieces of a matrix.
+void WeightScheduler::observe(std::span<const size_t> units, Pass pass, const WeightLoan& loan) {
+  std::vector<size_t> calls(units.begin(), units.end());
+  const bool has_experts = std::ranges::any_of(units, [&](size_t unit) { return is_routed(unit); });
+  if (has_experts) expects_all_experts_ = !loan.wanted.rows;
+  if (loan.wanted.rows && !calls.empty()) {
+    calls = {is_routed(units[0]) ? first_of_cache_[store_->unit(units[0]).cache] : units[0]};
+    if (std::exchange(last_in_rows_, calls[0]) == calls[0]) return;
+  } else if (!calls.empty()) {
+    last_in_rows_.reset();
+  }
+  for (const size_t unit : calls) may_load_ahead_[unit] = true;
   if (pass == Pass::Forward) {
     in_backward_.clear();
-    for (const size_t unit : units) order_.observe(unit);
+    for (const size_t unit : calls) order_.observe(unit);
     return;
   }
   has_seen_backward_ = true;
   const auto is_current = [&](size_t unit) { return std::ranges::find(in_backward_, unit) != in_backward_.end(); };
-  if (std::ranges::all_of(units, is_current)) return;
-  in_backward_.assign(units.begin(), units.end());
-  for (const size_t unit : units) order_.observe(mirrored(unit));
+  if (std::ranges::all_of(calls, is_current)) return;
+  // Experts run inside a dense block, which stays current.
+  std::erase_if(in_backward_, [&](size_t unit) { return !has_experts || is_routed(unit); });
+  in_backward_.insert(in_backward_.end(), calls.begin(), calls.end());
+  for (const size_t unit : calls) order_.observe(mirrored(unit));
 }
 
 // A backward does not wait for other loans, since one of them may belong to the thread that waits for it.
@@ -187,7 +301,7 @@ void WeightScheduler::borrow(Lock& lock, std::span<const size_t> units, Pass pas
     released_.wait_for(lock, kPatienceWithBorrowers, borrowed);
     if (!loan.slots.empty()) return;
   }
-  table_->clear();  // the free memory may be fragmented
+  for (const size_t unit : units) table_of(unit).clear();  // the free memory may be fragmented
   try_borrow(units, /*may_overflow=*/true, loan);
 }
 
@@ -195,21 +309,29 @@ bool WeightScheduler::try_borrow(std::span<const size_t> units, bool may_overflo
   TORCH_CHECK(is_open_, kRestoredModel);
   const auto wanted = [&](size_t unit) { return std::ranges::find(units, unit) != units.end(); };
   std::vector<SlotTable::Slot> slots;
+  const auto give_up = c10::make_scope_exit([&] {
+    for (const SlotTable::Slot& slot : slots) --slot->borrowers;
+  });
+  slots.reserve(units.size());
   for (const size_t unit : units) {
-    SlotTable::Slot slot = windows_.slot_of(unit);
-    if (!slot) slot = table_ ? table_->find(unit) : SlotTable::standalone(unit, nullptr);
+    const RowSelection selection = selection_of(unit, loan);
+    SlotTable::Slot slot = selection.is_piece ? nullptr : windows_.slot_of(unit);
+    if (!slot && tables_.empty()) slot = SlotTable::standalone(unit, nullptr);
+    if (!slot && !selection.is_piece) slot = table_of(unit).find(unit);
     if (!slot) {
-      slot = table_->claim(unit, store_->bytes_of(unit), wanted);
+      const bool has_rows = selection.is_piece && selection.rows;
+      const size_t bytes = has_rows ? store_->bytes_of(unit, selection.rows->size()) : store_->bytes_of(unit);
+      slot = table_of(unit).claim(unit, bytes, wanted);
       if (!slot && !may_overflow) return false;
-      if (!slot) slot = SlotTable::standalone(unit, allocate_slots(store_->bytes_of(unit)));
-      start_load(*slot);
+      if (!slot) slot = SlotTable::standalone(unit, allocate_slots(bytes));
+      start_load(*slot, selection);
     }
+    ++slot->borrowers;
     slots.push_back(std::move(slot));
   }
   if (slots.empty()) return true;
   borrowers_.push_back(loan.borrower);
-  for (const SlotTable::Slot& slot : slots) ++slot->borrowers;
-  loan.slots = std::move(slots);
+  loan.slots = std::exchange(slots, {});
   return true;
 }
 
@@ -219,7 +341,7 @@ bool WeightScheduler::await_loads(Lock& lock, WeightLoan& loan) {
   for (const SlotTable::Slot& slot : loan.slots) wait_until_queued(lock, slot->load->queued);
   for (const SlotTable::Slot& slot : loan.slots) {
     const SlotTable::Slot& shown = windows_.slot_of(slot->unit);
-    if (shown ? shown == slot : slot->valid && !slot->load->error) continue;
+    if (shown && !loan.wanted.is_piece ? shown == slot : slot->valid && !slot->load->error) continue;
     SlotTable::invalidate(*slot);
     // The last borrower takes the error out, or its traceback would hide a cycle from Python's garbage collector.
     if (slot->load->error && slot->generation >= generation) {
@@ -233,7 +355,7 @@ bool WeightScheduler::await_loads(Lock& lock, WeightLoan& loan) {
 
 // If no event can be recorded, the host waits instead.
 void WeightScheduler::mark_read(const WeightLoan& loan) {
-  if (!loan.stream || loan.shown_slots == 0) return;
+  if (!loan.stream || !loan.was_handed_out) return;
   try {
     for (const SlotTable::Slot& slot : loan.slots) slot->mark_read(*lane, *loan.stream);
   } catch (const std::exception&) {
@@ -253,11 +375,15 @@ void WeightScheduler::release(WeightLoan& loan, const LoanEnd& end) {
   };
   for (const SlotTable::Slot& slot : std::span(loan.slots).first(loan.shown_slots)) {
     attempt([&] { windows_.remove_loan(slot->unit, loan.borrower, loan.stream, end.made_nodes, end.owner); });
-    if (table_) table_->touch(*slot);
+    if (!tables_.empty()) table_of(slot->unit).touch(*slot);
+  }
+  for (const at::Tensor& piece : std::exchange(loan.pieces, {})) {
+    if (Window* window = Window::of(piece)) window->close(kClosedPiece);
   }
   attempt([&] { mark_read(loan); });
   for (const SlotTable::Slot& slot : std::exchange(loan.slots, {})) --slot->borrowers;
   loan.shown_slots = 0;
+  loan.was_handed_out = false;
   borrowers_.erase(std::ranges::find(borrowers_, loan.borrower));
   released_.notify_all();
   if (error) std::rethrow_exception(error);
@@ -269,7 +395,7 @@ void WeightScheduler::give_back(WeightLoan loan, const LoanEnd& end) {
   const EngineOperatorsGuard unseen;
   const Lock held = lock();
   release(loan, end);
-  if (end.run_ahead && table_) load_ahead();
+  if (end.run_ahead && !tables_.empty()) load_ahead();
 }
 
 void WeightScheduler::explain(std::span<const size_t> units, const std::string& reason) {
@@ -290,7 +416,14 @@ void WeightScheduler::end_forward(bool whole) {
   const Lock held = lock();
   const bool expects_backward = has_seen_backward_ && has_grad_mode;
   order_.end_forward(whole && !expects_backward);
-  if (whole && table_ && !lane->is_capturing()) load_ahead();
+  last_in_rows_.reset();
+  ++forwards_;
+  if (whole && !tables_.empty() && !lane->is_capturing()) {
+    // Which blocks outlast a forward in a corner of the slots is chance, and could make a larger budget move more.
+    if (has_loaded_dense_ && !has_seen_backward_) tables_[0].invalidate_used();
+    load_ahead();
+    has_loaded_dense_ = false;
+  }
   ++generation_;
 }
 
@@ -308,11 +441,20 @@ void WeightScheduler::reload_shared(Lock& lock) {
   });
 }
 
-void WeightScheduler::start_load(WeightSlot& slot) {
+void WeightScheduler::submit(const std::shared_ptr<UnitLoad>& load) {
+  load->through_staging = shared_units_.contains(load->unit);
+  load->revision = revisions_[load->unit];
+  uploader_->submit(load);
+}
+
+void WeightScheduler::start_load(WeightSlot& slot, RowSelection contents) {
   slot.generation = generation_;
-  slot.load->through_staging = shared_units_.contains(slot.unit);
+  has_loaded_dense_ |= !is_routed(slot.unit);
+  slot.load->selection = contents;
+  const bool is_whole = !contents.is_piece && (!contents.rows || contents.rows->size() == store_->unit(slot.unit).rows);
+  slot.contents = is_whole ? RowSelection() : std::move(contents);
   try {
-    uploader_->submit(slot.load);
+    submit(slot.load);
   } catch (...) {
     slot.valid = false;
     for (Event& read : slot.load->displaced_reads) slot.last_reads.emplace_back(lane->weight_stream, std::move(read));
@@ -325,15 +467,37 @@ void WeightScheduler::load_ahead() {
   std::vector<bool> sooner(store_->unit_count(), false);
   for (const size_t unit : in_backward_) sooner[unit] = true;
   const std::span<const size_t> upcoming = order_.upcoming();
+  std::array<bool, 2> is_full{sizes_.dense_bytes == 0, !expects_all_experts_};  // per table
   for (const size_t call : upcoming.first(std::min(upcoming.size(), 4 * sooner.size()))) {
+    if (is_full[0] && is_full[1]) return;
     const size_t unit = std::min(call, mirrored(call));
-    if (sooner[unit]) continue;
+    bool& is_table_full = is_full[is_routed(unit) ? 1 : 0];
+    if (sooner[unit] || is_table_full || !may_load_ahead_[unit]) continue;
     sooner[unit] = true;
-    if (table_->find(unit)) continue;
-    const SlotTable::Slot slot = table_->claim(unit, store_->bytes_of(unit), [&](size_t held) { return sooner[held]; });
-    if (!slot) return;
-    start_load(*slot);
+    SlotTable& table = table_of(unit);
+    if (const SlotTable::Slot found = table.find(unit)) {
+      is_table_full = found->was_lent && !has_seen_backward_;  // `end_forward` may yet have to load it again
+      continue;
+    }
+    const SlotTable::Slot slot = table.claim(unit, store_->bytes_of(unit), [&](size_t held) { return sooner[held]; });
+    is_table_full = !slot;
+    if (slot) start_load(*slot);
   }
+}
+
+at::Tensor WeightScheduler::read_rows(size_t weight, const Rows& rows) {
+  const EngineOperatorsGuard unseen;
+  const c10::InferenceMode versioned(false);
+  const Lock held = lock();
+  const at::Tensor values = apply_casts(store_->read_rows(weight, rows), store_->weight(weight).casts);
+  bytes_read_ += values.nbytes();
+  return values;
+}
+
+WeightScheduler::Traffic WeightScheduler::traffic() {
+  const Lock held = lock();
+  if (!uploader_) return {forwards_, bytes_read_, 0, 0};
+  return {forwards_, bytes_read_ + uploader_->counts.bytes, uploader_->counts.hits, uploader_->counts.misses};
 }
 
 at::Tensor WeightScheduler::read(size_t weight) {
@@ -423,7 +587,8 @@ void WeightScheduler::invalidate(size_t unit) {
 }
 
 void WeightScheduler::drop_slot_of(size_t unit) {
-  if (const SlotTable::Slot slot = table_ ? table_->find(unit) : nullptr) SlotTable::invalidate(*slot);
+  ++revisions_[unit];
+  if (const SlotTable::Slot slot = tables_.empty() ? nullptr : table_of(unit).find(unit)) SlotTable::invalidate(*slot);
   if (const SlotTable::Slot& shown = windows_.slot_of(unit)) SlotTable::invalidate(*shown);
 }
 

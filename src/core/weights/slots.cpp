@@ -23,8 +23,13 @@ void WeightSlot::mark_read(Lane& lane, c10::Stream stream) {
   read->second.record(lane, stream);
 }
 
+bool WeightSlot::has(const std::optional<Rows>& rows) const {
+  return !contents.rows || (rows && std::ranges::includes(*contents.rows, *rows));
+}
+
 SlotTable::Slot SlotTable::find(size_t unit) const {
-  const auto found = std::ranges::find_if(slots_, [&](const Slot& slot) { return slot->valid && slot->unit == unit; });
+  const auto found = std::ranges::find_if(
+      slots_, [&](const Slot& slot) { return slot->valid && slot->unit == unit && !slot->contents.is_piece; });
   return found == slots_.end() ? nullptr : *found;
 }
 
@@ -38,7 +43,7 @@ std::optional<size_t> SlotTable::find_room(size_t bytes, c10::function_ref<bool(
     auto next = std::ranges::partition_point(slots_, [&](const Slot& at) { return at->offset + at->bytes <= offset; });
     for (; next != slots_.end() && (*next)->offset < offset + bytes; ++next) {
       const WeightSlot& slot = **next;
-      if (slot.borrowers > 0 || (slot.valid && wanted(slot.unit))) return;
+      if (slot.borrowers > 0 || (slot.valid && !slot.contents.is_piece && wanted(slot.unit))) return;
       last_use = std::max(last_use, slot.last_use);
     }
     if (best && last_use >= best_use) return;
@@ -81,6 +86,12 @@ void SlotTable::invalidate(WeightSlot& slot) {
 }
 
 void SlotTable::clear() { displace(0, memory_->nbytes()); }
+
+void SlotTable::invalidate_used() {
+  for (const Slot& slot : slots_) {
+    if (slot->was_lent && slot->borrowers == 0) invalidate(*slot);
+  }
+}
 
 SlotTable::Slot SlotTable::standalone(size_t unit, Arena memory) {
   const size_t bytes = memory ? memory->nbytes() : 0;

@@ -13,7 +13,11 @@ struct WeightSlot {
   // Records that the work queued so far on `stream` may read the slot.
   void mark_read(Lane& lane, c10::Stream stream);
 
+  // Whether it holds these rows, or soon will. None stands for all.
+  bool has(const std::optional<Rows>& rows) const;
+
   size_t unit = 0;
+  RowSelection contents;
   Arena memory;
   size_t offset = 0;
   size_t bytes = 0;
@@ -21,6 +25,7 @@ struct WeightSlot {
   uint64_t generation = 0;  // the scheduler's, when it started the load
   uint64_t last_use = 0;
   size_t borrowers = 0;
+  bool was_lent = false;
   bool valid = true;
   std::atomic<bool> is_overwritten{false};                // the store is known to have other values
   std::vector<std::pair<c10::Stream, Event>> last_reads;  // one per stream
@@ -40,7 +45,7 @@ class SlotTable {
 
   explicit SlotTable(Arena memory) : memory_(std::move(memory)) {}
 
-  // Null unless a valid slot holds the unit.
+  // Null unless a valid slot has the unit's whole layout. It may lack rows.
   Slot find(size_t unit) const;
 
   // Makes a slot in the range that has been idle longest. The caller submits its load. Borrowed slots and those of
@@ -51,6 +56,8 @@ class SlotTable {
   static void invalidate(WeightSlot& slot);
   // Displaces every slot that is not borrowed.
   void clear();
+  // Invalidates every slot that has been lent, and is not now.
+  void invalidate_used();
 
   void touch(WeightSlot& slot) { slot.last_use = ++clock_; }
 

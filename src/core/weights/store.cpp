@@ -15,6 +15,8 @@
 namespace ferry::core {
 namespace {
 
+constexpr size_t kBytesPerCast = size_t{4} << 20U;
+
 std::byte* bytes_in(const c10::Storage& storage) { return static_cast<std::byte*>(storage.mutable_data()); }
 
 at::Tensor host_tensor_like(const at::Tensor& like, c10::Storage storage) {
@@ -67,7 +69,7 @@ WeightStore::WeightStore(Lane* lane, StoreSpec spec)
       weights_.push_back({std::move(weight), weights_.size(), units_.size(), /*offset=*/0, host_bytes_, room});
       host_bytes_ += room;
     }
-    units_.push_back({first, unit.weights.size()});
+    units_.push_back({first, unit.weights.size(), unit.access, unit.rows, unit.cache});
     lay_out(units_.back());
     has_disk_ |= unit.on_disk;
   }
@@ -79,6 +81,12 @@ void WeightStore::lay_out(Unit& unit) {
     weight.offset = unit.bytes;
     unit.bytes += align_up(weight.like.nbytes());
   }
+}
+
+size_t WeightStore::bytes_of(size_t unit, size_t rows) const {
+  size_t bytes = 0;
+  for (const Weight& one : weights_of(unit)) bytes += align_up(rows * row_bytes(one));
+  return bytes;
 }
 
 std::span<const WeightStore::Weight> WeightStore::weights_of(size_t unit) const {
@@ -163,6 +171,62 @@ at::Tensor WeightStore::read(size_t index) const {
   };
   for_each_piece(found.start, like.nbytes(), gather_piece);
   return host_tensor_like(like, std::move(storage));
+}
+
+at::Tensor WeightStore::like_rows(size_t index, size_t rows) const {
+  const at::Tensor& like = weight(index).like;
+  std::vector<int64_t> sizes = like.sizes().vec();
+  sizes.at(0) = static_cast<int64_t>(rows);
+  return at::detail::empty_strided_meta(sizes, like.strides(), like.scalar_type());
+}
+
+// The elements of these parts of a weight that lies in files, end to end and in the files' dtype.
+at::Tensor WeightStore::read_elements(const Weight& weight, std::span<const WeightPart> parts) const {
+  const auto in_file = [&](size_t bytes) {
+    return bytes / weight.like.itemsize() * c10::elementSize(weight.dtype_in_file);
+  };
+  std::vector<FileRange> ranges;
+  size_t bytes = 0;
+  for (const WeightPart& part : parts) {
+    std::ranges::move(cut(weight.ranges, in_file(part.from), in_file(part.bytes)), std::back_inserter(ranges));
+    bytes += part.bytes;
+  }
+  c10::Storage storage = allocate_host(in_file(bytes), /*aligned=*/false);
+  read_from_files(ranges, {bytes_in(storage), in_file(bytes)});
+  const auto count = static_cast<int64_t>(bytes / weight.like.itemsize());
+  return host_tensor(std::move(storage), weight.dtype_in_file, 0, {count}, {1});
+}
+
+at::Tensor WeightStore::read_rows(size_t index, const Rows& rows) const {
+  const Weight& found = weight(index);
+  const size_t bytes = row_bytes(found);
+  std::vector<WeightPart> parts;
+  for (const size_t row : rows) {
+    TORCH_CHECK_INDEX(row < units_[found.unit].rows, "'", found.name, "' has no row ", row, ".");
+    parts.push_back({index, row * bytes, bytes, parts.size() * bytes});
+  }
+  const at::Tensor like = like_rows(index, rows.size());
+  const auto shaped = [&](c10::Storage storage) {
+    return host_tensor(std::move(storage), like.scalar_type(), 0, like.sizes(), like.strides());
+  };
+  if (found.is_on_disk() && !found.ranges.empty()) {
+    return shaped(read_elements(found, parts).to(like.scalar_type()).storage());
+  }
+  c10::Storage result = allocate_host(like.nbytes(), /*aligned=*/false);
+  const at::Tensor whole = found.room > 0 && !found.own ? at::Tensor() : read(index);
+  std::vector<HostCopy> copies;
+  for (const WeightPart& part : parts) {
+    std::byte* to = bytes_in(result) + part.to;
+    if (whole.defined()) {
+      copies.push_back({to, static_cast<const std::byte*>(whole.const_data_ptr()) + part.from, bytes});
+      continue;
+    }
+    for_each_piece(found.start + part.from, bytes, [&](const Slab& slab, size_t offset, size_t done, size_t piece) {
+      copies.push_back({to + done, bytes_in(*slab.memory) + offset, piece});
+    });
+  }
+  copy_on_host(copies);
+  return shaped(std::move(result));
 }
 
 void WeightStore::require_room(std::span<const size_t> indices) const {
@@ -297,35 +361,54 @@ void WeightStore::send_bytes(const Place& from, size_t bytes, const Place& to, b
   send_staged(*lane_, lane_->weight_stream, flat_alias(from, bytes), at::kByte, to);
 }
 
+void WeightStore::send_from_slabs(size_t start, size_t bytes, const Place& to, bool through_staging) const {
+  for_each_piece(start, bytes, [&](const Slab& slab, size_t offset, size_t done, size_t piece) {
+    send_bytes({*slab.memory, kHostKeys, offset}, piece, to + done, slab.pinned && !through_staging);
+  });
+}
+
 void WeightStore::send(size_t unit, const Place& to, bool through_staging, const std::atomic<bool>& cancelled) const {
-  const auto send_from_slabs = [&](size_t start, size_t total, const Place& target) {
-    for_each_piece(start, total, [&](const Slab& slab, size_t offset, size_t done, size_t bytes) {
-      send_bytes({*slab.memory, kHostKeys, offset}, bytes, target + done, slab.pinned && !through_staging);
-    });
-  };
   const std::span<const Weight> weights = weights_of(unit);
   const size_t start = weights.front().start;
   const auto lies_as_in_slot = [&](const Weight& one) {
     return one.room > 0 && !one.own && one.start == start + one.offset;
   };
-  if (std::ranges::all_of(weights, lies_as_in_slot)) return send_from_slabs(start, bytes_of(unit), to);
+  if (std::ranges::all_of(weights, lies_as_in_slot)) return send_from_slabs(start, bytes_of(unit), to, through_staging);
+  std::vector<WeightPart> parts;
+  for (const Weight& one : weights) parts.push_back({one.index, 0, one.like.nbytes(), one.offset});
+  // So small a gap between two weights is only padding.
+  send_parts(parts, to, through_staging, cancelled, /*largest_gap=*/kAlignment - 1);
+}
 
+void WeightStore::send_parts(std::span<const WeightPart> parts, const Place& to, bool through_staging,
+                             const std::atomic<bool>& cancelled, size_t largest_gap) const {
+  std::vector<std::vector<FileRange>> ranges;
+  ranges.reserve(parts.size());
   std::vector<PlacedRanges> in_files;
-  for (const Weight& one : weights) {
+  std::pair<const Weight*, at::Tensor> converted;  // the latest
+  for (const WeightPart& part : parts) {
     if (cancelled) return;
-    const Place target = to + one.offset;
+    const Weight& one = weight(part.weight);
+    const at::ScalarType dtype = one.like.scalar_type();
     if (one.own) {
-      send_bytes({*one.own, kHostKeys}, one.like.nbytes(), target, /*direct=*/false);
+      send_bytes({*one.own, kHostKeys, part.from}, part.bytes, to + part.to, /*direct=*/false);
     } else if (one.room > 0) {
-      send_from_slabs(one.start, one.like.nbytes(), target);
-    } else if (!one.ranges.empty()) {
-      in_files.push_back({one.ranges, one.offset});
+      send_from_slabs(one.start + part.from, part.bytes, to + part.to, through_staging);
+    } else if (one.ranges.empty()) {
+      if (converted.first != &one) converted = {&one, read(one.index)};
+      const at::Tensor& values = converted.second;
+      const size_t start = values.storage_offset() * values.itemsize() + part.from;
+      send_bytes({values.storage(), kHostKeys, start}, part.bytes, to + part.to, /*direct=*/false);
+    } else if (one.dtype_in_file == dtype) {
+      in_files.push_back({ranges.emplace_back(cut(one.ranges, part.from, part.bytes)), part.to});
     } else {
-      const at::Tensor values = in_layout_of(one.like, read_from_disk_(one.index));
-      send_staged(*lane_, lane_->weight_stream, values, one.like.scalar_type(), target);
+      for (size_t done = 0; done < part.bytes && !cancelled; done += kBytesPerCast) {
+        const WeightPart chunk{one.index, part.from + done, std::min(kBytesPerCast, part.bytes - done), 0};
+        send_staged(*lane_, lane_->weight_stream, read_elements(one, {&chunk, 1}), dtype, to + part.to + done);
+      }
     }
   }
-  send_from_files(*lane_, lane_->weight_stream, in_files, to, cancelled);
+  send_from_files(*lane_, lane_->weight_stream, in_files, to, largest_gap, cancelled);
 }
 
 }  // namespace ferry::core

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "core/weights/access.h"
 #include "core/weights/arena.h"
 #include "core/weights/checkpoint_file.h"
 
@@ -21,12 +22,24 @@ at::Tensor apply_casts(at::Tensor values, const Casts& casts);
 struct WeightSpec {
   std::string name;
   at::Tensor like;                  // dense and not empty; only its shape, strides, dtype and version counter are used
-  std::vector<FileRange> ranges{};  // its exact bytes, if it is on disk and needs no conversion
+  std::vector<FileRange> ranges{};  // its elements in order, if it is on disk and needs no conversion but a cast
+  at::ScalarType dtype_in_file = at::ScalarType::Undefined;  // of `ranges`
 };
 
 struct UnitSpec {
   std::vector<WeightSpec> weights;
   bool on_disk = false;
+  Access access = Access::Whole;
+  size_t rows = 1;   // of each weight, and each lies in one piece
+  size_t cache = 0;  // if it holds experts
+};
+
+// Consecutive bytes of one weight, and where they go.
+struct WeightPart {
+  size_t weight;
+  size_t from;
+  size_t bytes;
+  size_t to;
 };
 
 // Weights are numbered from 0, unit by unit.
@@ -71,9 +84,22 @@ class WeightStore {
   // Without a lane nothing is pinned.
   WeightStore(Lane* lane, StoreSpec spec);
 
+  struct Unit {
+    size_t first;  // of its weights
+    size_t count;
+    Access access;
+    size_t rows;
+    size_t cache;
+    size_t bytes = 0;
+  };
+
   size_t unit_count() const { return units_.size(); }
+  const Unit& unit(size_t index) const { return units_.at(index); }
   size_t weight_count() const { return weights_.size(); }
   size_t bytes_of(size_t unit) const { return units_.at(unit).bytes; }
+  // What so many rows of each of its weights take in a slot.
+  size_t bytes_of(size_t unit, size_t rows) const;
+  size_t row_bytes(const Weight& weight) const { return weight.like.nbytes() / units_[weight.unit].rows; }
   std::span<const Weight> weights_of(size_t unit) const;
   // The same, even after `discard_before`.
   std::span<const Weight> all_weights_of(size_t unit) const;
@@ -84,6 +110,10 @@ class WeightStore {
 
   // A CPU tensor with the weight's layout, before its casts. It may alias the store.
   at::Tensor read(size_t index) const;
+  // A new CPU tensor with these rows of the weight, before its casts.
+  at::Tensor read_rows(size_t index, const Rows& rows) const;
+  // A tensor on meta with the layout of so many rows of the weight.
+  at::Tensor like_rows(size_t index, size_t rows) const;
   // Copies a CPU tensor in, and makes `dtype` the weight's. Slabs are allocated as they are reached, so the caller can
   // free its weights one by one.
   void write(size_t index, const at::Tensor& values, at::ScalarType dtype);
@@ -109,13 +139,11 @@ class WeightStore {
   // Queues the copies of a unit on the weight stream, which is current. With `through_staging`, the store may be
   // changed on return. It stops early once `cancelled` is set.
   void send(size_t unit, const Place& to, bool through_staging, const std::atomic<bool>& cancelled) const;
+  // The same for some parts of weights, which come weight by weight. It writes nothing between them.
+  void send_parts(std::span<const WeightPart> parts, const Place& to, bool through_staging,
+                  const std::atomic<bool>& cancelled, size_t largest_gap = 0) const;
 
  private:
-  struct Unit {
-    size_t first = 0;
-    size_t count = 0;
-    size_t bytes = 0;
-  };
   struct Slab {
     Arena memory;
     bool pinned;
@@ -125,6 +153,8 @@ class WeightStore {
   void add_slab();
   void stop_pinning();
   void wait_for_users_copies(const Slab& slab) const;
+  at::Tensor read_elements(const Weight& weight, std::span<const WeightPart> parts) const;
+  void send_from_slabs(size_t start, size_t bytes, const Place& to, bool through_staging) const;
   void send_bytes(const Place& from, size_t bytes, const Place& to, bool direct) const;
   // Calls `visit(slab, offset in the slab, bytes before this piece, bytes)` for each slab that the range touches.
   template <class Visit>

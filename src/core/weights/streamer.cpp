@@ -91,16 +91,33 @@ bool WeightStreamer::is_running() const {
                              [&](const OpenCall* call) { return call->streamer == this && !call->loan; });
 }
 
-void WeightStreamer::with_weights(std::span<const size_t> units, c10::function_ref<void()> body, Replaced& replaced) {
+Pass WeightStreamer::current_pass() const {
+  if (is_in_backward()) return Pass::Backward;
+  return is_running() ? Pass::Forward : Pass::None;
+}
+
+void WeightStreamer::with_piece(std::span<const size_t> units, Rows rows, bool last,
+                                c10::function_ref<void(const std::vector<at::Tensor>&)> body) {
+  const Pass pass = current_pass();
+  note_backward(scheduler.device);
+  WeightLoan loan;
+  loan.wanted = {std::move(rows), /*is_piece=*/true};
+  scheduler.lend(units, pass, loan);
+  run_and_finish([&] { body(loan.pieces); },
+                 [&](bool) { scheduler.give_back(std::move(loan), {.run_ahead = last && pass != Pass::None}); });
+}
+
+void WeightStreamer::with_weights(std::span<const size_t> units, const std::optional<Rows>& rows,
+                                  c10::function_ref<void()> body, Replaced& replaced) {
   std::vector<size_t> missing;
   std::ranges::copy_if(units, std::back_inserter(missing), [&](size_t unit) { return !has_lent({&unit, 1}); });
-  Pass pass = is_running() ? Pass::Forward : Pass::None;
-  if (is_in_backward()) pass = Pass::Backward;
+  const Pass pass = current_pass();
   note_backward(scheduler.device);
 
   close_loans_between_nodes();
 
   WeightLoan loan;
+  loan.wanted = {rows};
   scheduler.lend(missing, pass, loan);
   std::shared_ptr<SavedCasts> casts;
   bool run_ahead = false;
@@ -112,7 +129,8 @@ void WeightStreamer::with_weights(std::span<const size_t> units, c10::function_r
     if (c10::GradMode::is_enabled() || was_held(loan)) {
       // What is recomputed for the node that is running is about to be used.
       if (pass != Pass::Backward || !loan.joins_another) casts = std::make_shared<SavedCasts>();
-      nodes.emplace(std::make_shared<CallRecord>(CallRecord{weak_from_this(), missing, casts, NodeScope::current()}));
+      nodes.emplace(
+          std::make_shared<CallRecord>(CallRecord{weak_from_this(), missing, rows, casts, NodeScope::current()}));
     }
     const OpenCall call(this, &loan, casts.get(), nodes ? &*nodes : nullptr);
     run_and_finish(body, [&](bool) { made_nodes = nodes && nodes->has_nodes(); });
@@ -152,6 +170,9 @@ void WeightStreamer::write_back(WeightLoan& loan, Replaced& replaced) {
     const c10::OptionalStreamGuard guard(loan.stream);
     TORCH_CHECK(weight->values().sizes() == weight->like.sizes(),
                 "An offloaded weight cannot change its shape inside a forward. Its earlier values were kept.");
+    TORCH_CHECK(!loan.lacks_rows(weight->unit),
+                "A call that got only the experts that it routes to cannot change their weights. The earlier values "
+                "were kept.");
     const at::Tensor values = weight->values().detach().cpu();
     if (weight->has_other_data()) {
       scheduler.replace(weight->index, values);
@@ -160,6 +181,19 @@ void WeightStreamer::write_back(WeightLoan& loan, Replaced& replaced) {
       scheduler.write(weight->index, values, /*from_its_window=*/true);
     }
   }
+}
+
+std::optional<Rows> WeightStreamer::rows_of(const at::Tensor& ids) const {
+  if (!is_plain_data(ids) || ids.is_meta() || !at::isIntegralType(ids.scalar_type(), /*includeBool=*/false)) return {};
+  TORCH_CHECK(scheduler.lane == nullptr || !scheduler.lane->is_capturing(), kCapturedModel);
+  const EngineOperatorsGuard unseen;
+  const at::Tensor on_host = ids.cpu().to(at::kLong).contiguous();
+  const std::span values(on_host.const_data_ptr<int64_t>(), on_host.numel());
+  if (std::ranges::any_of(values, [](int64_t id) { return id < 0; })) return {};
+  Rows rows(values.begin(), values.end());
+  std::ranges::sort(rows);
+  rows.erase(std::ranges::unique(rows).begin(), rows.end());
+  return rows;
 }
 
 bool WeightStreamer::has_lent(std::span<const size_t> units) const {
@@ -238,10 +272,11 @@ std::vector<std::shared_ptr<SavedCasts>> WeightStreamer::recomputed_casts(std::s
 }
 
 BackwardLoan::BackwardLoan(std::shared_ptr<WeightStreamer> streamer, std::span<const size_t> units,
-                           std::shared_ptr<SavedCasts> casts)
+                           const std::optional<Rows>& rows, std::shared_ptr<SavedCasts> casts)
     : streamer_(std::move(streamer)) {
   WeightScheduler& scheduler = streamer_->scheduler;
   note_backward(scheduler.device);
+  loan_.wanted = {rows};
   scheduler.lend(units, Pass::Backward, loan_);
   try {
     std::vector<std::shared_ptr<SavedCasts>> all = streamer_->recomputed_casts(units);

@@ -20,8 +20,15 @@ class WeightStreamer : public std::enable_shared_from_this<WeightStreamer> {
   bool is_running() const;
 
   // Runs `body` with the weights of `units` lent to this thread. The backward of the nodes that it makes gets them too.
-  // `replaced` is filled even if this throws.
-  void with_weights(std::span<const size_t> units, c10::function_ref<void()> body, Replaced& replaced);
+  // `replaced` is filled even if this throws. Of experts, only `rows` need be there: Note [Routed experts].
+  void with_weights(std::span<const size_t> units, const std::optional<Rows>& rows, c10::function_ref<void()> body,
+                    Replaced& replaced);
+  // Runs `body` on these rows of each weight of `units`, laid end to end. It must not keep them, nor let autograd.
+  // After the `last` piece, the next blocks are loaded.
+  void with_piece(std::span<const size_t> units, Rows rows, bool last,
+                  c10::function_ref<void(const std::vector<at::Tensor>&)> body);
+  // The distinct values of `ids`, for which the host waits. Nothing if they cannot be read, or one is negative.
+  std::optional<Rows> rows_of(const at::Tensor& ids) const;
   bool has_lent(std::span<const size_t> units) const;
   // The weight as a tensor in its slot. It must be lent to this thread.
   at::Tensor lent(size_t weight, bool for_writing = false) const;
@@ -40,6 +47,7 @@ class WeightStreamer : public std::enable_shared_from_this<WeightStreamer> {
 
  private:
   friend class BackwardLoan;
+  Pass current_pass() const;
   void write_back(WeightLoan& loan, Replaced& replaced);
   std::vector<std::shared_ptr<SavedCasts>> recomputed_casts(std::span<const size_t> units);
 
@@ -52,7 +60,7 @@ class WeightStreamer : public std::enable_shared_from_this<WeightStreamer> {
 // it.
 class BackwardLoan {
  public:
-  BackwardLoan(std::shared_ptr<WeightStreamer> streamer, std::span<const size_t> units,
+  BackwardLoan(std::shared_ptr<WeightStreamer> streamer, std::span<const size_t> units, const std::optional<Rows>& rows,
                std::shared_ptr<SavedCasts> casts);
   BackwardLoan(const BackwardLoan&) = delete;
   BackwardLoan& operator=(const BackwardLoan&) = delete;

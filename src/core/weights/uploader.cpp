@@ -24,6 +24,10 @@ void UnitUploader::start() {
   worker_->start();
 }
 
+void UnitUploader::set_caches(std::span<const size_t> capacities, Arena memory) {
+  rows_.emplace(lane_, *store_, capacities, std::move(memory));
+}
+
 void UnitUploader::submit(const std::shared_ptr<UnitLoad>& load) {
   const auto promise = std::make_shared<std::promise<void>>();
   load->queued = promise->get_future();
@@ -41,14 +45,21 @@ void UnitUploader::submit(const std::shared_ptr<UnitLoad>& load) {
 }
 
 // Even an unwanted load waits for the last reads, because later loads into the same memory rely on that.
-void UnitUploader::queue(UnitLoad& load) const {
+void UnitUploader::queue(UnitLoad& load) {
   const Arena memory = std::move(load.memory);
   try {
     const ProfilerScope scope("ferry::load_weights");
     const c10::StreamGuard guard(lane_.weight_stream);
     for (const Event& read : std::exchange(load.displaced_reads, {})) read.block(lane_.weight_stream);
     if (load.unwanted) return;
-    store_->send(load.unit, {*memory, lane_.keys, load.offset}, load.through_staging, load.unwanted);
+    const Place to{*memory, lane_.keys, load.offset};
+    if (load.selection.rows || store_->unit(load.unit).access == Access::Experts) {
+      TORCH_INTERNAL_ASSERT(rows_);
+      rows_->send(load.unit, load.selection, load.revision, to, load.through_staging, load.unwanted, counts);
+    } else {
+      store_->send(load.unit, to, load.through_staging, load.unwanted);
+      counts.bytes += store_->bytes_of(load.unit);
+    }
     load.arrived.record(lane_, lane_.weight_stream);
   } catch (...) {
     load.error = std::current_exception();

@@ -4,13 +4,15 @@
 #include <future>
 
 #include "core/runtime/worker.h"
-#include "core/weights/store.h"
+#include "core/weights/row_sender.h"
 
 namespace ferry::core {
 
 // One unit on its way to the device.
 struct UnitLoad {
   size_t unit = 0;
+  RowSelection selection;
+  uint64_t revision = 0;  // moves whenever the unit's values may have changed
   Arena memory;
   size_t offset = 0;
   std::vector<Event> displaced_reads;  // the last reads of the slots that this load overwrites
@@ -31,6 +33,10 @@ class UnitUploader final : public Task, public std::enable_shared_from_this<Unit
 
   // Starts the worker if the store needs one. That may take the language's lock, so the caller holds no mutex.
   void start();
+  // Before the first load.
+  void set_caches(std::span<const size_t> capacities, Arena memory);
+  // After `wait_for_loads`.
+  void drop_caches() { rows_.reset(); }
   void submit(const std::shared_ptr<UnitLoad>& load);
   // Ready once the worker has queued the latest load. It is invalid if the worker never had one.
   std::shared_future<void> latest() const { return latest_; }
@@ -40,12 +46,15 @@ class UnitUploader final : public Task, public std::enable_shared_from_this<Unit
   void stop();
   void finish_work() override;
 
+  LoadCounts counts;
+
  private:
-  void queue(UnitLoad& load) const;
+  void queue(UnitLoad& load);
 
   Lane& lane_;
   const std::shared_ptr<const WeightStore> store_;
   const std::shared_ptr<Worker> worker_;
+  std::optional<RowSender> rows_;
   bool uses_worker_ = false;
   std::shared_future<void> latest_;
 };

@@ -14,6 +14,8 @@ class WindowTensor final : public c10::TensorImpl {
   using Copy = c10::intrusive_ptr<c10::TensorImpl>;
 
   Copy shallow_copy_and_detach(const c10::VariableVersion& counter, bool allow_metadata_change) const override {
+    auto* window = dynamic_cast<Window*>(storage_.unsafeGetStorageImpl());
+    if (window != nullptr && counter.unique()) window->watch(counter);  // it is a new one
     if (is_python_dispatch() || has_dispatch_modes()) {
       return TensorImpl::shallow_copy_and_detach(counter, allow_metadata_change);
     }
@@ -23,10 +25,8 @@ class WindowTensor final : public c10::TensorImpl {
     return copy;
   }
 
-  // A new counter comes this way.
   Copy shallow_copy_and_detach(c10::VariableVersion&& counter, bool allow_metadata_change) const override {
     const c10::VariableVersion held = std::move(counter);
-    if (auto* window = dynamic_cast<Window*>(storage_.unsafeGetStorageImpl())) window->watch(held);
     return shallow_copy_and_detach(held, allow_metadata_change);
   }
 };

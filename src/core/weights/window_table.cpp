@@ -69,7 +69,7 @@ void WindowTable::leave(Window& window, const Unit& unit) {
     const c10::Storage shown(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(&window));
     const LaneGuard guard(*lane_);
     const c10::Storage own = allocate_device(*lane_, window.nbytes());
-    queue_copy({own, lane_->keys}, {shown, lane_->keys}, window.nbytes());
+    queue_copy_on_device({own, lane_->keys}, {shown, lane_->keys}, window.nbytes());
     if (unit.has_had_two_threads) {
       wait_for_queued_work(*lane_);
       for (const auto& [stream, read] : unit.slot->last_reads) record_stream(*lane_, own, stream);

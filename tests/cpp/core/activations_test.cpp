@@ -21,7 +21,7 @@ int wrong_activations(c10::Device device, ActivationBudget budget, int first_val
   std::deque<SavedActivation> saved;
   for (int index = 0; index < kSaves; ++index) {
     const at::Tensor tensor = at::full({kActivationElements}, first_value + index, at::device(device).dtype(at::kInt));
-    saved.emplace_back(tensor.narrow(0, index, 100), /*may_leave=*/true, budget);
+    saved.emplace_back(tensor.narrow(0, index, 100).variable_data(), /*may_leave=*/true, budget);
   }
   end_offloaded_forward();
   int wrong = 0;

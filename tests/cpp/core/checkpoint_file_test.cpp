@@ -40,7 +40,7 @@ class FileReader : public testing::Test {
     Lane& lane = *Lane::find(device);
     const c10::StreamGuard guard(lane.current_stream());
     copies = stats().copies;
-    send_from_files(lane, lane.current_stream(), weights, place_of(memory, lane), cancelled);
+    send_from_files(lane, lane.current_stream(), weights, place_of(memory, lane), kAlignment - 1, cancelled);
     copies = stats().copies - copies;
     return memory.cpu();
   }

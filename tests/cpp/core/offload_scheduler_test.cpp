@@ -41,7 +41,7 @@ class OffloadScheduler : public testing::TestWithParam<WeightsFrom> {
       scheduler->write(index, values_of(index / 2, index % 2));
     }
     sim::set_pinned_limit(std::nullopt);
-    scheduler->open(kSlotBytes);
+    scheduler->open({kSlotBytes});
   }
 
   bool reads_right(size_t unit, Pass pass = Pass::Forward) {
@@ -114,7 +114,7 @@ TEST_P(OffloadScheduler, ThreadsRunBackwardsThroughViewsAndCastsOfTheWeights) {
             y = y * streamer->lent(2 * unit).narrow(0, 1, 4) *
                 streamer->lent(2 * unit + 1).to(at::kDouble).narrow(0, 0, 4);
           };
-          streamer->with_weights({&unit, 1}, multiply, replaced);
+          streamer->with_weights({&unit, 1}, {}, multiply, replaced);
           expected = expected * values_of(unit, 0).narrow(0, 1, 4) * values_of(unit, 1).narrow(0, 0, 4);
         }
       });
@@ -130,7 +130,7 @@ TEST_P(OffloadScheduler, ThreadsRunBackwardsThroughViewsAndCastsOfTheWeights) {
 TEST_P(OffloadScheduler, AWriteToALentWeightReachesTheStore) {
   const size_t unit = 1;
   WeightStreamer::Replaced replaced;
-  streamer->with_weights({&unit, 1}, [&] { streamer->lent(2).variable_data().narrow(0, 0, 1).zero_(); }, replaced);
+  streamer->with_weights({&unit, 1}, {}, [&] { streamer->lent(2).variable_data().narrow(0, 0, 1).zero_(); }, replaced);
   EXPECT_EQ(streamer->read(2)[0].item<int>(), 0);
   EXPECT_TRUE(replaced.empty());
 }

@@ -27,4 +27,6 @@ def test_the_names_exist(need):
     if "cuda" in need and torch.version.cuda is None:
         pytest.skip("needs a CUDA build of torch")
     library, feature = NEEDS[need]
+    if library.package == "torch_geometric" and not hasattr(torch.jit, "script"):
+        pytest.skip("PyG does not import under this torch")
     assert library.offers(feature, "")

@@ -142,7 +142,7 @@ def test_a_move_leaves_it_where_it_is_and_says_so(move):
     [
         lambda model: model.layers[0].linear.weight.t_(),
         lambda model: model.load_state_dict(Stack().state_dict(), assign=True),
-        lambda model: ferry.offload(model, DEVICE),
+        lambda model: ferry.offload(model, DEVICE, checkpoint=Stack().state_dict()),
         lambda model: ferry.offload(model.layers[0], DEVICE),
         lambda model: ferry.dispatch(nn.Sequential(model), {"": DEVICE}),
         lambda model: ferry.restore(model.layers[0]),
@@ -175,6 +175,10 @@ def test_what_cannot_work_says_so_and_changes_nothing(act):
         ({"train": "yes"}, TypeError, "train"),
         ({"blocks": [nn.Conv2d]}, ValueError, "Conv2d"),
         ({"blocks": [Layer()]}, TypeError, "classes"),
+        ({"budget": "101%"}, ValueError, "at most 100%"),
+        ({"device": []}, ValueError, "at least one"),
+        ({"device": [DEVICE, DEVICE]}, ValueError, "only once"),
+        ({"device": [DEVICE, "cpu"]}, ValueError, "only accelerators"),
         ({"checkpoint": 3}, TypeError, "checkpoint"),
         ({"device": "meta"}, ValueError, "meta"),
         ({"device": f"{TYPE}:99"}, RuntimeError, f"{TYPE}:99"),
@@ -191,7 +195,14 @@ def test_bad_arguments_leave_the_model_alone(options, error, message):
 
 @pytest.mark.parametrize(
     ("text", "nbytes"),
-    [("6GiB", 6 << 30), (" 1.5 GB", 1_500_000_000), ("800mib", 800 << 20), ("4096", 4096), (2e9, 2_000_000_000)],
+    [
+        ("6GiB", 6 << 30),
+        (" 1.5 GB", 1_500_000_000),
+        ("800mib", 800 << 20),
+        ("4096", 4096),
+        (2e9, 2_000_000_000),
+        ("12.5 %", 125),
+    ],
 )
 def test_budgets_are_read_as_bytes(text, nbytes):
-    assert parse_budget(text) == nbytes
+    assert parse_budget(text, lambda: 1000) == nbytes

@@ -61,7 +61,9 @@ def assert_all_right(report):
 
 
 # The rehearsal of the GPU check runs those that need transformers.
-@pytest.mark.parametrize("workload", sorted(set(command.ON_REQUEST) - {"checker", "resnet", "generate", "lora"}))
+@pytest.mark.parametrize(
+    "workload", sorted(set(command.ON_REQUEST) - {"checker", "resnet", "generate", "experts", "lora"})
+)
 def test_every_workload_on_request_runs_and_is_checked(workload, no_peers, capsys):
     assert bench(workload, "--json") == 0
     assert_all_right(report_of(capsys))

@@ -19,6 +19,7 @@ swap_tensor_impl = torch._C._swap_tensor_impl
 set_tensor_data = vars(torch._C.TensorBase)["data"].__set__  # bypasses a subclass's own `data`
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 TO_COPY = torch.ops.aten._to_copy.default
+LOOKUPS_IN_BAGS = (torch.ops.aten._embedding_bag.default, torch.ops.aten._embedding_bag_forward_only.default)
 
 IS_PARAMETER = "_is_param"  # the attribute that makes any tensor an instance of nn.Parameter
 

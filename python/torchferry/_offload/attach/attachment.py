@@ -24,6 +24,8 @@ class Attachment:
     ) -> None:
         self.model = model
         self.streamer = streamer
+        self.entries = entries
+        self.options: Any = None  # that it was made with
         self.device = device  # of the streamed weights
         self.devices = {entry.device for entry in entries} or {device}
         self.is_complete = False  # until then, undoing it leaves none of a checkpoint's values in the model
@@ -34,6 +36,9 @@ class Attachment:
         self.streamed: set[int] = set()  # at least in part
         self.units: list[Unit] = []
         self.weights: list[StreamedWeight] = []
+        self.weights_of: list[list[StreamedWeight]] = []  # for each unit
+        self.device_bytes = 0  # that the resident weights, the slots and the caches take
+        self.to_be_read_again: set[int] | None = None  # the ids of tensors whose values the next plan has already
         self.tied_values: TiedValues = {}  # while it is undone
         self.positions: Positions = {}
         self.patches = Patches()  # of the modules' members
@@ -41,6 +46,9 @@ class Attachment:
 
     def on_undo(self, step: Callable[[], object]) -> None:
         self._steps.append(step)
+
+    def after_undo(self, step: Callable[[], object]) -> None:
+        self._steps.insert(0, step)
 
     def undo(self) -> None:
         """Runs the steps in reverse. If one raises, the next call resumes with that step."""

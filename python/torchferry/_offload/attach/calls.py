@@ -3,8 +3,8 @@
 import threading
 import warnings
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from types import MethodType
 from typing import Any
 
@@ -14,7 +14,9 @@ from torch import nn
 from torchferry import _C
 from torchferry._adapters.torch.dynamo import COMPILED_CALL, never_compiled, set_frame_compiler
 from torchferry._offload.attach.attachment import Attachment
+from torchferry._offload.attach.experts import route_for
 from torchferry._offload.attach.forward import Function, fetch_if_offloaded, make_forward, own_forward_of, run_recurrent
+from torchferry._offload.attach.summary import explain_out_of_memory
 from torchferry._offload.plan.calls import CallPlan
 from torchferry._offload.weights.placeholder import leave_values_to_views, set_placeholder_dtype
 from torchferry._offload.weights.unit import Scope, open_scopes
@@ -56,6 +58,7 @@ class Call:
         self.scopes: Sequence[Scope] = (self._inputs_placed, *(unit.scope for unit in self._units))
         inner = module.modules() if self._units else ()
         self._attributes = [vars(one) for one in inner]
+        self._route = route_for(plan.experts, state.attachment, plan.units) if plan.experts else None
 
     def attach(self) -> None:
         module, attachment = self._module, self._state.attachment
@@ -74,7 +77,20 @@ class Call:
     def _wrap_compiled_call(self) -> None:
         """The scopes open outside the compiled function, which then needs no graph break."""
         if (compiled := vars(self._module).get(COMPILED_CALL)) is not None:
-            self._state.attachment.patches.set(self._module, COMPILED_CALL, partial(self.enter, compiled))
+            self._state.attachment.patches.set(self._module, COMPILED_CALL, partial(self._enter_compiled, compiled))
+
+    @never_compiled(_BLOCK_BY_BLOCK)
+    def _enter_compiled(self, compiled: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """Routing would break the graph, so a compiled block gets all its experts if the slots hold them."""
+        experts = self._plan.inner_experts
+        if experts and self.scopes and self._state.attachment.streamer.rows_per_piece(experts) is None:
+            return self._with_experts.enter(compiled, *args, **kwargs)
+        return self.enter(compiled, *args, **kwargs)
+
+    @cached_property
+    def _with_experts(self) -> "Call":
+        units = sorted({*self._plan.units, *self._plan.inner_experts})
+        return Call(self._module, self._state, replace(self._plan, units=units))
 
     @never_compiled(_BLOCK_BY_BLOCK)
     def enter(self, run: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -92,7 +108,11 @@ class Call:
                 return self._place_and_borrow(run, args, kwargs)
             origin = _first_device((args, kwargs), state.skip_keys) if self._plan.returns_outputs else None
             outermost = partial(_C.closing_scopes, [state.running], partial(self._run_outermost, run, args, kwargs))
-            output = state.attachment.streamer.run_forward(self._plan.is_whole_forward, outermost)
+            try:
+                output = state.attachment.streamer.run_forward(self._plan.is_whole_forward, outermost)
+            except torch.OutOfMemoryError as error:
+                explain_out_of_memory(state.attachment, error)
+                raise
             return output if origin is None else to(output, origin, skip_keys=state.skip_keys)
         finally:
             set_frame_compiler(compiler)
@@ -107,7 +127,12 @@ class Call:
             args, kwargs = _C.overlapped_to((args, kwargs), device, state.skip_keys)
         closed = [scope for scope in self.scopes if scope.tensors is None]
         inside = partial(_C.closing_scopes, closed, partial(self._run_inside, run, args, kwargs))
-        return state.attachment.streamer.with_weights(self._plan.units, inside, state.note_replaced)
+        with_weights, plan = state.attachment.streamer.with_weights, self._plan
+        if self._route is not None:
+            return self._route(partial(with_weights, plan.units, inside, state.note_replaced), args, kwargs)
+        output = with_weights(plan.units, inside, state.note_replaced, None)
+        # The code between the layers may combine their outputs, so it always runs on the model's own device.
+        return output if plan.output_device is None else _C.overlapped_to(output, plan.output_device, state.skip_keys)
 
     def _run_inside(self, run: Function, args: Any, kwargs: Any) -> Any:
         if self._plan.is_on_one_device:

@@ -37,7 +37,6 @@ def own_forward_of(module: nn.Module) -> Function | None:
 def make_forward(call: Entrance, cls: Any) -> Function:
     run = _own_forward_for(cls)
 
-    @functools.wraps(cls.forward, updated=())
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         for scope in call.scopes:
             if scope.tensors is None:
@@ -47,7 +46,7 @@ def make_forward(call: Entrance, cls: Any) -> Function:
         return call.own_forward(*args, **kwargs)
 
     forward.__code__ = _code_for(cls, forward.__code__)
-    return forward
+    return functools.update_wrapper(forward, cls.forward, updated=())
 
 
 def _own_forward(own: Function | None, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -81,7 +81,9 @@ class Placement:
         self._exchange(lambda tensor: make_subclass(type(tensor), values, entry.role == _C.Role.TRAINABLE))
 
     def make_streamed(self, weight: StreamedWeight, on_disk: bool) -> None:
-        if not on_disk:
+        if on_disk and self.entry.carried is not None and self.entry.carried.is_unchanged:
+            self.entry.carried = None
+        if not on_disk or self.entry.carried is not None:
             weight.streamer.write(weight.index, to(self.entry.values(), CPU))
         self._exchange(lambda tensor: placeholder_for(weight, tensor, self.entry.device))
 
@@ -96,7 +98,10 @@ class Placement:
 
     def undo(self) -> None:
         made = [exchange for exchange in self._exchanges if exchange.is_made]
-        if self._are_originals_empty or (self._replaces_originals and self._attachment.is_complete):
+        attachment = self._attachment
+        if attachment.to_be_read_again is not None and self.entry.stored is not None and made:
+            self._replaces_originals = id(self.entry.tensor) not in attachment.to_be_read_again
+        if self._are_originals_empty or (self._replaces_originals and attachment.is_complete):
             current = made[0].tensor
             if isinstance(current, OffloadedWeight):
                 values = _values_to_restore(current, self._origin, self._attachment.tied_values)

@@ -1,7 +1,7 @@
 """Carries a plan out on a model, in steps that its attachment can undo."""
 
 import warnings
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import compress
@@ -20,50 +20,42 @@ from torchferry._offload.attach.casts import convert
 from torchferry._offload.attach.state import check_load, copy_submodule, save_real_weights
 from torchferry._offload.attach.summary import describe
 from torchferry._offload.attach.tables import TensorTable
-from torchferry._offload.checkpoint import Checkpoint, Stored, match_checkpoint
-from torchferry._offload.plan.blocks import BlockClasses, Matcher, block_matcher, is_callable, roots_of
+from torchferry._offload.checkpoint import Stored
+from torchferry._offload.plan.blocks import BlockClasses, block_matcher, is_callable, roots_of
+from torchferry._offload.plan.budgets import host_bytes, resolve_budgets, role_of
 from torchferry._offload.plan.calls import plan_calls
 from torchferry._offload.plan.device_map import DeviceMap
-from torchferry._offload.plan.inventory import Entry, list_entries
+from torchferry._offload.plan.inventory import Carried, Entry, list_entries
 from torchferry._offload.plan.planner import Plan, make_plan
+from torchferry._offload.plan.spread import spread
 from torchferry._offload.weights import parts
 from torchferry._offload.weights.placeholder import CPU, OffloadedWeight
 from torchferry._offload.weights.unit import Member, Unit
 from torchferry._offload.weights.weight import StreamedWeight
-from torchferry._support.memory import free_memory, total_memory
-from torchferry._support.sizes import Budget, parse_budget
+from torchferry._support.memory import total_memory
+from torchferry._support.sizes import Budget, check_budget
 from torchferry._transfer.exit import register_exit_handler
 
 
 @dataclass
 class Options:
+    """The user's arguments, checked. A share of the free memory is worked out when the model is attached."""
+
     device_map: DeviceMap
-    budget: int | None
-    host_budget: int | None
+    budget: Budget
+    host_budget: Budget
     stored: Mapping[str, Stored]
-    matches: Matcher
+    blocks: BlockClasses
     train: bool
     keeps_stored_values: bool = False  # `restore` leaves the checkpoint's values in the model
 
-    @classmethod
-    def parse(
-        cls,
-        model: nn.Module,
-        device_map: DeviceMap,
-        budget: Budget,
-        host_budget: Budget,
-        *,
-        train: bool,
-        checkpoint: Checkpoint = None,
-        blocks: BlockClasses = None,
-    ) -> "Options":
-        """Checks the user's arguments against the model, which is not changed."""
-        _require_detached(model)
-        if not isinstance(train, bool):
-            raise TypeError(f"train must be True or False, but is {train!r}.")
-        budgets = parse_budget(budget), parse_budget(host_budget, "host_budget")
-        matches = block_matcher(model, blocks)
-        return cls(device_map, *budgets, match_checkpoint(model, checkpoint), matches, train)
+    def __post_init__(self) -> None:
+        if not isinstance(self.train, bool):
+            raise TypeError(f"train must be True or False, but is {self.train!r}.")
+        check_budget(self.budget)
+        check_budget(self.host_budget, "host_budget")
+        if isinstance(self.blocks, Iterator):
+            self.blocks = list(self.blocks)
 
 
 def attachment_of(module: nn.Module) -> Attachment | None:
@@ -71,7 +63,7 @@ def attachment_of(module: nn.Module) -> Attachment | None:
     return table.attachment if isinstance(table, TensorTable) else None
 
 
-def _require_detached(model: nn.Module) -> None:
+def require_detached(model: nn.Module) -> None:
     for name, module in model.named_modules():
         what = f"The module {name!r}" if name else "The model"
         if isinstance(module, torch.jit.ScriptModule):
@@ -82,19 +74,28 @@ def _require_detached(model: nn.Module) -> None:
             raise ValueError(f"{what} has accelerate's hooks. Call accelerate.hooks.remove_hook_from_submodules first.")
 
 
-def attach(model: nn.Module, options: Options) -> Attachment:
+def attach(model: nn.Module, options: Options, carried: dict[str, Carried] | None = None) -> Attachment:
+    """`carried` has values that take the place of the checkpoint's, by name. It is emptied."""
+    matches = block_matcher(model, options.blocks)
     if not options.train:
         _warn_of_freezing(model)
-    device_map, device = options.device_map, options.device_map.main_device
+    device = options.device_map.main_device
     with torch.inference_mode(False), torch.no_grad():
         placement.let_subclasses_prepare(model, device)
+        device_map = spread(model, options.device_map, options.budget)
         entries = list_entries(model, device_map, options.stored, options.train)
-        free = free_memory(device) if options.budget is None else None
-        budgets = _C.Budgets(device, options.budget, options.host_budget, free, device_map.is_mapped)
-        plan = make_plan(model, [entry for entry in entries if entry.device == device], budgets, options.matches)
-        attachment = Attachment(model, _make_streamer(plan, device, options.host_budget), device, entries)
+        for entry in entries:
+            entry.carried = (carried or {}).get(entry.name) if entry.stored is not None else None
+        if carried:
+            carried.clear()
+        on_host = host_bytes(options.host_budget)
+        own = [entry for entry in entries if entry.device == device]
+        budgets = resolve_budgets(device_map, options.budget, on_host, options.train)
+        plan = make_plan(model, own, [role_of(entry, device_map) for entry in own], budgets, matches)
+        attachment = Attachment(model, _make_streamer(plan, device, on_host), device, entries)
+        attachment.options = options
         try:
-            _take_over_modules(attachment, entries, plan, options)
+            _take_over_modules(attachment, plan, device_map)
             _place_tensors(attachment, entries, plan, options)
         except BaseException:
             attachment.undo()
@@ -118,27 +119,30 @@ def _warn_of_freezing(model: nn.Module) -> None:
 
 
 def _make_streamer(plan: Plan, device: torch.device, host_budget: int | None) -> _C.WeightStreamer:
-    def spec_of(entry: Entry) -> tuple[str, torch.Tensor, list[_C.FileRange]]:
-        ranges = entry.stored.ranges if entry.stored is not None and entry.like.is_contiguous() else []
-        return entry.name, entry.like.detach(), ranges
+    def spec_of(entry: Entry) -> tuple[str, torch.Tensor, list[_C.FileRange], torch.dtype]:
+        if entry.stored is None or not entry.like.is_contiguous():
+            return entry.name, entry.like.detach(), [], entry.like.dtype
+        return entry.name, entry.like.detach(), entry.stored.ranges, entry.stored.dtype_in_file
 
     register_exit_handler("offload")
-    units = [(list(map(spec_of, unit)), on_disk) for unit, on_disk in zip(plan.units, plan.on_disk, strict=True)]
+    units = [(list(map(spec_of, unit)), planned) for unit, planned in zip(plan.units, plan.spent.units, strict=True)]
     # The reader holds nothing that leads back to the model, because the garbage collector cannot see into C++.
     stored: list[Any] = [entry.stored for unit in plan.units for entry in unit]
     slab_bytes = _C.LARGEST_SLAB
     if host_budget is not None:  # the last slab is rounded up, which must not take much beyond the budget
         slab_bytes = min(slab_bytes, 1 << max(20, (host_budget // 32).bit_length()))
-    return _C.WeightStreamer(device, units, lambda index: stored[index].read(), plan.spare_host_bytes, slab_bytes)
+    return _C.WeightStreamer(device, units, lambda index: stored[index].read(), plan.spent.spare_host_bytes, slab_bytes)
 
 
-def _take_over_modules(attachment: Attachment, entries: list[Entry], plan: Plan, options: Options) -> None:
+def _take_over_modules(attachment: Attachment, plan: Plan, device_map: DeviceMap) -> None:
     model = attachment.model
     roots = roots_of(model).values()
     state = ModelState(attachment, _skip_keys(model))
-    attachment.units = [Unit(attachment.streamer, number, attachment.device) for number in range(len(plan.units))]
+    for number, planned in enumerate(plan.spent.units):
+        attachment.units.append(Unit(attachment.streamer, number, attachment.device, planned.access))
+        attachment.weights_of.append([])
     attachment.on_undo(attachment.patches.undo)
-    call_plans = plan_calls(model, entries, options.device_map, plan)
+    call_plans = plan_calls(model, attachment.entries, device_map, plan)
     for module, _ in call_plans:
         override = partial(attachment.patches.set, module)
         for name in TABLES:
@@ -185,17 +189,23 @@ def _place_tensors(attachment: Attachment, entries: list[Entry], plan: Plan, opt
         for entry in unit:
             on_undo(placements[entry].undo)
     on_undo(streamer.close)
+    are_on_disk = [unit.on_disk for unit in plan.spent.units]
     numbered = ((number, entry) for number, unit in enumerate(plan.units) for entry in unit)
     for index, (number, entry) in enumerate(numbered):
         lent_with = attachment.units[number]
         weight = StreamedWeight(entry.name, entry.like, lent_with, index, type(entry.tensor), options.train)
         attachment.weights.append(weight)
-        placements[entry].make_streamed(weight, plan.on_disk[number])
+        attachment.weights_of[number].append(weight)
+        is_fresh = entry.carried is None or entry.carried.is_unchanged
+        placements[entry].make_streamed(weight, are_on_disk[number])
+        weight.revision_in_checkpoint = streamer.revision(index) if is_fresh else None
         for placeholder in weight.placeholders:
             position = lent_with.add(Member(placeholder, index, weight.cls))
             attachment.positions[id(placeholder)] = lent_with.scope, position
-    streamer.open(plan.slot_bytes)  # only now, since the weights may have been filling the device
-    on_disk = sum(entry.nbytes for unit in compress(plan.units, plan.on_disk) for entry in unit)
+    resident = (entry for entry in entries if entry.device == attachment.device and entry not in streamed)
+    # Only now, since the weights may have been filling the device.
+    attachment.device_bytes = streamer.open(plan.spent.slots) + sum(entry.nbytes for entry in resident)
+    on_disk = sum(entry.nbytes for unit in compress(plan.units, are_on_disk) for entry in unit)
     attachment.exceeds_host_memory = on_disk > 0 and on_disk > total_memory() // 2
 
     for entry in entries:

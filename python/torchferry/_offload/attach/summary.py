@@ -1,7 +1,8 @@
-"""What printing an offloaded model says."""
+"""What an offloaded model says when it is printed, or runs out of memory."""
 
 from collections import Counter
 
+import torch
 from torch import nn
 
 from torchferry import _C
@@ -29,6 +30,29 @@ def describe(attachment: Attachment, module: nn.Module) -> str:
             if not parts.is_wrapper(part) and (key := weight or id(part)) not in seen:
                 seen.add(key)
                 sizes[_whereabouts(weight)] += part.numel() * part.element_size()
-    summary = ", ".join(f"{size / (1 << 20):,.2f} MiB {where}" for where, size in sizes.items())
+    summary = ", ".join(f"{_mebibytes(size)} {where}" for where, size in sizes.items())
     devices = " and ".join(sorted(map(str, attachment.devices)))
-    return "\n".join(filter(None, [type(module).extra_repr(module), f"offloaded to {devices}: {summary}"]))
+    lines = [type(module).extra_repr(module), f"offloaded to {devices}: {summary}", _describe_traffic(attachment)]
+    return "\n".join(filter(None, lines))
+
+
+def _mebibytes(size: float) -> str:
+    return f"{size / (1 << 20):,.2f} MiB"
+
+
+def _describe_traffic(attachment: Attachment) -> str:
+    traffic = attachment.streamer.traffic()
+    if traffic.forwards == 0 or not attachment.streamer.has_slots:
+        return f"moves up to {_mebibytes(sum(weight.like.nbytes for weight in attachment.weights))} per forward"
+    text = f"has moved {_mebibytes(traffic.bytes / traffic.forwards)} per forward, over {traffic.forwards:,}"
+    routed = traffic.hits + traffic.misses
+    return f"{text}; the hit rate of the cache of experts is {traffic.hits / routed:.0%}" if routed else text
+
+
+def explain_out_of_memory(attachment: Attachment, error: torch.OutOfMemoryError) -> None:
+    held, device = _mebibytes(attachment.device_bytes), attachment.device
+    advice = (
+        f"The offloaded model's weights hold {held} of {device}. To leave more for activations, call "
+        f'torchferry.offload(model, "{device}", budget=...) again with less than that.'
+    )
+    error.args = (f"{error}\n{advice}",)

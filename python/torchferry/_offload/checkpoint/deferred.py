@@ -139,7 +139,11 @@ def _record(operator: Any, call: Any) -> Any:
         index = next(index for index, one in enumerate(outputs) if one is like)
         recipes = tree_map_only(torch.Tensor, _recipe_of, call)
         fill = partial(_fill, operator, recipes, index, like)
-        return _view(like, _Shared(Storage(fill, _keys_in(recipes), _ranges_after(operator, recipes, like))))
+        ranges = _ranges_after(operator, recipes, like)
+        is_cast = operator is TO_COPY and like.is_contiguous() and not ranges
+        return _view(
+            like, _Shared(Storage(fill, _keys_in(recipes), ranges, (recipes[0][0], like.dtype) if is_cast else None))
+        )
 
     return tree_map_only(torch.Tensor, result, likes)
 

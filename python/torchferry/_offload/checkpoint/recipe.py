@@ -18,6 +18,7 @@ class Storage:
     fill: Callable[[], torch.Tensor]  # returns a CPU tensor over a new storage with these bytes
     keys: frozenset[tuple[str, torch.dtype]]  # the keys and dtypes of the checkpoint's tensors that go into it
     ranges: Ranges = ()  # its bytes, if they lie in files just as they are
+    cast_of: "tuple[Recipe, torch.dtype] | None" = None  # if it holds just that tensor, contiguous, in that dtype
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +29,13 @@ class Recipe:
     def ranges(self) -> Ranges:
         """The bytes of the tensor, if it is contiguous and lies in files just as it is."""
         return self._spanned_ranges() if self.like.is_contiguous() else ()
+
+    def before_cast(self) -> "Recipe":
+        """The tensor of which this one is only a cast, or else this one."""
+        source, like = self.memory.cast_of, self.like
+        if source is None or (like.numel(), like.dtype) != (source[0].like.numel(), source[1]):
+            return self
+        return source[0] if like.is_contiguous() else self
 
     def evaluate(self) -> torch.Tensor:
         """Returns a CPU tensor that shares its memory with no other."""

@@ -14,8 +14,10 @@ class Stored:
 
     def __init__(self, name: str, recipe: Recipe, dtype: torch.dtype) -> None:
         self.name = name
-        # Not empty only if these bytes, in order, are the contiguous tensor in the model's shape and dtype.
-        self.ranges: list[_C.FileRange] = list(recipe.ranges()) if recipe.like.dtype == dtype else []
+        # Not empty only if these bytes, in order, are the contiguous tensor in the model's shape, before one cast.
+        source = recipe.before_cast() if recipe.like.dtype == dtype else recipe
+        self.ranges: list[_C.FileRange] = list(source.ranges())
+        self.dtype_in_file = source.like.dtype
         self.after_read: Callable[[], object] | None = None
         self._recipe = recipe
         self._dtype = dtype

@@ -8,6 +8,7 @@ from torch import nn
 from torchferry._offload.plan.device_map import DeviceMap
 from torchferry._offload.plan.inventory import Entry
 from torchferry._offload.plan.planner import Plan
+from torchferry._offload.plan.rows import RowBlock
 
 
 @dataclass
@@ -17,16 +18,23 @@ class CallPlan:
     units: list[int]
     is_whole_forward: bool  # the module holds several blocks, so its call shows the scheduler their order
     returns_outputs: bool  # to the device of the first input
+    output_device: torch.device | None  # the model's, for a layer that a list of devices has put on another
+    experts: RowBlock | None  # if the call says which of its experts it needs
+    inner_experts: list[int]  # the units of the one layer of experts that it contains
 
 
-def _units_by_module(model: nn.Module, plan: Plan) -> dict[int, list[int]]:
+def _units_by_module(plan: Plan) -> dict[int, list[int]]:
     """A module inside a block has the units of its own weights, for when it is called without the block."""
     own: dict[int, set[int]] = {}
     for number, unit in enumerate(plan.units):
         for site in (site for entry in unit for site in entry.sites):
             own.setdefault(id(site.module), set()).add(number)
-    in_blocks = (inner for module in model.modules() if plan.units_of.get(id(module)) for inner in module.modules())
-    return {id(one): sorted({unit for inner in one.modules() for unit in own.get(id(inner), ())}) for one in in_blocks}
+    found: dict[int, set[int]] = {}
+    for block, units in plan.units_of:
+        for module in block.modules():
+            beneath = {unit for inner in module.modules() for unit in own.get(id(inner), ())}
+            found.setdefault(id(module), set()).update(beneath.intersection(units))
+    return {identity: sorted(units) for identity, units in found.items()}
 
 
 def plan_calls(
@@ -37,7 +45,8 @@ def plan_calls(
     for entry in entries:
         for site in entry.sites:
             own.setdefault(id(site.module), []).append(entry.device)
-    units_of = _units_by_module(model, plan)
+    units_of = _units_by_module(plan)
+    stacked = {block: units for block, units in plan.units_of if block in plan.experts and plan.experts[block].rows > 1}
 
     plans: dict[int, tuple[nn.Module, CallPlan]] = {}
     for name, module in model.named_modules():
@@ -47,11 +56,15 @@ def plan_calls(
             continue
         # Inputs go where the module first needs them. A container that spans devices leaves that to its children.
         device: torch.device | None = None
-        if devices and (id(module) in own or len(set(devices)) == 1 or not name):
+        if device_map.others and destination is not None:
+            device = destination.device
+        elif devices and (id(module) in own or len(set(devices)) == 1 or not name):
             device = devices[0]
         elif destination is not None or not name:
             device = destination.device if destination else device_map.main_device
         holds_blocks = id(module) not in units_of and any(id(inner) in units_of for inner in module.modules())
+        expert_layers = [stacked[inner] for inner in module.modules() if inner in stacked and inner is not module]
+        is_elsewhere = not device_map.is_mapped and bool(name) and name in device_map.destinations
         plans[id(module)] = (
             module,
             CallPlan(
@@ -60,6 +73,9 @@ def plan_calls(
                 units=units_of.get(id(module), []),
                 is_whole_forward=not name or holds_blocks,
                 returns_outputs=device_map.is_mapped and not name,
+                output_device=device_map.main_device if is_elsewhere else None,
+                experts=plan.experts.get(module) if units_of.get(id(module)) else None,
+                inner_experts=expert_layers[0] if name and len(expert_layers) == 1 else [],
             ),
         )
     for module, one in plans.values():

@@ -20,6 +20,7 @@ class DeviceMap(NamedTuple):
     main_device: torch.device  # where streamed weights are used
     destinations: dict[str, Destination]  # by the name of a module or tensor; "" is the whole model
     is_mapped: bool  # by the device map of `dispatch`
+    others: tuple[torch.device, ...] = ()  # from a list of devices
 
     def find(self, name: str) -> Destination | None:
         """The destination of the module or tensor `name`, or None if the map leaves it out."""
@@ -56,11 +57,15 @@ def _usable_device(device: Device) -> torch.device:
     return resolved
 
 
-def single_device_map(device: Device, has_host_budget: bool) -> DeviceMap:
-    main = _usable_device(device)
-    return DeviceMap(
-        main, {"": Destination(main, Tier.HOST_OR_DISK if has_host_budget else Tier.DISK)}, is_mapped=False
-    )
+def single_device_map(devices: Any, has_host_budget: bool) -> DeviceMap:
+    """The first of the devices runs the model."""
+    listed = list(map(_usable_device, devices if isinstance(devices, list | tuple) else [devices]))
+    if not listed or len(set(listed)) < len(listed):
+        raise ValueError(f"A list of devices must name at least one, and each only once, but is {devices!r}.")
+    if len(listed) > 1 and torch.device("cpu") in listed:
+        raise ValueError("A list of devices takes only accelerators. What they cannot hold stays on the host anyway.")
+    destination = Destination(listed[0], Tier.HOST_OR_DISK if has_host_budget else Tier.DISK)
+    return DeviceMap(listed[0], {"": destination}, is_mapped=False, others=tuple(listed[1:]))
 
 
 def _parse_target(name: str, target: Any) -> torch.device | Tier:

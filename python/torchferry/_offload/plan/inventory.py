@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -37,6 +37,13 @@ class Site:
         self.tensor = self.table_of(self.owner)[self.attribute] = tensor
 
 
+class Carried(NamedTuple):
+    """What an earlier plan had in memory for a tensor from a checkpoint."""
+
+    values: torch.Tensor
+    is_unchanged: bool  # for certain
+
+
 @dataclass(eq=False)
 class Entry:
     """One tensor on one device. Tied tensors are one entry with several sites."""
@@ -47,6 +54,7 @@ class Entry:
     role: Role
     stored: Stored | None  # if the values come from a checkpoint
     moves_whole: bool  # by its own `to`, and not as plain data
+    carried: Carried | None = None
 
     @property
     def name(self) -> str:
@@ -62,6 +70,9 @@ class Entry:
             return 0  # its parts are entries of their own
         return self.tensor.numel() * self.tensor.element_size()
 
+    def __post_init__(self) -> None:
+        self.shape = self.tensor.shape  # when it was listed
+
     @functools.cached_property
     def like(self) -> torch.Tensor:
         """A dense tensor on meta with the entry's layout."""
@@ -71,7 +82,10 @@ class Entry:
         """The entry's values, with its layout, wherever they are now."""
         if self.stored is None:
             return parts.plain(self.tensor)
-        values = self.stored.read()
+        if (carried := self.carried) is not None:
+            self.carried = None
+            return carried.values
+        values = self.stored.read().to(self.tensor.dtype)
         return values if self.tensor.is_contiguous() else torch.empty_like(self.tensor, device="cpu").copy_(values)
 
 

@@ -25,6 +25,7 @@ from torchferry._adapters.torch.tensors import (
     written_arguments,
 )
 from torchferry._offload.weights import parts
+from torchferry._offload.weights.by_rows import BY_ROWS, is_by_rows
 from torchferry._offload.weights.weight import Expression, StreamedWeight, WeightCopy
 from torchferry._transfer.to import to
 
@@ -152,6 +153,8 @@ class OffloadedWeight(torch.Tensor):
                 values = args[1].on_host().clone() if isinstance(args[1], OffloadedWeight) else parts.plain(args[1])
                 weight.streamer.write(weight.index, to(values, CPU))
                 return first
+        if func in BY_ROWS and (result := BY_ROWS[func](func, args, kwargs)) is not NotImplemented:
+            return result
         if func.namespace == "c10d":
             return _run_collective(func, args, kwargs)
         return _run_on_device(func, args, kwargs)
@@ -212,15 +215,14 @@ def _fills(placeholder: OffloadedWeight, values: object) -> bool:
 
 
 def _may_defer_cast(placeholder: OffloadedWeight, options: dict[str, Any]) -> bool:
-    """Whether a copy with these options is a mere cast, which autograd may go on to save."""
+    """Whether a copy with these options is a mere cast, which autograd may go on to save, or no slot holds."""
     origin = placeholder._ferry_value.base
     return (
         options.get("dtype") not in (None, placeholder.dtype)
         and options.get("device") in (None, placeholder.device)
         and options.get("memory_format") in (None, torch.preserve_format)
         and isinstance(origin, StreamedWeight)
-        and torch.is_grad_enabled()
-        and origin.trains
+        and ((torch.is_grad_enabled() and origin.trains) or is_by_rows(origin))
         and origin.streamer.is_running()
     )
 
@@ -285,5 +287,5 @@ def _run_on_device(func: Any, args: Any, kwargs: Any) -> Any:
             units.setdefault(origin.streamer, set()).add(origin.unit.number)
     call: Callable[[], Any] = run
     for streamer, wanted in units.items():
-        call = partial(streamer.with_weights, sorted(wanted), call, None)
+        call = partial(streamer.with_weights, sorted(wanted), call, None, None)
     return call()

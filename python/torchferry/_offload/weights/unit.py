@@ -24,10 +24,11 @@ class Member(NamedTuple):
 class Unit:
     """Streamed weights that are lent together. While its scope is open, that holds a real tensor for each member."""
 
-    def __init__(self, streamer: _C.WeightStreamer, number: int, device: torch.device) -> None:
+    def __init__(self, streamer: _C.WeightStreamer, number: int, device: torch.device, access: _C.Access) -> None:
         self.streamer = streamer
         self.number = number
         self.device = device
+        self.access = access
         self.scope = Scope()
         self.members: list[Member] = []
         self.with_parts: list[int] = []  # the positions of the members that have streamed parts

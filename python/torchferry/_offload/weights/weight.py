@@ -33,6 +33,7 @@ class StreamedWeight:
         self.index = index
         self.cls = cls  # of its real tensors
         self.trains = trains  # whether its model does
+        self.revision_in_checkpoint: int | None = None  # None once it may differ from there unseen
         self.placeholders: list[torch.Tensor] = []  # those that modules hold
         self.views: WeakValueDictionary[int, Any] = WeakValueDictionary()  # all its other placeholders, by id
 
@@ -50,7 +51,11 @@ class StreamedWeight:
 
     def share(self) -> torch.Tensor:
         """Returns the weight on the host, for a state dict."""
+        self.revision_in_checkpoint = None
         return self.streamer.share(self.index)
+
+    def is_as_in_checkpoint(self) -> bool:
+        return self.revision_in_checkpoint == self.streamer.revision(self.index)
 
 
 class WeightCopy:
@@ -74,6 +79,10 @@ class WeightCopy:
     @property
     def origin(self) -> StreamedWeight | None:
         return self._values.base.origin if isinstance(self._values, Expression) else None
+
+    @property
+    def cast_of(self) -> Expression | None:
+        return values if isinstance(values := self._current(), Expression) else None
 
     def on_device(self, writing: bool) -> torch.Tensor:
         values = self._current()

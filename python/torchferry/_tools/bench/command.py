@@ -18,6 +18,7 @@ from torchferry._tools.bench.workloads import (
     activations,
     checker,
     disk,
+    experts,
     language,
     loaders,
     loop,
@@ -39,6 +40,7 @@ BY_DEFAULT: Workloads = {
 COMPUTING: Workloads = {
     "resnet": resnet.contests,
     "generate": language.generation,
+    "experts": experts.contests,
     "lora": language.fine_tuning,
     "overlap": offloaded.overlap,
     "training": training.contests,
@@ -69,6 +71,9 @@ def add_bench_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--save", type=Path, metavar="FILE", help="write the JSON so far to FILE after each result")
     parser.add_argument("--quick", action="store_true", help="use small batches and few rounds, to see that it works")
     parser.add_argument("--script", type=Path, metavar="FILE", help="the program that the workload `checker` times")
+    parser.add_argument(
+        "--model", metavar="NAME", help="a chat model for the workload `experts`; by default a random one"
+    )
     parser.set_defaults(run=_run)
 
 
@@ -115,7 +120,7 @@ def _measure(workload: str, machine: Machine, options: argparse.Namespace, repor
     if workload in COMPUTING:
         machine = machine.computing()
     seconds, fewest_rounds = (0.0, 2) if options.quick else (1.0, 7)
-    for contest in WORKLOADS[workload](Request(workload, machine, options.quick, options.script)):
+    for contest in WORKLOADS[workload](Request(workload, machine, options.quick, options.script, options.model)):
         result = hold(contest, machine, seconds=seconds, fewest_rounds=fewest_rounds)
         contest.contenders.clear()  # which frees their memory and ends their workers before the next contest
         if contest.measures_memory:

@@ -21,6 +21,7 @@ class Request:
     machine: Machine
     quick: bool
     script: Path | None = None
+    model: str | None = None
 
     @property
     def is_full_size(self) -> bool:

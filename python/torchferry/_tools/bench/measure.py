@@ -127,7 +127,7 @@ def _count_calls(contender: Contender, machine: Machine) -> Calls | None:
     assert after is not None
     made = {name: round((after[name] - before[name]) / contender.batches_per_run) for name in after}
     copies = made["h2d"] + made["d2h"] + made["d2d"]
-    return {"copies": copies, "kernels": made["kernels"], "host_waits": made["host_waits"]}
+    return {"copies": copies, "kernels": made["kernels"], "host_waits": made["host_waits"], "bytes": made["bytes"]}
 
 
 def _peak_bytes(contender: Contender, machine: Machine) -> int:

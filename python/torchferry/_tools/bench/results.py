@@ -31,6 +31,7 @@ class Calls(TypedDict):
     copies: int
     kernels: int
     host_waits: int
+    bytes: int
 
 
 class Row(TypedDict):

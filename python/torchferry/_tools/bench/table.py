@@ -59,6 +59,7 @@ def _cells(row: Row) -> dict[str, str]:
     cells["speed-up"] = f"{row['speedup']:.2f}x" if row["speedup"] else ""
     if calls := row["calls"]:
         cells |= {"copies": str(calls["copies"]), "kernels": str(calls["kernels"]), "waits": str(calls["host_waits"])}
+        cells["moved MiB"] = f"{calls['bytes'] / 2**20:.1f}"
     if row["peak_bytes"] is not None:
         cells["peak MiB"] = f"{row['peak_bytes'] / 2**20:.1f}"
     return cells

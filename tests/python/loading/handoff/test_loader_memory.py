@@ -189,23 +189,25 @@ def image_and_label(index):
 
 
 def test_a_tensor_that_lived_through_a_fork_is_freed_once_the_child_and_its_children_have_ended():
-    image, label = through_worker(lambda: image_and_label(7))
+    # A worker's first batch may span segments. The next lies in one, which the label keeps mapped.
+    image, label = list(DataLoader([0, 7], None, num_workers=1, collate_fn=ferry.collate(image_and_label)))[-1]
     assert image.sum() == MIB
     (wait, go_on), (result, report) = os.pipe(), os.pipe()
     if (child := os.fork()) == 0:
         if os.fork() == 0:
+            os.close(go_on)
             os.read(wait, 1)
             os.write(report, b"\1" if image.numpy().all() else b"\0")
         os._exit(0)
     os.waitpid(child, 0)
     del image
     time.sleep(0.5)
-    assert sum(mapped_segments()) >= 4 * MIB
-    os.write(go_on, b"x")
-    assert os.read(result, 1) == b"\1"
+    held = sum(mapped_segments())
+    os.close(go_on)
+    assert os.read(result, 1) == b"\1" and held >= 4 * MIB
     eventually(lambda: sum(mapped_segments()) < MIB)
     assert is_filled(label, 7)
-    for descriptor in (wait, go_on, result, report):
+    for descriptor in (wait, result, report):
         os.close(descriptor)
 
 

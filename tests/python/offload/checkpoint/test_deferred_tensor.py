@@ -37,6 +37,7 @@ SAME_BYTES = {
     "fused columns": lambda a, b: torch.cat([a, b], dim=-1)[1:],
     "reinterpreted": lambda a, b: a.view(torch.int16)[2],
     "copied": lambda a, b: copy.deepcopy(a),
+    "cast": cast_as_a_module,
 }
 OTHER_BYTES = {
     "transposed": lambda a, b: a.t(),
@@ -49,7 +50,6 @@ OTHER_BYTES = {
     "empty": lambda a, b: a[:0],
     "scalar": lambda a, b: a.t().contiguous()[2, 3],
     "written": written_through_a_view,
-    "cast": cast_as_a_module,
     "new data": with_new_data,
 }
 

@@ -16,7 +16,7 @@ from torch import nn
 
 import torchferry as ferry
 from torchferry._offload.checkpoint import match_checkpoint
-from torchferry._support.memory import available_memory, default_host_budget
+from torchferry._support.memory import available_memory, host_memory_per_rank
 
 safetensors = pytest.importorskip("safetensors.torch")
 save_file = safetensors.save_file
@@ -482,6 +482,7 @@ def test_what_is_read_belongs_to_the_caller_and_does_not_keep_the_model(folder, 
             {"job/memory.max": "3000", "job/memory.current": "2000", "job/memory.stat": "active_file 600"},
             1600,
         ),
+        ("0::/", {"memory.max": "max", "memory.high": "700", "memory.current": "200"}, 500),
         ("4:memory:/unseen", {"memory/memory.limit_in_bytes": "900", "memory/memory.usage_in_bytes": "100"}, 800),
     ],
 )
@@ -504,8 +505,17 @@ def test_what_the_checkpoint_lacks_needs_no_host_budget(folder, reference, masks
     assert_agree(ferry.offload(model, DEVICE, budget=int(2.6 * BLOCK), host_budget=0, checkpoint=folder), reference)
 
 
-@pytest.mark.parametrize(("ranks", "budget"), [("", 4096), ("4", 1024)])
-def test_the_default_host_budget_is_half_of_a_ranks_share(monkeypatch, ranks, budget):
+@pytest.mark.parametrize(
+    ("variables", "share"),
+    [
+        ({}, 8192),
+        ({"LOCAL_WORLD_SIZE": "4", "WORLD_SIZE": "8"}, 2048),
+        ({"WORLD_SIZE": "2"}, 4096),
+        ({"WORLD_SIZE": "512"}, 1024),
+    ],
+)
+def test_the_ranks_on_a_machine_share_its_memory(monkeypatch, variables, share):
     monkeypatch.setattr("torchferry._support.memory.available_memory", lambda: 8192)
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", ranks)
-    assert default_host_budget() == budget
+    for name in ("LOCAL_WORLD_SIZE", "WORLD_SIZE"):
+        monkeypatch.setenv(name, variables.get(name, ""))
+    assert host_memory_per_rank() == share

@@ -43,7 +43,7 @@ def _count_up(tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
     return torch.zeros_like(scores).index_fill_(1, tokens.new_full((1,), tokens.shape[1]), 1)
 
 
-def _device_map(model: Any, device: torch.device, budget: int) -> dict[str, Any]:
+def device_map(model: Any, device: torch.device, budget: int) -> dict[str, Any]:
     """Keeps on the device as much as leaves room in the budget for the layer that accelerate is loading."""
     layers = model.model.layers
     kept = (budget - weight_bytes(model) + weight_bytes(layers)) // weight_bytes(layers[0]) - 1
@@ -69,7 +69,7 @@ def generation(request: Request) -> Iterator[Contest]:
         return generating(ferry.offload(copy.deepcopy(model), device, budget=budget))
 
     def dispatched() -> Run:
-        return generating(accelerate.dispatch_model(copy.deepcopy(model), _device_map(model, device, budget)))
+        return generating(accelerate.dispatch_model(copy.deepcopy(model), device_map(model, device, budget)))
 
     contenders = [
         placed("resident", "limit", machine, resident),
