@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 import torchferry as ferry
+from torchferry._adapters import transformers
 from torchferry._tools.bench.contest import Contender, Contest, Request, Run, placed, require, result_of
 from torchferry._tools.bench.model import TOLERANCE, built, weight_bytes
 from torchferry._tools.bench.workloads.language import device_map
@@ -22,17 +23,16 @@ PROMPTS = ("Why is the sky blue?", "Write a Python function that reverses a list
 
 
 def contests(request: Request) -> Iterator[Contest]:
-    transformers = require("transformers")
+    library = require("transformers")
+    library.logging.disable_progress_bar()
     require("accelerate")
     with tempfile.TemporaryDirectory() as folder:
         if request.model is None:
             sizes = FULL if request.is_full_size else TOY
-            config = transformers.Qwen3MoeConfig(
-                **sizes, num_hidden_layers=LAYERS, num_experts_per_tok=EXPERTS_PER_TOKEN
-            )
-            make = partial(transformers.AutoModelForCausalLM.from_config, config, dtype=torch.bfloat16)
+            config = library.Qwen3MoeConfig(**sizes, num_hidden_layers=LAYERS, num_experts_per_tok=EXPERTS_PER_TOKEN)
+            make = partial(library.AutoModelForCausalLM.from_config, config, dtype=torch.bfloat16)
             built(request.machine, make, torch.bfloat16).save_pretrained(folder)
-        load = partial(transformers.AutoModelForCausalLM.from_pretrained, request.model or folder, dtype=torch.bfloat16)
+        load = partial(library.AutoModelForCausalLM.from_pretrained, request.model or folder, dtype=torch.bfloat16)
         model = load()
         texts = [_answered(request, model, prompt) for prompt in PROMPTS[: 1 if request.quick else None]]
         for share in SHARES[1:2] if request.quick else SHARES:
@@ -69,7 +69,9 @@ def _contest(
         return torch.no_grad()(lambda: list(itertools.chain(*map(answer, caches, answers))))
 
     def mapped() -> Run:
-        return decoding(load(device_map=device_map(model, device, budget)))
+        """What `from_pretrained(device_map=...)` does, which itself does not take the simulator."""
+        places, skipped = device_map(model, device, budget), transformers.skip_keys(model)
+        return decoding(require("accelerate").dispatch_model(load(), places, skip_keys=list(skipped)))
 
     contenders: list[Contender] = [
         placed("resident", "limit", machine, lambda: decoding(copy.deepcopy(model).to(device))),
