@@ -141,9 +141,10 @@ bool is_temporary(py::handle tensor) {
 }
 
 // Replaces the views of weights in these dicts, and in the plain lists and dicts among their values, by clones.
-void clone_views_in(const py::list& dicts) {
+// `usual_keys` are those that each dict is expected to begin with. Their values are not even looked at.
+void clone_views_in(const py::list& dicts, const py::tuple& usual_keys) {
   std::vector<std::pair<py::object, py::object>> found;
-  const auto search = [&found](PyObject* container, bool may_descend, const auto& self) -> void {
+  const auto search = [&](PyObject* container, bool may_descend, const auto& self) -> void {
     const auto meet = [&](const auto& key, PyObject* value) {
       if (is_exactly_tensor(value)) {
         if (is_temporary(value)) found.emplace_back(py::reinterpret_borrow<py::object>(container), key());
@@ -161,7 +162,9 @@ void clone_views_in(const py::list& dicts) {
     PyObject* value = nullptr;
     for (Py_ssize_t position = 0;
          position < kMostItemsSearched && PyDict_Next(container, &position, &key, &value) != 0;) {
-      meet([&key] { return py::reinterpret_borrow<py::object>(key); }, value);
+      const bool is_usual = may_descend && position <= PyTuple_GET_SIZE(usual_keys.ptr()) &&
+                            key == PyTuple_GET_ITEM(usual_keys.ptr(), position - 1);
+      if (!is_usual) meet([&key] { return py::reinterpret_borrow<py::object>(key); }, value);
     }
   };
   for (const py::handle dict : dicts) search(dict.ptr(), true, search);
@@ -230,10 +233,8 @@ void bind_streamer(py::module_& module) {
       .def("revision", of_scheduler(&WeightScheduler::revision), without_gil)
       .def("kept_in", of_scheduler(&WeightScheduler::kept_in), without_gil)
       .def("discard_before", of_scheduler(&WeightScheduler::discard_before), without_gil)
-      .def(
-          "require_room",
-          [](WeightStreamer& streamer, const Indices& weights) { streamer.scheduler.require_room(weights); },
-          without_gil);
+      .def("place_in_scratch", of_scheduler(&WeightScheduler::place_in_scratch), without_gil)
+      .def("load", of_scheduler(&WeightScheduler::load), py::call_guard<torch::PyWarningHandler, WithoutGil>());
   module.def("has_lane", [](c10::Device device) { return core::Lane::find(device) != nullptr; }, without_gil);
   module.def("will_close_windows", WeightStreamer::will_close_windows);
   module.def("is_temporary", is_temporary);

@@ -5,6 +5,7 @@ import functools
 import importlib
 import inspect
 import sys
+import warnings
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 from torch import nn
 
 from torchferry._adapters.torch.modules import copy_to_meta
-from torchferry._adapters.weight_loading import Interceptor, State, WeightLoad, keep_on_cpu, method_of
+from torchferry._adapters.weight_loading import Interceptor, Span, State, WeightLoad, keep_on_cpu, method_of
 from torchferry._C import Handling
 from torchferry._support.arguments import key_tuple
 from torchferry._support.library import Library, definer_of, derives_from, package_of
@@ -21,6 +22,8 @@ from torchferry._support.rules import CONTAINER, Opened, Rule
 
 LOADING, _MODELS = "loading a model's weights", "offloading its models"
 _DEQUANTIZING = "dequantizing a checkpoint while it streams"
+_GGUF, _SAVING = "streaming a GGUF file", "saving weights that are on disk"
+_SHARD_SIZE = "2GB"  # one shard is in memory at a time, and the library's default is 50 GB
 _ROUTING = "sending only the experts that a token uses"
 _EXPERTS_MODULE, EXPERT_COUNT = "transformers.integrations.moe", "num_experts"
 # Any other kernel gets all experts, since it may repack them once and keep the result.
@@ -44,12 +47,14 @@ TRANSFORMERS = Library(
             "transformers.modeling_utils:PreTrainedModel._skip_keys_device_placement",
         ],
         _DEQUANTIZING: [],
+        _GGUF: [f"transformers.integrations.gguf.reader:{name}" for name in ("_TORCH_DTYPE", "load_gguf_state_dict")],
+        _SAVING: ["transformers.modeling_utils:load_offloaded_parameter"],
         _ROUTING: [
             f"{_EXPERTS_MODULE}:use_experts_implementation",
             "transformers.configuration_utils:PreTrainedConfig._experts_implementation",
         ],
     },
-    oldest={LOADING: "5.3", _DEQUANTIZING: "5.4"},
+    oldest={LOADING: "5.3", _DEQUANTIZING: "5.4", _GGUF: "5.27"},
 )
 
 # Batches
@@ -214,6 +219,32 @@ def _hide_progress(patches: Patches) -> None:
     patches.wrap(module, "tqdm", on_this_thread(lambda _, steps, **__: steps))
 
 
+def _gguf_spans(quantizer: Any) -> list[Span] | None:
+    """The tensors of a GGUF file, if the library reads that architecture tensor by tensor."""
+    if (header := getattr(quantizer, "header", None)) is None or method_of(quantizer) != "gguf":
+        return None
+    TRANSFORMERS.require(_GGUF)
+    reader = importlib.import_module("transformers.integrations.gguf.reader")
+    lazy = reader.load_gguf_state_dict(header)
+    dtypes = {info.name: reader._TORCH_DTYPE.get(info.ggml_type, torch.uint8) for info in header.tensors}
+    return [
+        Span(one.name, header.data_start + one.offset, lazy[one.name].shape, dtypes[one.name]) for one in header.tensors
+    ]
+
+
+def save_shard_by_shard(model: Any, fetch: Callable[[str], torch.Tensor], /, *args: Any, **kwargs: Any) -> Any:
+    """Runs `save_pretrained`, which gets `fetch(name)` for each tensor on meta when it writes that tensor's shard."""
+    TRANSFORMERS.require(_SAVING)
+    library = importlib.import_module("transformers.modeling_utils")
+    with Patches() as patches, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Attempting to save a model with offloaded modules")
+        patches.wrap(library, "load_offloaded_parameter", on_this_thread(lambda _, __, name: fetch(name)))
+        patches.set(model, "hf_device_map", {"": "disk"})
+        arguments = inspect.signature(type(model).save_pretrained).bind(model, *args, **kwargs)
+        arguments.arguments.setdefault("max_shard_size", _SHARD_SIZE)
+        return type(model).save_pretrained(*arguments.args, **arguments.kwargs)
+
+
 def intercept_loading(patches: Patches, interceptor: Interceptor, note_new: Callable[[Any, set[str]], object]) -> None:
     """For this thread. `note_new` gets each model, and the names that the library has to initialise."""
 
@@ -227,11 +258,12 @@ def intercept_loading(patches: Patches, interceptor: Interceptor, note_new: Call
         dequantizes = quantizer is not None and getattr(quantizer.quantization_config, "dequantize", False)
         if dequantizes:
             TRANSFORMERS.require(_DEQUANTIZING)
-        is_plain = state is None and (quantizer is None or dequantizes)
+        spans = _gguf_spans(quantizer)
+        can_defer = (state is None or spans is not None) and (quantizer is None or quantizer.pre_quantized)
         keep_on_cpu(settings.device_map)
         run_whole = functools.partial(original, model, state, files, settings, **kwargs)
         result = interceptor.load(
-            WeightLoad(model, files, run_whole, run_on if is_plain else None, dequantizes, method_of(quantizer))
+            WeightLoad(model, files, run_whole, run_on if can_defer else None, dequantizes, method_of(quantizer), spans)
         )
         note_new(model, result[0].missing_and_mismatched())
         return result

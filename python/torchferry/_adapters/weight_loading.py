@@ -2,12 +2,21 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import nn
 
 State = dict[str, torch.Tensor]
+
+
+class Span(NamedTuple):
+    """Where a file has the bytes of one contiguous tensor."""
+
+    key: str
+    offset: int
+    shape: Sequence[int]
+    dtype: torch.dtype
 
 
 @dataclass
@@ -20,9 +29,11 @@ class WeightLoad:
     run_on: Callable[[State], Any] | None  # with these tensors in place of the files'; None if the library cannot
     dequantizes: bool  # a quantizer applies the scales, and leaves ordinary weights
     quantized_by: str | None  # the method, if the files are quantized and stay so
+    spans: Sequence[Span] | None = None  # if the library has read the one file's header itself
 
 
 class Interceptor(Protocol):
+    def defer_spans(self, file: Any, spans: Sequence[Span], /) -> State | None: ...
     def read_file(self, original: Callable[..., Any], file: Any, /, *args: Any, **kwargs: Any) -> Any: ...
     def load(self, load: WeightLoad, /) -> Any: ...
 

@@ -70,8 +70,7 @@ def offload(
         return model
     device_map = single_device_map(device, has_host_budget=host_budget is not None)
     require_detached(module)
-    options = Options(device_map, budget, host_budget, {}, blocks, train)
-    attach(module, replace(options, stored=match_checkpoint(module, checkpoint)))
+    _load_and_attach(module, Options(device_map, budget, host_budget, {}, blocks, train), checkpoint)
     return model
 
 
@@ -109,8 +108,7 @@ def dispatch(
     module = as_module(model)
     parsed = parse_device_map(module, device_map, checkpoint is not None, host_budget is not None)
     require_detached(module)
-    options = Options(parsed, budget, host_budget, {}, None, train)
-    attachment = attach(module, replace(options, stored=match_checkpoint(module, checkpoint)))
+    attachment = _load_and_attach(module, Options(parsed, budget, host_budget, {}, None, train), checkpoint)
     attachment.patches.set(module, accelerate.DEVICE_MAP, ShownDeviceMap(device_map))
     return model
 
@@ -128,7 +126,21 @@ def restore(model: M) -> M:
     """
     for attachment in _attachments_of(as_module(model), model):
         attachment.undo()
+        while attachment.after_restore:
+            attachment.after_restore.pop(0)()
     return model
+
+
+def _load_and_attach(module: nn.Module, options: Options, checkpoint: Checkpoint) -> Attachment:
+    match = match_checkpoint(module, checkpoint)
+    try:
+        attachment = attach(module, replace(options, stored=match.stored))
+    except BaseException:
+        for step in match.undo_steps:
+            step()
+        raise
+    attachment.after_restore = [] if options.train else match.undo_steps
+    return attachment
 
 
 def _attachments_of(module: nn.Module, model: object) -> list[Attachment]:

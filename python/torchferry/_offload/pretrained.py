@@ -10,7 +10,7 @@ from torchferry._adapters import diffusers, transformers
 from torchferry._offload.attach.steps import Options, attach, require_detached
 from torchferry._offload.checkpoint import Stored
 from torchferry._offload.checkpoint.deferring import Loading, take_deferred
-from torchferry._offload.plan.blocks import BlockClasses, as_module, roots_of
+from torchferry._offload.plan.blocks import BlockClasses, as_module
 from torchferry._offload.plan.budgets import host_bytes
 from torchferry._offload.plan.device_map import single_device_map
 from torchferry._support.arguments import Device
@@ -41,7 +41,8 @@ def from_pretrained(
 
     Args:
         cls: A model class or auto class of transformers or diffusers, or a diffusers pipeline class.
-        name_or_folder: The name of a model on the Hugging Face Hub, or a folder that `save_pretrained` wrote.
+        name_or_folder: The name of a model on the Hugging Face Hub, or a folder that `save_pretrained` wrote. For a
+            model of diffusers it may be a GGUF file.
         device: As for `offload`.
         budget: As for `offload`.
         host_budget: The most that weights may take in host memory. By default it is half of what is available.
@@ -50,8 +51,7 @@ def from_pretrained(
         **loader_arguments: For `cls.from_pretrained`, such as `dtype`, `variant`, `subfolder` or `revision`.
 
     Raises:
-        ValueError: The model is quantized and exceeds `host_budget`, or a file is damaged. The errors of the loader
-            and of `offload` apply too.
+        ValueError: A file is damaged. The errors of the loader and of `offload` apply too.
         TypeError: `cls` has no `from_pretrained`, or an argument such as `device_map` would place the model.
 
     >>> import tempfile, transformers, torchferry as ferry
@@ -68,12 +68,13 @@ def from_pretrained(
 
     loading = Loading(on_host)
     with loading.deferring():
-        result = cls.from_pretrained(name_or_folder, **loader_arguments)
+        if _is_gguf(name_or_folder):
+            result = diffusers.load_gguf(cls, os.fspath(name_or_folder), loading, loader_arguments)
+        else:
+            result = cls.from_pretrained(name_or_folder, **loader_arguments)
     loaded = result[0] if isinstance(result, tuple) else result  # with output_loading_info
     module = as_module(loaded)
-    stored = {
-        prefix + name: one for prefix, root in roots_of(module).items() for name, one in take_deferred(root).items()
-    }
+    stored = take_deferred(module)
     parameters = set(module.parameters())
     # The loader itself may have frozen some, which `offload` would take as the user's wish to train the others.
     if train or not all(parameter.requires_grad for parameter in parameters):
@@ -93,11 +94,14 @@ def _check_arguments(cls: Any, name_or_folder: str | os.PathLike[str], loader_ar
     for name in _PLACING_ARGUMENTS:
         if loader_arguments.get(name) is not None:
             raise TypeError(f"from_pretrained places the model by device, budget and host_budget. Leave out {name}.")
-    if str(name_or_folder).endswith(".gguf"):
+    if _is_gguf(name_or_folder) and not hasattr(cls, "from_single_file"):
         raise ValueError(
-            f"{name_or_folder} is a GGUF file. For diffusers, load it with from_single_file and pass that model to "
-            "torchferry.offload. For transformers, pass its folder, and its name as gguf_file."
+            f"{name_or_folder} is a GGUF file. For transformers, pass its folder, and its name as gguf_file."
         )
+
+
+def _is_gguf(name: str | os.PathLike[str]) -> bool:
+    return str(name).lower().endswith(".gguf")
 
 
 @contextlib.contextmanager

@@ -6,8 +6,10 @@
 #include <algorithm>
 #include <cerrno>
 #include <chrono>
+#include <cstdlib>
 #include <mutex>
 #include <system_error>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -21,6 +23,10 @@ namespace {
 constexpr size_t kBytesPerRead = size_t{256} << 10;
 constexpr size_t kBytesPerHostChunk = size_t{4} << 20;
 constexpr std::chrono::milliseconds kBetweenInterruptChecks{50};  // a check may have to wait for the GIL
+
+constexpr const char* kNoScratchSpace =
+    "A changed weight has no room in host_budget, and goes to a temporary file. Raise host_budget, or set TMPDIR to a "
+    "folder with room. Cannot write ";
 
 struct FileRead {
   const CheckpointFile* file;
@@ -86,11 +92,40 @@ bool read_chunk(std::span<const FileRead> chunk, std::byte* to, const std::atomi
   return !skipped;
 }
 
+// Without O_NONBLOCK, opening a named pipe would wait for a writer. With it, a lease is broken but not waited for.
+int open_for_reading(const std::string& path) {
+  while (true) {
+    const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (descriptor >= 0 || errno != EWOULDBLOCK) return descriptor;
+    std::this_thread::sleep_for(kBetweenInterruptChecks);
+    language().check_interrupts();
+  }
+}
+
+std::string scratch_pattern() {
+  const char* folder = std::getenv("TMPDIR");  // NOLINT(concurrency-mt-unsafe): as any library reads it
+  return std::string(folder != nullptr && *folder != 0 ? folder : "/var/tmp") + "/torchferry-XXXXXX";
+}
+
 }  // namespace
 
-// Without O_NONBLOCK, opening a named pipe would wait for a writer.
-CheckpointFile::CheckpointFile(std::string path)
-    : path_(std::move(path)), descriptor_(open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
+CheckpointFile::CheckpointFile(Scratch)
+    : path_(scratch_pattern()), descriptor_(mkostemp(path_.data(), O_CLOEXEC)), is_scratch_(true) {
+  if (descriptor_ < 0) throw std::system_error(errno, std::generic_category(), kNoScratchSpace + path_);
+  unlink(path_.c_str());
+}
+
+void CheckpointFile::write(size_t offset, std::span<const std::byte> from) {
+  while (!from.empty()) {
+    const ssize_t count = pwrite(descriptor_, from.data(), from.size(), static_cast<off_t>(offset));
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0) throw std::system_error(errno, std::generic_category(), kNoScratchSpace + path_);
+    offset += static_cast<size_t>(count);
+    from = from.subspan(static_cast<size_t>(count));
+  }
+}
+
+CheckpointFile::CheckpointFile(std::string path) : path_(std::move(path)), descriptor_(open_for_reading(path_)) {
   if (descriptor_ < 0) throw std::system_error(errno, std::generic_category(), "Cannot open " + path_);
   if (fstat(descriptor_, &opened_) != 0 || !S_ISREG(opened_.st_mode)) {
     close(descriptor_);
@@ -114,6 +149,7 @@ void CheckpointFile::read(size_t offset, std::span<std::byte> to) const {
 
 // A file that has been moved, replaced or deleted is still good, since it is open.
 void CheckpointFile::require_unchanged() const {
+  if (is_scratch_) return;
   struct stat now = {};
   if (fstat(descriptor_, &now) != 0) {
     throw std::system_error(errno, std::generic_category(), "Cannot read " + path_);

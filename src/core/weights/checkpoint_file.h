@@ -18,6 +18,9 @@ class CheckpointFile {
  public:
   // Throws std::system_error if the file cannot be opened.
   explicit CheckpointFile(std::string path);
+  // An empty file without a name, in TMPDIR or else in /var/tmp, since /tmp is often memory.
+  struct Scratch {};
+  explicit CheckpointFile(Scratch);
   CheckpointFile(const CheckpointFile&) = delete;
   CheckpointFile& operator=(const CheckpointFile&) = delete;
   ~CheckpointFile();
@@ -30,10 +33,13 @@ class CheckpointFile {
   void read(size_t offset, std::span<std::byte> to) const;
   // Throws if the file has been written to since it was opened, to judge by its size and modification time.
   void require_unchanged() const;
+  // For a scratch file. Nothing reads these bytes meanwhile.
+  void write(size_t offset, std::span<const std::byte> from);
 
  private:
-  const std::string path_;
+  std::string path_;
   const int descriptor_;
+  const bool is_scratch_ = false;
   struct stat opened_ = {};
 };
 

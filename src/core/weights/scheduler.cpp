@@ -571,9 +571,17 @@ uint64_t WeightScheduler::revision(size_t weight) {
   return store_->weight(weight).revision() + store_->weight(weight).cast_count;
 }
 
-void WeightScheduler::require_room(std::span<const size_t> weights) {
+void WeightScheduler::load(size_t weight) {
   const Lock held = lock();
-  store_->require_room(weights);
+  TORCH_CHECK(!is_open_, "The scheduler is open already.");
+  store_->load(weight);
+}
+
+std::optional<std::pair<FileRange, at::ScalarType>> WeightScheduler::place_in_scratch(size_t weight) {
+  const Lock held = lock();
+  const WeightStore::Weight& found = store_->weight(weight);
+  if (!found.is_on_disk() || !found.is_in_scratch) return std::nullopt;
+  return std::pair(found.ranges.at(0), found.dtype_in_file);
 }
 
 WeightStore::KeptIn WeightScheduler::kept_in(size_t weight) {

@@ -82,7 +82,10 @@ class WeightScheduler {
   Casts cast(size_t weight, at::ScalarType dtype);
   // A number that moves whenever the weight is written to or cast.
   uint64_t revision(size_t weight);
-  void require_room(std::span<const size_t> weights);
+  // As WeightStore's, in place of the first `write`.
+  void load(size_t weight);
+  // For a weight on disk that has been changed: its bytes and their dtype, before its casts.
+  std::optional<std::pair<FileRange, at::ScalarType>> place_in_scratch(size_t weight);
   WeightStore::KeptIn kept_in(size_t weight);
   // Makes the next loan of the unit load it again.
   void invalidate(size_t unit);

@@ -156,6 +156,10 @@ void WeightStore::wait_for_users_copies(const Slab& slab) const {
 at::Tensor WeightStore::read(size_t index) const {
   const Weight& found = weight(index);
   const at::Tensor& like = found.like;
+  if (found.is_on_disk() && found.is_in_scratch) {
+    const WeightPart all{index, 0, like.nbytes(), 0};
+    return host_tensor_like(like, read_elements(found, {&all, 1}).storage());
+  }
   if (found.is_on_disk()) return in_layout_of(like, read_from_disk_(index)).to(like.scalar_type());
   if (found.own) return host_tensor_like(like, range_of(found.own, 0, like.nbytes()));
 
@@ -229,14 +233,25 @@ at::Tensor WeightStore::read_rows(size_t index, const Rows& rows) const {
   return shaped(std::move(result));
 }
 
-void WeightStore::require_room(std::span<const size_t> indices) const {
-  size_t needed = 0;
-  for (const size_t index : indices) {
-    needed += weight(index).is_on_disk() ? weight(index).like.nbytes() : 0;
-    TORCH_CHECK(needed <= spare_host_bytes_, "'", weight(index).name,
-                "' streams from a checkpoint and cannot be changed, because host_budget has no room left for it. "
-                "Load the model with a larger host_budget.");
-  }
+void WeightStore::load(size_t index) {
+  const Weight& target = weight(index);
+  TORCH_INTERNAL_ASSERT(target.room > 0 && target.dtype_in_file == target.like.scalar_type());
+  while (slabs_.size() * slab_bytes_ < target.start + target.room) add_slab();
+  for_each_piece(target.start, target.like.nbytes(), [&](const Slab& slab, size_t offset, size_t done, size_t bytes) {
+    read_from_files(cut(target.ranges, done, bytes), {bytes_in(*slab.memory) + offset, bytes});
+  });
+}
+
+// A weight that is there already keeps its place, so that merging and unmerging do not fill the disk.
+void WeightStore::write_to_scratch(Weight& target, const at::Tensor& values) {
+  if (!scratch_) scratch_ = std::make_shared<CheckpointFile>(CheckpointFile::Scratch());
+  const bool has_place = target.is_in_scratch && target.ranges.at(0).bytes == values.nbytes();
+  const size_t offset = has_place ? target.ranges[0].offset : scratch_bytes_;
+  scratch_->write(offset, {static_cast<const std::byte*>(values.const_data_ptr()), values.nbytes()});
+  scratch_bytes_ = std::max(scratch_bytes_, offset + values.nbytes());
+  target.ranges = {{scratch_, offset, values.nbytes()}};
+  target.dtype_in_file = values.scalar_type();
+  target.is_in_scratch = true;
 }
 
 void WeightStore::write(size_t index, const at::Tensor& values, at::ScalarType dtype) {
@@ -251,7 +266,13 @@ void WeightStore::write(size_t index, const at::Tensor& values, at::ScalarType d
     const at::Tensor old = apply_casts(read(index), target.casts);
     if (std::memcmp(old.const_data_ptr(), source.to(dtype).const_data_ptr(), like.nbytes()) == 0) return;
   }
-  require_room({&index, 1});
+  if (was_on_disk && like.nbytes() > spare_host_bytes_) {
+    write_to_scratch(target, source.to(dtype));
+    target.shared.reset();
+    target.like = like;
+    target.casts.clear();
+    return lay_out(units_[target.unit]);
+  }
 
   // Everything that can fail comes before the weight is changed.
   const bool moves = was_on_disk || dtype != target.like.scalar_type();
@@ -275,7 +296,7 @@ void WeightStore::write(size_t index, const at::Tensor& values, at::ScalarType d
       pack(bytes_in(*slab.memory) + offset, done, bytes);
     });
   }
-  if (was_on_disk) spare_host_bytes_ -= target.like.nbytes();
+  if (was_on_disk) spare_host_bytes_ -= like.nbytes();
   target.own = std::move(own);
   target.like = like;
   target.casts.clear();

@@ -46,7 +46,7 @@ struct WeightPart {
 struct StoreSpec {
   std::vector<UnitSpec> units;
   std::function<at::Tensor(size_t weight)> read;  // gives a weight on disk as a new CPU tensor; any thread may call it
-  size_t spare_host_bytes = 0;                    // for weights on disk that are changed, and so move to host memory
+  size_t spare_host_bytes = 0;                    // for weights on disk that are changed; the rest go to a scratch file
   size_t slab_bytes = kLargestSlab;               // a power of two
 };
 
@@ -70,6 +70,7 @@ class WeightStore {
     Casts casts{};
     WeakStorage shared{};          // what `share` gave out
     WeakStorage holder_of_room{};  // what `share` gave out earlier, and still has the old values in the slabs
+    bool is_in_scratch = false;    // so `ranges` has its changed bytes, in the order of `like`
     uint32_t shared_version = 0;
     uint64_t writes = 0;
     uint64_t cast_count = 0;
@@ -119,8 +120,8 @@ class WeightStore {
   void write(size_t index, const at::Tensor& values, at::ScalarType dtype);
   void count_write(size_t index) { ++weights_.at(index).writes; }
   void count_cast(size_t index) { ++weights_.at(index).cast_count; }
-  // Throws unless all of these weights can be written.
-  void require_room(std::span<const size_t> indices) const;
+  // Reads a weight's files straight into its place in the slabs. They must have it in its dtype.
+  void load(size_t index);
   // Changes the dtype that users see, and leaves the stored bytes as they are. The weight is not shared.
   void cast(size_t index, at::ScalarType dtype);
 
@@ -150,6 +151,7 @@ class WeightStore {
   };
 
   void lay_out(Unit& unit);
+  void write_to_scratch(Weight& target, const at::Tensor& values);
   void add_slab();
   void stop_pinning();
   void wait_for_users_copies(const Slab& slab) const;
@@ -164,6 +166,8 @@ class WeightStore {
   const std::function<at::Tensor(size_t)> read_from_disk_;
   const size_t slab_bytes_;
   size_t spare_host_bytes_;
+  std::shared_ptr<CheckpointFile> scratch_;
+  size_t scratch_bytes_ = 0;
   std::vector<Weight> weights_;
   std::vector<Unit> units_;
   std::vector<Slab> slabs_;

@@ -96,7 +96,7 @@ def test_a_saved_folder_loads_both_ways(tmp_path, kind):
 
     with init_empty_weights():
         empty = auto.from_config(config).eval()
-    matched = match_checkpoint(empty, tmp_path)
+    matched = match_checkpoint(empty, tmp_path).stored
     assert all(stored.ranges for stored in matched.values()) and all(one.is_meta for one in empty.parameters())
     assert_same(ferry.offload(empty, DEVICE, budget="80KiB", checkpoint=tmp_path), reference)
 
@@ -167,25 +167,97 @@ def test_float8_scales_are_applied_or_the_folder_is_refused(tmp_path):
         assert_loads(Causal, tmp_path, quantization_config=transformers.FineGrainedFP8Config(dequantize=True))
 
 
+def in_torchao():
+    pytest.importorskip("torchao", minversion="0.16")
+    quantization = pytest.importorskip("torchao.quantization")
+    return transformers.TorchAoConfig(quantization.Int8WeightOnlyConfig(version=2))
+
+
+QUANTIZATIONS = {
+    "4 bits": lambda: transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4"),
+    "nested": lambda: transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_use_double_quant=True),
+    "torchao": in_torchao,
+}
+
+
+@pytest.mark.parametrize("host_budget", [0, None])
+@pytest.mark.parametrize("kind", QUANTIZATIONS)
 @torch.compiler.set_stance("force_eager")  # bitsandbytes would compile its kernels
-def test_a_quantized_folder_needs_host_memory(tmp_path):
-    save(tmp_path / "plain", config=transformers.LlamaConfig(**TEXT | {"hidden_size": 64, "intermediate_size": 64}))
-    four_bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
-    reference = Causal.from_pretrained(tmp_path / "plain", quantization_config=four_bits, device_map="cpu")
-    reference.save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match=r"quantized by bitsandbytes.*Raise host_budget"):
-        ferry.from_pretrained(Causal, tmp_path, DEVICE, host_budget=0)
-    with pytest.raises(ValueError, match=r"quantized.*from_pretrained"):
+def test_a_quantized_folder_streams_from_disk_or_host_memory(tmp_path, kind, host_budget):
+    sizes = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 8}
+    save(tmp_path / "plain", config=transformers.LlamaConfig(**TEXT | sizes))
+    settings = QUANTIZATIONS[kind]()
+    Causal.from_pretrained(tmp_path / "plain", quantization_config=settings, device_map="cpu").save_pretrained(tmp_path)
+    reference = Causal.from_pretrained(tmp_path, device_map="cpu")
+    with pytest.raises(ValueError, match=r"quantized.*from_pretrained|no tensor"):
         ferry.offload(Causal.from_pretrained(tmp_path / "plain"), DEVICE, checkpoint=tmp_path)
-    model = ferry.from_pretrained(Causal, tmp_path, DEVICE)
-    torch.testing.assert_close(logits(model).cpu(), logits(reference), rtol=1e-2, atol=1e-2)
+    model = ferry.from_pretrained(Causal, tmp_path, DEVICE, budget="180KiB", host_budget=host_budget)
+    assert ("0.00 MiB pinned" if host_budget == 0 else "0.00 MiB on disk") in repr(model)
+    expected = logits(reference)
+    torch.testing.assert_close(logits(model).cpu(), expected, rtol=2e-2, atol=2e-2)
+    torch.testing.assert_close(
+        logits(ferry.offload(model, DEVICE, budget="220KiB")).cpu(), expected, rtol=2e-2, atol=2e-2
+    )
+    torch.testing.assert_close(logits(ferry.restore(model)), expected, rtol=2e-2, atol=2e-2)
+
+
+@pytest.mark.parametrize("kind", ["tied", "fused experts"])
+def test_an_adapter_is_merged_into_weights_on_disk_and_saved_shard_by_shard(tmp_path, kind, monkeypatch):
+    def merged(model):
+        torch.manual_seed(0)
+        settings = peft.LoraConfig(target_modules=["q_proj", "o_proj"], init_lora_weights=False)
+        tuned = peft.get_peft_model(model, settings)
+        for parameter in (one for name, one in tuned.named_parameters() if "lora" in name):
+            parameter.fill_(0.05)
+        return tuned.merge_and_unload()
+
+    def write(shard, *args, **kwargs):
+        read_before_each.append(len(read))
+        return save_file(shard, *args, **kwargs)
+
+    save(tmp_path / "base", *ARCHITECTURES[kind])
+    reference = merged(Causal.from_pretrained(tmp_path / "base"))
+    monkeypatch.setattr(sys.modules["torchferry._offload.attach.steps"], "total_memory", lambda: 0)
+    model = merged(ferry.from_pretrained(Causal, tmp_path / "base", DEVICE, budget="64KiB", host_budget=0))
+    read, read_before_each, read_ranges = [], [], ferry._C.read_ranges
+    monkeypatch.setattr(ferry._C, "read_ranges", lambda ranges, to: (read.append(to.nbytes), read_ranges(ranges, to)))
+    monkeypatch.setattr(transformers.modeling_utils, "safe_save_file", write)
+    model.save_pretrained(tmp_path / "merged", max_shard_size="50KB")
+    assert read_before_each[0] < read_before_each[-1]
+    torch.testing.assert_close(Causal.from_pretrained(tmp_path / "merged").state_dict(), reference.state_dict())
+
+
+@pytest.mark.parametrize("host_budget", [0, None])
+def test_a_gguf_file_of_diffusers_stays_quantized(tmp_path, host_budget):
+    gguf = pytest.importorskip("gguf")
+    cls, path = diffusers.FluxTransformer2DModel, str(tmp_path / "flux.gguf")
+    sizes = {"attention_head_dim": 16, "num_attention_heads": 2, "joint_attention_dim": 32, "pooled_projection_dim": 32}
+    saved = cls(in_channels=32, num_layers=2, num_single_layers=4, axes_dims_rope=(4, 4, 8), **sizes)
+    saved.save_config(tmp_path)
+    writer, kind = gguf.GGUFWriter(path, "flux"), gguf.GGMLQuantizationType.Q8_0
+    for name, tensor in saved.state_dict().items():
+        is_matrix = tensor.dim() == 2
+        values = gguf.quantize(tensor.numpy(), kind) if is_matrix else tensor.numpy()
+        writer.add_tensor(name, values, raw_dtype=kind if is_matrix else None)
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
+
+    def run(model):
+        x, ids = torch.ones(1, 2, 32), torch.zeros(2, 3)
+        return model(x, x, x[:, 0], torch.ones(1), ids, ids).sample
+
+    settings = {"config": str(tmp_path), "torch_dtype": torch.float32}
+    quantized = diffusers.GGUFQuantizationConfig(compute_dtype=torch.float32)
+    reference = cls.from_single_file(path, quantization_config=quantized, **settings)
+    model = ferry.from_pretrained(cls, path, DEVICE, budget="110KiB", host_budget=host_budget, **settings)
+    assert ("0.00 MiB pinned" if host_budget == 0 else "0.00 MiB on disk") in repr(model)
+    torch.testing.assert_close(run(model).cpu(), run(reference), rtol=1e-4, atol=1e-4)
 
 
 def test_only_what_stays_in_memory_is_read_and_nothing_keeps_the_model(tmp_path, monkeypatch):
     save(tmp_path, *ARCHITECTURES["fused experts"])
     read, read_ranges = [], ferry._C.read_ranges
     monkeypatch.setattr(ferry._C, "read_ranges", lambda ranges, to: (read.append(to.nbytes), read_ranges(ranges, to)))
-    model = ferry.from_pretrained(Causal, tmp_path, DEVICE, budget="110KiB", host_budget=0)
+    model = ferry.from_pretrained(Causal, tmp_path, DEVICE, budget="60KiB", host_budget=0)
     assert sum(read) < (tmp_path / "model.safetensors").stat().st_size // 4
     alive = weakref.ref(model)
     del model
@@ -255,7 +327,7 @@ def test_another_thread_loads_as_always_meanwhile(tmp_path):
         ("llama", "", {}, TypeError, "must be a class"),
         (Causal, "", {"device_map": "auto"}, TypeError, "Leave out device_map"),
         (Causal, "", {"host_budget": "much"}, ValueError, "much"),
-        (diffusers.FluxTransformer2DModel, "flux.gguf", {}, ValueError, "from_single_file"),
+        (Causal, "chat.GGUF", {}, ValueError, "gguf_file"),
     ],
 )
 def test_a_wrong_argument_is_named_before_anything_is_loaded(tmp_path, cls, name, options, error, message):

@@ -8,6 +8,7 @@ from helpers import MODULE, TYPE
 from torch import nn
 
 import torchferry as ferry
+from torchferry._offload.checkpoint import match_checkpoint
 
 DEVICE = torch.device(f"{TYPE}:1")
 WIDTH = 64
@@ -65,3 +66,8 @@ def counted(work):
 def on_meta(build):
     with torch.device("meta"):
         return build()
+
+
+def stored_by_name(model, checkpoint):
+    stored = match_checkpoint(model, checkpoint).stored
+    return {name: stored[id(one)] for name, one in model.state_dict(keep_vars=True).items() if id(one) in stored}

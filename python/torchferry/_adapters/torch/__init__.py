@@ -23,6 +23,12 @@ TORCH = Library(
             "torch.nn:Module._save_to_state_dict",
             "torch.nn:RNNBase._update_flat_weights",
         ],
+        "loading a state dict": [
+            "torch.nn:Module._load_from_state_dict",
+            "torch.nn.modules.module:_IncompatibleKeys",
+            "torch.nn.modules.module:_EXTRA_STATE_KEY_SUFFIX",
+            "torch.nn.modules.batchnorm:_NormBase",
+        ],
         "types that are registered with pytree": ["torch.utils._pytree:SUPPORTED_NODES"],
         "the hand-off": [
             "torch._tensor:_rebuild_from_type_v2",

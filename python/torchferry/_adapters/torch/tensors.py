@@ -21,7 +21,18 @@ NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 TO_COPY = torch.ops.aten._to_copy.default
 LOOKUPS_IN_BAGS = (torch.ops.aten._embedding_bag.default, torch.ops.aten._embedding_bag_forward_only.default)
 
+MAKE_SUBCLASS = "_make_subclass"
 IS_PARAMETER = "_is_param"  # the attribute that makes any tensor an instance of nn.Parameter
+
+
+def torch_function_of(cls: type[torch.Tensor]) -> dict[str, Any]:
+    """The members with which a class that is derived from `cls` and another keeps the `__torch_function__` of `cls`."""
+
+    def torch_function(_: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return cls.__torch_function__(func, tuple(cls if issubclass(one, cls) else one for one in types), args, kwargs)
+
+    has_own = any("__torch_function__" in vars(base) for base in cls.__mro__ if base not in torch.nn.Parameter.__mro__)
+    return {"__torch_function__": classmethod(torch_function)} if has_own else {}
 
 
 def copy_signs(tensor: torch.Tensor, like: torch.Tensor) -> None:

@@ -42,13 +42,12 @@ class Attachment:
         self.tied_values: TiedValues = {}  # while it is undone
         self.positions: Positions = {}
         self.patches = Patches()  # of the modules' members
+        self.after_restore: list[Callable[[], object]] = []  # a new plan takes these steps over
+        self.saving_threads: set[int] = set()  # for which `state_dict` puts the weights on disk on meta
         self._steps: list[Callable[[], object]] = []
 
     def on_undo(self, step: Callable[[], object]) -> None:
         self._steps.append(step)
-
-    def after_undo(self, step: Callable[[], object]) -> None:
-        self._steps.insert(0, step)
 
     def undo(self) -> None:
         """Runs the steps in reverse. If one raises, the next call resumes with that step."""

@@ -26,6 +26,7 @@ _BLOCK_BY_BLOCK = (
     "An offloaded model is compiled block by block, since each block's weights are lent around its call. The code "
     "between the blocks may run uncompiled. To compile only the blocks, call each one's compile method."
 )
+_MEMBERS_OF_ANY_MODULE = tuple(vars(nn.Module()))
 
 
 @dataclass
@@ -145,7 +146,7 @@ class Call:
             _C.keep_attributes(unit.members, unit.scope.tensors, unit.with_parts)
         # Note [Windows]. A view that is not cloned here either takes memory for its whole weight, or is left with none.
         if _C.will_close_windows():
-            _C.clone_views_in(self._attributes)
+            _C.clone_views_in(self._attributes, _MEMBERS_OF_ANY_MODULE)
         return _C.map(output, _clone_if_temporary)
 
 

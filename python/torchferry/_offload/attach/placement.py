@@ -83,7 +83,14 @@ class Placement:
     def make_streamed(self, weight: StreamedWeight, on_disk: bool) -> None:
         if on_disk and self.entry.carried is not None and self.entry.carried.is_unchanged:
             self.entry.carried = None
-        if not on_disk or self.entry.carried is not None:
+        stored, like = self.entry.stored, self.entry.like
+        is_in_files = (
+            stored is not None and stored.ranges and stored.dtype_in_file == like.dtype and like.is_contiguous()
+        )
+        if stored is not None and is_in_files and not on_disk and self.entry.carried is None:
+            with stored.reading():
+                weight.streamer.load(weight.index)
+        elif not on_disk or self.entry.carried is not None:
             weight.streamer.write(weight.index, to(self.entry.values(), CPU))
         self._exchange(lambda tensor: placeholder_for(weight, tensor, self.entry.device))
 

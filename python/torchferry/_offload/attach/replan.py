@@ -7,11 +7,11 @@ import torch
 from torch import nn
 
 from torchferry import _C
-from torchferry._adapters.torch.modules import buffer_table, parameter_table
 from torchferry._adapters.torch.tensors import set_tensor_data
 from torchferry._offload.attach.attachment import Attachment
 from torchferry._offload.attach.steps import Options, attach
-from torchferry._offload.checkpoint import Stored, named_tensors
+from torchferry._offload.checkpoint import Stored
+from torchferry._offload.checkpoint.recipe import in_file
 from torchferry._offload.plan.inventory import Carried, Entry
 from torchferry._offload.weights import parts
 from torchferry._offload.weights.placeholder import CPU, OffloadedWeight
@@ -35,6 +35,9 @@ class _FromCheckpoint:
             values = Carried(to(parts.plain(tensor), CPU), is_unchanged=False)
         elif weight.streamer.kept_in(weight.index) != _C.KeptIn.DISK:
             values = Carried(weight.read(), weight.is_as_in_checkpoint())
+        elif changed := weight.streamer.place_in_scratch(weight.index):
+            like = torch.empty_like(weight.like, dtype=changed[1])
+            stored = Stored(entry.name, in_file(entry.name, like, changed[0]), like.dtype)
         for site in entry.sites:
             self.stored[id(site.tensor)] = stored
             self.dtypes.append((site.tensor, tensor.dtype))
@@ -42,14 +45,10 @@ class _FromCheckpoint:
                 self.values[id(site.tensor)] = values
 
     def attach(self, model: nn.Module, options: Options) -> Attachment:
-        """Names may have changed since the checkpoint was matched, as when PEFT wraps a layer."""
-        tables = (parameter_table, buffer_table)
-        ids = {name: id(tensor) for table in tables for name, *_, tensor in named_tensors(model, table)}
-        stored = {name: self.stored[one] for name, one in ids.items() if one in self.stored}
-        values = {name: self.values[one] for name, one in ids.items() if one in self.values}
         # The host must not hold the weights twice, so it keeps only those that a second attempt could not read again.
-        self.values = {one: carried for one, carried in self.values.items() if not carried.is_unchanged}
-        return attach(model, replace(options, stored=stored), values)
+        values = self.values
+        self.values = {one: carried for one, carried in values.items() if not carried.is_unchanged}
+        return attach(model, replace(options, stored=self.stored), values)
 
 
 def _can_be_read_again(entry: Entry) -> bool:
@@ -85,8 +84,7 @@ def replan(old: Attachment, model: nn.Module, options: Options) -> None:
             parameter.requires_grad = did_train
 
     def finish(attachment: Attachment) -> None:
-        for parameter in thawed:
-            attachment.after_undo(partial(parameter.requires_grad_, True))
+        attachment.after_restore = [*old.after_restore, *(partial(one.requires_grad_, True) for one in thawed)]
 
     try:
         with torch.inference_mode(False):

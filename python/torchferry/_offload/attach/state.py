@@ -1,12 +1,15 @@
 """Copying, saving and loading the state of an offloaded model."""
 
 import copy
+import operator
+import threading
 from typing import Any
 
 import torch
 from torch import nn
 
 from torchferry import _C
+from torchferry._adapters import transformers
 from torchferry._adapters.torch.dynamo import COMPILED_CALL
 from torchferry._adapters.torch.modules import SAVE_TO_STATE_DICT, TABLES, loads_by_assigning
 from torchferry._offload.attach.attachment import Attachment
@@ -36,6 +39,9 @@ def save_real_weights(
     def on_host(tensor: Any) -> Any:
         if keep_vars or not (id(tensor) in attachment.streamed or isinstance(tensor, OffloadedWeight)):
             return tensor
+        is_plain = id(tensor) not in attachment.with_parts
+        if is_plain and threading.get_ident() in attachment.saving_threads and _is_on_disk(tensor):
+            return torch.empty_like(tensor._ferry_value.select(tensor._ferry_value.base.like))
         if attachment.exceeds_host_memory and _is_on_disk(tensor):
             return tensor  # PEFT asks for the whole state dict to pick an adapter from it
         return real_form(tensor, lambda part: part._ferry_value.select(part._ferry_value.base.share()), CPU)
@@ -47,18 +53,26 @@ def save_real_weights(
     getattr(twin, SAVE_TO_STATE_DICT)(destination, prefix, keep_vars)
 
 
+def save_pretrained(attachment: Attachment, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Replaces that of a transformers model, so that only one shard's weights are read from disk at a time."""
+
+    def fetch(name: str) -> torch.Tensor:
+        values: torch.Tensor = operator.attrgetter(name)(model).on_host()
+        return values
+
+    try:
+        attachment.saving_threads.add(threading.get_ident())
+        return transformers.save_shard_by_shard(model, fetch, *args, **kwargs)
+    finally:
+        attachment.saving_threads.discard(threading.get_ident())
+
+
 def check_load(
     attachment: Attachment, module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any
 ) -> None:
-    """Stops `load_state_dict` before it has changed anything, if it could not change everything."""
-    changed = set()
-    for name, tensor in module.state_dict(keep_vars=True).items():
-        if (values := state.get(prefix + name)) is None or id(tensor) not in attachment.placed:
-            continue
-        if loads_by_assigning(metadata):
+    """Stops `load_state_dict(assign=True)` before it has changed anything."""
+    for name, tensor in module.state_dict(keep_vars=True).items() if loads_by_assigning(metadata) else ():
+        if prefix + name in state and id(tensor) in attachment.placed:
             raise RuntimeError(
                 f"{name!r} is offloaded, and cannot load with assign=True. Call torchferry.restore(model) first."
             )
-        if _is_on_disk(tensor) and not torch.equal(tensor.on_host(), values.to(CPU, tensor.dtype)):
-            changed.add(tensor._ferry_value.base.index)
-    attachment.streamer.require_room(sorted(changed))

@@ -17,7 +17,7 @@ from torchferry._offload.attach import placement
 from torchferry._offload.attach.attachment import Attachment
 from torchferry._offload.attach.calls import Call, ModelState
 from torchferry._offload.attach.casts import convert
-from torchferry._offload.attach.state import check_load, copy_submodule, save_real_weights
+from torchferry._offload.attach.state import check_load, copy_submodule, save_pretrained, save_real_weights
 from torchferry._offload.attach.summary import describe
 from torchferry._offload.attach.tables import TensorTable
 from torchferry._offload.checkpoint import Stored
@@ -44,7 +44,7 @@ class Options:
     device_map: DeviceMap
     budget: Budget
     host_budget: Budget
-    stored: Mapping[str, Stored]
+    stored: Mapping[int, Stored]  # by the id of a tensor
     blocks: BlockClasses
     train: bool
     keeps_stored_values: bool = False  # `restore` leaves the checkpoint's values in the model
@@ -74,8 +74,8 @@ def require_detached(model: nn.Module) -> None:
             raise ValueError(f"{what} has accelerate's hooks. Call accelerate.hooks.remove_hook_from_submodules first.")
 
 
-def attach(model: nn.Module, options: Options, carried: dict[str, Carried] | None = None) -> Attachment:
-    """`carried` has values that take the place of the checkpoint's, by name. It is emptied."""
+def attach(model: nn.Module, options: Options, carried: dict[int, Carried] | None = None) -> Attachment:
+    """`carried` has values that take the place of the checkpoint's, by id. It is emptied."""
     matches = block_matcher(model, options.blocks)
     if not options.train:
         _warn_of_freezing(model)
@@ -85,7 +85,7 @@ def attach(model: nn.Module, options: Options, carried: dict[str, Carried] | Non
         device_map = spread(model, options.device_map, options.budget)
         entries = list_entries(model, device_map, options.stored, options.train)
         for entry in entries:
-            entry.carried = (carried or {}).get(entry.name) if entry.stored is not None else None
+            entry.carried = (carried or {}).get(id(entry.tensor)) if entry.stored is not None else None
         if carried:
             carried.clear()
         on_host = host_bytes(options.host_budget)
@@ -143,6 +143,7 @@ def _take_over_modules(attachment: Attachment, plan: Plan, device_map: DeviceMap
         attachment.weights_of.append([])
     attachment.on_undo(attachment.patches.undo)
     call_plans = plan_calls(model, attachment.entries, device_map, plan)
+    has_disk = any(unit.on_disk for unit in plan.spent.units)
     for module, _ in call_plans:
         override = partial(attachment.patches.set, module)
         for name in TABLES:
@@ -152,6 +153,8 @@ def _take_over_modules(attachment: Attachment, plan: Plan, device_map: DeviceMap
         override(APPLY, partial(convert, attachment, module))
         if any(vars(module)[name] for name in TABLES):
             override(SAVE_TO_STATE_DICT, partial(save_real_weights, attachment, module))
+        if has_disk and transformers.is_model(module) and transformers.converts_on_load():
+            override("save_pretrained", partial(save_pretrained, attachment, module))
         if module in roots:
             override("extra_repr", partial(describe, attachment, module))
             attachment.on_undo(module.register_load_state_dict_pre_hook(partial(check_load, attachment)).remove)

@@ -4,6 +4,7 @@ A library's loader is given these for the tensors of a checkpoint. It renames, c
 and each parameter that comes out holds the recipe for its values. So no conversion is written a second time here.
 """
 
+import functools
 import math
 from dataclasses import dataclass
 from functools import partial
@@ -16,8 +17,10 @@ from torchferry import _C
 from torchferry._adapters.torch.tensors import (
     NO_TORCH_FUNCTION,
     TO_COPY,
+    make_subclass,
     make_wrapper_subclass,
     set_tensor_data,
+    torch_function_of,
     tree_leaves,
     tree_map_only,
     written_arguments,
@@ -41,6 +44,7 @@ class DeferredTensor(torch.Tensor):
     __slots__ = ("_ferry_like", "_ferry_shared")
     _ferry_like: torch.Tensor
     _ferry_shared: _Shared
+    _ferry_class: type[torch.Tensor] | None = None  # that a library has made it an instance of
 
     __torch_function__ = NO_TORCH_FUNCTION
 
@@ -60,6 +64,23 @@ class DeferredTensor(torch.Tensor):
 
     def tolist(self) -> Any:
         return self.recipe.evaluate().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.recipe.evaluate().numpy(force=force)
+
+    def resize_(self, *size: Any, **options: Any) -> torch.Tensor:  # type: ignore[override]
+        """Load hooks do this before the tensor is filled."""
+        self.data = self.recipe.evaluate().resize_(*size, **options)
+        return self
+
+    def copy_(self, other: Any, non_blocking: bool = False) -> torch.Tensor:
+        """A copy that fills the whole storage takes over the other tensor's recipe, and so its bytes in the files."""
+        like = self._ferry_like
+        fills_storage = like.is_contiguous() and like.nbytes == like.untyped_storage().nbytes()
+        if not (fills_storage and isinstance(other, DeferredTensor) and other.shape == like.shape):
+            return super().copy_(other)
+        self._ferry_shared.memory = other.recipe.copied_as(like.dtype)
+        return self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         copy = defer(self.recipe).requires_grad_(self.requires_grad)
@@ -83,9 +104,24 @@ def defer(recipe: Recipe) -> DeferredTensor:
     return _view(recipe.like, _Shared(recipe.memory))
 
 
-def _view(like: torch.Tensor, shared: _Shared) -> DeferredTensor:
+@functools.cache
+def _deferred_class(cls: type[torch.Tensor]) -> type[DeferredTensor]:
+    if issubclass(cls, DeferredTensor):
+        return cls
+    return type(cls.__name__, (DeferredTensor, cls), {"_ferry_class": cls} | torch_function_of(cls))
+
+
+def make_subclass_or_defer(cls: type[torch.Tensor], data: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """Takes the place of torch's function, with which a quantizer gives a tensor a class of its own."""
+    if isinstance(data, DeferredTensor):
+        return _view(data._ferry_like, data._ferry_shared, _deferred_class(cls))
+    own = cls._ferry_class or torch.Tensor if issubclass(cls, DeferredTensor) else cls
+    return make_subclass(own, data, *args, **kwargs)
+
+
+def _view(like: torch.Tensor, shared: _Shared, cls: type[DeferredTensor] = DeferredTensor) -> DeferredTensor:
     tensor: DeferredTensor = make_wrapper_subclass(
-        DeferredTensor, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=torch.device("cpu")
+        cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=torch.device("cpu")
     )
     _C.forbid_memory(tensor, "This tensor is still in its checkpoint. Load the model first, and then offload it.")
     tensor._ferry_like, tensor._ferry_shared = like, shared

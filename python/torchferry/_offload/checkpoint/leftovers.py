@@ -3,16 +3,18 @@
 import re
 import warnings
 from collections.abc import Collection, Iterable
+from itertools import product
 from typing import Any
 
 import torch
-from torch import nn
 
 from torchferry._adapters import transformers
 from torchferry._adapters.torch.modules import parameter_table
+from torchferry._adapters.torch.state_dicts import is_running_statistic
 from torchferry._offload.checkpoint.contents import Contents
 from torchferry._offload.checkpoint.recipe import Recipe
 from torchferry._offload.checkpoint.stored import Stored
+from torchferry._offload.checkpoint.trial import Target
 
 # How scales are named: after their weight, in the module of a weight of 8 bits, and anywhere in a float8 checkpoint.
 _SCALE_SUFFIX = re.compile(r"[._](scale|zero_point|absmax|quant_)[^.]*$")
@@ -51,22 +53,20 @@ def _module_of(name: str) -> str:
     return name.rpartition(".")[0]
 
 
-def refuse_dropped_biases(
-    model: nn.Module, recipes: dict[str, Recipe], contents: Contents, unused: Collection[str]
-) -> None:
-    """Refuses a tensor for a parameter that the module has turned off. `recipes` is by the model's names."""
-    for name, key in ((name, key) for name, recipe in recipes.items() for key, _ in recipe.memory.keys):
-        module = model.get_submodule(_module_of(name))
-        for attribute, parameter in parameter_table(module).items():
+def refuse_dropped_biases(filled: list[Target], contents: Contents, unused: Collection[str]) -> None:
+    """Refuses a tensor for a parameter that the module has turned off."""
+    for target in filled if unused else ():
+        turned_off = [name for name, parameter in parameter_table(target.module).items() if parameter is None]
+        for (key, _), attribute in product(target.recipe.memory.keys if target.recipe else (), turned_off):
             extra = key[: key.rfind(".") + 1] + attribute
             if (
-                parameter is None
-                and extra in unused
+                extra in unused
+                and extra in contents.makers
                 and Stored(extra, contents.recipe(extra), torch.float32).read().any()
             ):
                 raise ValueError(
-                    f"The checkpoint has {extra!r}, but that {type(module).__name__} was built without a {attribute}. "
-                    "Build the model as it was saved, or pass a mapping that leaves this tensor out."
+                    f"The checkpoint has {extra!r}, but that {type(target.module).__name__} was built without a "
+                    f"{attribute}. Build the model as it was saved, or pass a mapping that leaves this tensor out."
                 )
 
 
@@ -76,30 +76,22 @@ def warn_of_unused(model: Any, unused: Iterable[str]) -> None:
         _warn(f"The model has no place for these tensors of the checkpoint, and runs without them: {_listed(keys)}.")
 
 
-def judge_missing_buffers(model: Any, buffers: dict[str, torch.Tensor]) -> None:
-    """`buffers` are saved by `state_dict`, but are not in the checkpoint."""
+def judge_missing_buffers(model: Any, missing: list[Target], buffers: list[list[Target]]) -> None:
+    """A checkpoint may be older than a mask or a table that the model computes. It cannot lack a running statistic,
+    nor a buffer that it has for another module of the same class."""
     expected = transformers.patterns_of_missing_keys(model)
-    names = [name for name in buffers if not any(re.search(pattern, name) for pattern in expected)]
-    for name in names:
-        if not name.endswith("num_batches_tracked") and not _is_constant(buffers[name]):
+    missing = [one for one in missing if not any(re.search(pattern, one.name) for pattern in expected)]
+    saved = {
+        (type(one.module), one.attribute) for names in buffers for one in names if one.recipe and one.recipe.memory.keys
+    }
+    for one in missing:
+        if is_running_statistic(one.module, one.attribute) or (type(one.module), one.attribute) in saved:
             raise ValueError(
-                f"The checkpoint has no tensor {name!r}, so that buffer would keep its initial values. Add it to the "
-                "checkpoint, or, if those values are right, register it with persistent=False."
+                f"The checkpoint has no tensor {one.name!r}, so that buffer would keep its initial values. Add it to "
+                "the checkpoint, or, if those values are right, register it with persistent=False."
             )
-    if names:
-        _warn(f"The checkpoint lacks these buffers, which keep their values: {_listed(names)}.")
-
-
-def _is_constant(buffer: torch.Tensor) -> bool:
-    """Whether the buffer looks computed and not learned: a mask, indices, or a table such as rotary frequencies."""
-    if buffer.numel() == 0:
-        return True
-    if buffer.layout != torch.strided or buffer.is_complex():
-        return False
-    values = buffer.detach().cpu().flatten().double()
-    distinct, steps = values.unique(), values.diff()
-    is_table = len(values) >= 8 and bool((steps > 0).all() or (steps < 0).all())
-    return len(distinct) > 1 and (buffer.dtype == torch.int64 or (len(distinct) == 2 and 0 in distinct) or is_table)
+    if missing:
+        _warn(f"The checkpoint lacks these buffers, which keep their values: {_listed([one.name for one in missing])}.")
 
 
 def _listed(names: list[str]) -> str:

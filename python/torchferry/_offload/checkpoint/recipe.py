@@ -28,7 +28,10 @@ class Recipe:
 
     def ranges(self) -> Ranges:
         """The bytes of the tensor, if it is contiguous and lies in files just as it is."""
-        return self._spanned_ranges() if self.like.is_contiguous() else ()
+        like, ranges = self.like, self.memory.ranges
+        if not like.is_contiguous():
+            return ()
+        return ranges if len(ranges) == 1 and 0 < ranges[0].bytes == like.nbytes else self._spanned_ranges()
 
     def before_cast(self) -> "Recipe":
         """The tensor of which this one is only a cast, or else this one."""
@@ -36,6 +39,19 @@ class Recipe:
         if source is None or (like.numel(), like.dtype) != (source[0].like.numel(), source[1]):
             return self
         return source[0] if like.is_contiguous() else self
+
+    def copied_as(self, dtype: torch.dtype) -> Storage:
+        """The storage of a contiguous copy."""
+        like = self.like
+        if like.dtype == dtype and like.is_contiguous() and like.nbytes == like.untyped_storage().nbytes():
+            return self.memory
+
+        def fill() -> torch.Tensor:
+            return self.evaluate().to(dtype, copy=True, memory_format=torch.contiguous_format)
+
+        if like.dtype == dtype:
+            return Storage(fill, self.memory.keys, self.ranges())
+        return Storage(fill, self.memory.keys, cast_of=(self, dtype))
 
     def evaluate(self) -> torch.Tensor:
         """Returns a CPU tensor that shares its memory with no other."""

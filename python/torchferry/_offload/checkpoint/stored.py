@@ -1,6 +1,7 @@
 """One tensor of a model, as a checkpoint holds it."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -24,16 +25,19 @@ class Stored:
 
     def read(self) -> torch.Tensor:
         """Returns a new contiguous CPU tensor in the model's shape and dtype. Any thread may call it."""
+        with self.reading(), torch.inference_mode(False), torch.no_grad(), DisableAutocast():
+            values = self._recipe.evaluate()
+            is_whole = values.is_contiguous() and values.nbytes == values.untyped_storage().nbytes()
+            return values.to(self._dtype, copy=not is_whole, memory_format=torch.contiguous_format)
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
         try:
-            with torch.inference_mode(False), torch.no_grad(), DisableAutocast():
-                values = self._recipe.evaluate()
-                is_whole = values.is_contiguous() and values.nbytes == values.untyped_storage().nbytes()
-                values = values.to(self._dtype, copy=not is_whole, memory_format=torch.contiguous_format)
+            yield
         except Exception as error:
             raise naming(self.name, error) from error
         if (after_read := self.after_read) is not None:
             after_read()
-        return values
 
 
 def naming(name: str, error: Exception) -> Exception:

@@ -107,18 +107,18 @@ def _is_small_vector(tensor: torch.Tensor) -> bool:
     return tensor.dim() < 2 and tensor.numel() * tensor.element_size() < _LARGE_VECTOR_BYTES
 
 
-def list_entries(model: nn.Module, device_map: DeviceMap, stored: Mapping[str, Stored], train: bool) -> list[Entry]:
+def list_entries(model: nn.Module, device_map: DeviceMap, stored: Mapping[int, Stored], train: bool) -> list[Entry]:
     """Returns the parameters and then the buffers, each followed by its parts."""
     destinations: dict[Site, Destination] = {}
     beside: dict[int, torch.device] = {}
     for site in sites_in(model, parameter_table):
         if (destination := device_map.find_first(site.names)) is None:
             raise ValueError(f"device_map leaves out the parameter {site.names[0]!r}.")
-        if site.tensor.is_meta and site.names[0] not in stored:
+        if site.tensor.is_meta and id(site.tensor) not in stored:
             raise ValueError(f"The parameter {site.names[0]!r} is on meta and has no values. Pass a checkpoint.")
         destinations[site], beside[id(site.module)] = destination, destination.device
     for site in sites_in(model, buffer_table):
-        if site.tensor.is_meta and site.names[0] not in stored:
+        if site.tensor.is_meta and id(site.tensor) not in stored:
             raise ValueError(
                 f"The buffer {site.names[0]!r} is on meta, but buffers must be real. Build the model under "
                 "accelerate.init_empty_weights(), which puts only parameters there."
@@ -132,9 +132,7 @@ def list_entries(model: nn.Module, device_map: DeviceMap, stored: Mapping[str, S
         devices.setdefault(id(site.tensor), set()).add(destination.device)
     entries: dict[Hashable, Entry] = {}
     for site, destination in destinations.items():
-        for entry in _entries_of(
-            site, destination, stored.get(site.names[0]), train, len(devices[id(site.tensor)]) > 1
-        ):
+        for entry in _entries_of(site, destination, stored, train, len(devices[id(site.tensor)]) > 1):
             first = entries.setdefault((_identity(entry), entry.device), entry)
             if first is not entry:
                 first.sites += entry.sites
@@ -143,9 +141,9 @@ def list_entries(model: nn.Module, device_map: DeviceMap, stored: Mapping[str, S
 
 
 def _entries_of(
-    site: Site, destination: Destination, stored: Stored | None, train: bool, spans_devices: bool
+    site: Site, destination: Destination, all_stored: Mapping[int, Stored], train: bool, spans_devices: bool
 ) -> Iterator[Entry]:
-    tensor, name = site.tensor, site.names[0]
+    tensor, name, stored = site.tensor, site.names[0], all_stored.get(id(site.tensor))
     is_buffer = site.table_of is buffer_table
     role = Role.AUXILIARY if is_buffer or (train and _is_small_vector(tensor)) else Role.FROZEN
     if train and tensor.requires_grad and not is_buffer:
@@ -154,22 +152,22 @@ def _entries_of(
         role = Role.TRAINABLE
     splits = parts.splits(tensor, tensor.device)
     has_parts = splits and any(parts.inner_parts(tensor))
-    if stored is not None and (has_parts or not splits):
+    if stored is not None and (not splits or (has_parts and spans_devices)):
         raise TypeError(f"{name!r} is no plain dense tensor, and cannot be read from a checkpoint.")
     if not splits or (has_parts and spans_devices) or (role == Role.TRAINABLE and stored is None):
         yield Entry([site], destination.device, Tier.DEVICE, role, None, moves_whole=True)
         return
 
-    tier = destination.tier if stored is not None else min(destination.tier, Tier.HOST, key=int)
-    if is_buffer:  # a forward may write to it
-        tier = min(tier, Tier.HOST_OR_DISK, key=int)
     is_state = is_buffer and (_is_small_vector(tensor) or not is_persistent(site.module, site.attribute))
-    stays = role == Role.TRAINABLE or is_state
-    if stays or (tier == Tier.HOST and destination.device.type == "cpu"):
-        tier = Tier.DEVICE
     for part in _with_parts(site):
+        stored = all_stored.get(id(part.tensor))
+        tier = destination.tier if stored is not None else min(destination.tier, Tier.HOST, key=int)
+        if is_buffer:  # a forward may write to it
+            tier = min(tier, Tier.HOST_OR_DISK, key=int)
         is_empty = parts.is_wrapper(part.tensor) or part.tensor.numel() == 0
-        yield Entry([part], destination.device, Tier.DEVICE if is_empty else tier, role, stored, moves_whole=False)
+        if role == Role.TRAINABLE or is_state or is_empty or (tier == Tier.HOST and destination.device.type == "cpu"):
+            tier = Tier.DEVICE
+        yield Entry([part], destination.device, tier, role, stored, moves_whole=False)
 
 
 def _identity(entry: Entry) -> Hashable:

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from torchferry import _C
-from torchferry._adapters.torch.tensors import IS_PARAMETER, swap_tensor_impl
+from torchferry._adapters.torch.tensors import IS_PARAMETER, swap_tensor_impl, torch_function_of
 from torchferry._offload.weights import parts
 from torchferry._offload.weights.placeholder import (
     CPU,
@@ -26,18 +26,13 @@ def _placeholder_class(cls: type[torch.Tensor]) -> type[torch.Tensor]:
     if cls in (torch.Tensor, nn.Parameter):
         return OffloadedWeight
 
-    def torch_function(_: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return cls.__torch_function__(func, tuple(cls if issubclass(one, cls) else one for one in types), args, kwargs)
-
     def move(self: Any, *args: Any, **kwargs: Any) -> Any:  # the class's own `to` gets real tensors, not the model's
         probe = torch.empty(0, device=self.device, dtype=self.dtype)
         if probe.to(*args, **kwargs) is probe:
             return self
         return real_form(self, lambda part: part.data.clone(), self.device).to(*args, **kwargs)
 
-    members: dict[str, Any] = {"_ferry_class": cls}
-    if any("__torch_function__" in vars(base) for base in cls.__mro__ if base not in nn.Parameter.__mro__):
-        members["__torch_function__"] = classmethod(torch_function)
+    members: dict[str, Any] = {"_ferry_class": cls} | torch_function_of(cls)
     members |= {"detach": parts.plain} | ({"to": move} if cls.to is not torch.Tensor.to else {})
     return type(cls.__name__, (OffloadedWeight, cls), members)
 

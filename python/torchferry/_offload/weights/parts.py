@@ -53,12 +53,16 @@ def _names_of_parts(value: Any) -> list[str]:
     return list(vars(value)) if is_record else []
 
 
+def _origin_of(device: torch.device) -> torch.device:
+    return torch.device("cpu") if device.type == "meta" else device  # where a checkpoint's values arrive
+
+
 def splits(value: Any, device: torch.device, depth: int = 0) -> bool:
     """Whether all the tensors in `value` are plain data on `device`, and lie where `inner_parts` finds them."""
     if isinstance(value, dict | list | tuple):
         return not _C.leaves(value)
     if isinstance(value, torch.Tensor) and not (
-        value.device == device and (is_wrapper(value) or _C.is_plain_data(value))
+        _origin_of(value.device) == _origin_of(device) and (is_wrapper(value) or _C.is_plain_data(value))
     ):
         return False
     attributes = getattr(value, "__dict__", {})

@@ -11,11 +11,10 @@ from collections.abc import Mapping
 
 import pytest
 import torch
-from offload_models import BLOCK, DEVICE, WIDTH, Layer, Stack, assert_agree, on_meta, sample
+from offload_models import BLOCK, DEVICE, WIDTH, Layer, Stack, assert_agree, on_meta, sample, stored_by_name
 from torch import nn
 
 import torchferry as ferry
-from torchferry._offload.checkpoint import match_checkpoint
 from torchferry._support.memory import available_memory, host_memory_per_rank
 
 safetensors = pytest.importorskip("safetensors.torch")
@@ -195,12 +194,26 @@ def test_a_failed_offload_leaves_none_of_the_checkpoints_values(reference, train
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
-def test_weights_on_disk_cannot_be_changed(folder, reference):
-    model = from_checkpoint(folder, 4)
-    for change in (lambda: model.load_state_dict(Stack().state_dict()), model.layers[0].linear.weight.zero_):
-        with pytest.raises(RuntimeError, match=r"'layers.0.linear.weight' streams from a checkpoint"):
-            change()
-    model.state_dict()["layers.0.linear.weight"].zero_()
+@pytest.mark.parametrize("host_budget", [None, 3 * BLOCK])
+def test_weights_on_disk_may_change_beyond_the_host_budget(folder, reference, host_budget):
+    model = ferry.offload(on_meta(Stack), DEVICE, budget=4 * BLOCK, host_budget=host_budget, checkpoint=folder)
+    before, other = {path: path.read_bytes() for path in folder.iterdir()}, Stack().state_dict()
+    for one in (model, reference):
+        one.load_state_dict(other)
+        for layer in one.layers:
+            layer.linear.weight.data += 0.01
+    assert_agree(model, reference)
+    assert "0.00 MiB on disk" not in repr(model)
+    for slots in (2, 9, 3):
+        assert_agree(ferry.offload(model, DEVICE, budget=slots * BLOCK), reference)
+    assert all(path.read_bytes() == content for path, content in before.items())
+
+
+def test_a_change_that_finds_no_temporary_folder_keeps_the_weight(folder, reference, monkeypatch):
+    model = from_checkpoint(folder)
+    monkeypatch.setenv("TMPDIR", str(folder / "absent"))
+    with pytest.raises(RuntimeError, match="Raise host_budget, or set TMPDIR"):
+        model.layers[0].linear.weight.zero_()
     assert_agree(model, reference)
 
 
@@ -238,7 +251,7 @@ def test_a_damaged_folder_is_named_and_the_model_left_usable(folder, reference, 
 @pytest.mark.parametrize("value", [None, torch.zeros(3), torch.zeros(WIDTH, dtype=torch.int32), [0.0] * WIDTH])
 def test_a_mismatched_tensor_is_named(reference, value):
     state = {**reference.state_dict(), "layers.5.linear.bias": value}
-    with pytest.raises((TypeError, ValueError), match=r"'layers.5.linear.bias'"):
+    with pytest.raises((TypeError, ValueError), match=r"layers.5.linear.bias"):
         from_checkpoint({name: tensor for name, tensor in state.items() if tensor is not None})
 
 
@@ -263,7 +276,7 @@ def test_a_file_with_new_values_of_the_same_size_is_an_error(tmp_path, reference
     save_file(reference.state_dict(), path)
     save_file(Stack().state_dict(), other)
     os.utime(path, (0, 0))
-    stored = match_checkpoint(on_meta(Stack), path)["layers.2.linear.bias"]
+    stored = stored_by_name(on_meta(Stack), path)["layers.2.linear.bias"]
     path.write_bytes(other.read_bytes())
     with pytest.raises(ValueError, match=r"'layers.2.linear.bias'.*model.safetensors has changed"):
         stored.read()
@@ -278,7 +291,7 @@ def test_a_file_larger_than_memory_opens(tmp_path):
         file.seek(size, os.SEEK_CUR)
         file.write(b"\x00\x00\x40\x40")
     with pytest.warns(UserWarning, match="'huge'"):
-        assert match_checkpoint(nn.Linear(1, 1, bias=False), tmp_path)["weight"].read().item() == 3
+        assert stored_by_name(nn.Linear(1, 1, bias=False), tmp_path)["weight"].read().item() == 3
     (tmp_path / "sparse.safetensors").unlink()
 
 
@@ -305,7 +318,7 @@ def test_a_folder_is_read_by_the_file_that_its_library_prefers(tmp_path, referen
         (tmp_path / entry).write_text(json.dumps({"weight_map": shards}))
     else:
         save(state, tmp_path / entry)
-    assert all(stored.ranges for stored in match_checkpoint(on_meta(Stack), tmp_path).values())
+    assert all(stored.ranges for stored in stored_by_name(on_meta(Stack), tmp_path).values())
     assert_agree(from_checkpoint(tmp_path), reference)
 
 
@@ -347,7 +360,7 @@ def test_a_file_without_plain_byte_ranges_is_held_in_memory_with_a_warning(tmp_p
         (lambda path: torch.save([1], path), "holds a list"),
         (lambda path: (torch.save(Stack(1).state_dict(), path), truncate(path)), "truncated"),
         (lambda path: path.write_bytes(b""), "truncated"),
-        (lambda path: path.write_bytes(b"GGUF" + bytes(40)), "from_single_file"),
+        (lambda path: path.write_bytes(b"GGUF" + bytes(40)), "from_pretrained"),
         (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1"), "git lfs pull"),
         (os.mkfifo, "not a regular file"),
     ],
@@ -369,7 +382,7 @@ def test_a_tie_that_the_file_records_is_made(tmp_path):
     saved, tokens = embedding_and_head(tied=True), torch.arange(8)
     safetensors.save_model(saved, tmp_path / "weights")
     model = on_meta(lambda: embedding_and_head(tied=False))
-    matched = match_checkpoint(model, tmp_path / "weights")
+    matched = stored_by_name(model, tmp_path / "weights")
     assert matched["0.weight"] is matched["1.weight"]
     assert_agree(ferry.offload(model, DEVICE, checkpoint=tmp_path / "weights"), saved, tokens)
 
@@ -396,7 +409,7 @@ def test_a_tie_in_the_model_may_not_hide_another_tensor():
     model, state = on_meta(lambda: embedding_and_head(tied=True)), embedding_and_head(tied=False).state_dict()
     with pytest.raises(ValueError, match=r"ties '1.weight' to '0.weight', but the checkpoint has different values"):
         ferry.offload(model, DEVICE, checkpoint=state)
-    matched = match_checkpoint(model, state | {"1.weight": state["0.weight"].clone()})
+    matched = stored_by_name(model, state | {"1.weight": state["0.weight"].clone()})
     assert matched["0.weight"] is matched["1.weight"]
 
 
@@ -431,41 +444,35 @@ def test_float8_without_scales_is_cast_and_another_head_is_named(reference):
 def test_a_bias_that_the_model_has_turned_off_is_refused_unless_it_is_zero():
     model, state = nn.Linear(4, 4, bias=False), nn.Linear(4, 4).state_dict()
     with pytest.raises(ValueError, match="has 'bias', but that Linear was built without a bias"):
-        match_checkpoint(model, state)
+        stored_by_name(model, state)
     with pytest.warns(UserWarning, match="'bias'"):
-        assert match_checkpoint(model, state | {"bias": torch.zeros(4)}).keys() == {"weight"}
+        assert stored_by_name(model, state | {"bias": torch.zeros(4)}).keys() == {"weight"}
 
 
-@pytest.mark.parametrize(
-    ("buffer", "is_learned"),
-    [
-        (torch.ones(9), True),
-        (torch.randn(9, 9), True),
-        (torch.zeros((), dtype=torch.int64), True),
-        (torch.ones(9, 9).tril(), False),
-        (torch.arange(4), False),
-        (1e4 ** -torch.linspace(0, 1, 9), False),
-    ],
-)
-def test_a_missing_buffer_is_refused_unless_it_is_a_constant(buffer, is_learned):
-    model = nn.Linear(4, 4)
+def test_a_missing_buffer_is_refused_if_it_is_a_statistic_or_its_like_was_saved():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.BatchNorm1d(4))
     state = model.state_dict()
-    model.register_buffer("extra", buffer)
-    with pytest.raises(ValueError, match=r"'extra'.*persistent=False") if is_learned else pytest.warns(match="'extra'"):
-        match_checkpoint(model, state)
+    for layer in model[:2]:
+        layer.register_buffer("mask", torch.ones(9, 9).tril())
+    with pytest.warns(match="keep their values: '0.mask', '1.mask'"):
+        stored_by_name(model, state)
+    with pytest.raises(ValueError, match=r"'1.mask'.*persistent=False"):
+        stored_by_name(model, state | {"0.mask": torch.ones(9, 9)})
+    with pytest.raises(ValueError, match=r"'2.running_var'"):
+        stored_by_name(model, {key: one for key, one in model.state_dict().items() if "var" not in key})
 
 
 def test_a_part_that_keeps_its_parameters_keeps_its_buffers():
     model = nn.Sequential(nn.Linear(4, 4, device="meta"), nn.BatchNorm1d(4))
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        assert match_checkpoint(model, nn.Sequential(nn.Linear(4, 4)).state_dict()).keys() == {"0.weight", "0.bias"}
+        assert stored_by_name(model, nn.Sequential(nn.Linear(4, 4)).state_dict()).keys() == {"0.weight", "0.bias"}
 
 
 def test_what_is_read_belongs_to_the_caller_and_does_not_keep_the_model(folder, reference):
     for checkpoint in (folder, reference.state_dict()):
         model = on_meta(Stack)
-        stored, alive = match_checkpoint(model, checkpoint)["layers.0.linear.bias"], weakref.ref(model)
+        stored, alive = stored_by_name(model, checkpoint)["layers.0.linear.bias"], weakref.ref(model)
         del model
         gc.collect()
         assert alive() is None

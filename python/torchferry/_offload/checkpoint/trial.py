@@ -1,0 +1,138 @@
+"""Has a model load a state dict while neither holds any values, to learn what each of its tensors would become."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchferry._adapters.torch.modules import buffer_table, is_persistent, parameter_table
+from torchferry._adapters.torch.state_dicts import has_extra_state, is_extra_state, load_state
+from torchferry._adapters.torch.tensors import IS_PARAMETER, tree_leaves, tree_map_only
+from torchferry._offload.checkpoint.deferred import DeferredTensor, defer
+from torchferry._offload.checkpoint.recipe import Recipe, Storage, copy_of
+
+_ABSENT = object()
+
+
+def named_tensors(
+    model: nn.Module, table_of: Callable[[nn.Module], dict[str, Any]]
+) -> Iterator[tuple[str, nn.Module, str, torch.Tensor]]:
+    """Yields each name of a tensor in these tables, with the module and the attribute that hold it, and the tensor."""
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        for attribute, tensor in dict.items(table_of(module)):
+            name = f"{prefix}.{attribute}" if prefix else attribute
+            if nn.parameter.is_lazy(tensor):
+                raise ValueError(f"{name!r} has no shape yet. Run the model once before you offload it.")
+            if tensor is not None:
+                yield name, module, attribute, tensor
+
+
+@dataclass(eq=False)
+class Target:
+    """One name of a parameter or a saved buffer."""
+
+    name: str
+    module: nn.Module
+    attribute: str
+    tensor: torch.Tensor
+    is_buffer: bool
+    recipe: Recipe | None = None  # if loading fills it
+    is_replaced: bool = False  # by a tensor of another shape or dtype, which has its values already
+
+    @property
+    def table(self) -> dict[str, Any]:
+        return (buffer_table if self.is_buffer else parameter_table)(self.module)
+
+
+def _with_values(value: Any) -> Any:
+    def read(tensor: DeferredTensor) -> torch.Tensor:
+        values = tensor.recipe.evaluate()
+        return nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else values
+
+    has_any = any(isinstance(one, DeferredTensor) for one in tree_leaves(value))
+    return tree_map_only(DeferredTensor, read, value) if has_any else value
+
+
+def _deferred_twin(target: Target) -> DeferredTensor:
+    tensor = target.tensor
+    like = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+    if tensor.is_meta:
+        twin = defer(Recipe(like, Storage(partial(torch.zeros_like, like, device="cpu"), frozenset())))
+    else:
+        twin = defer(copy_of(partial(torch.Tensor.detach, tensor.detach()), like))
+    vars(twin).update(vars(tensor) | ({} if target.is_buffer else {IS_PARAMETER: True}))
+    return twin.requires_grad_() if tensor.requires_grad else twin
+
+
+class Trial:
+    """Afterwards the model has its own tensors again. All else that loading did stays until `undo`."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.targets = [
+            Target(name, module, attribute, tensor, is_buffer)
+            for is_buffer, table_of in ((False, parameter_table), (True, buffer_table))
+            for name, module, attribute, tensor in named_tensors(model, table_of)
+            if not is_buffer or is_persistent(module, attribute)
+        ]
+        self.unexpected: list[str] = []
+        self.error: Exception | None = None
+        self._model = model
+        self.undo_steps: list[Callable[[], object]] = []
+
+    def run(self, state: dict[str, Any], versions: dict[str, Any] | None) -> None:
+        modules = list(self._model.modules())
+        tables = [
+            table for module in modules for table in (vars(module), parameter_table(module), buffer_table(module))
+        ]
+        before = list(map(dict, tables))
+        twins: dict[tuple[int, str], tuple[DeferredTensor, Storage]] = {}
+        for module in filter(has_extra_state, modules):
+            with contextlib.suppress(Exception):  # it may have none until it is loaded
+                self.undo_steps.append(partial(module.set_extra_state, copy.deepcopy(module.get_extra_state())))
+        try:
+            for target in self.targets:
+                if (place := (id(target.module), target.attribute)) not in twins:
+                    twin = target.table[target.attribute] = _deferred_twin(target)
+                    twins[place] = twin, twin.recipe.memory
+            given = {key: _with_values(one) if is_extra_state(key) else one for key, one in state.items()}
+            self.unexpected = load_state(self._model, given, versions)
+        except Exception as error:
+            self.error = error
+        finally:
+            self._put_back(twins)
+            for table, earlier in zip(tables, before, strict=True):
+                self._note_changes(table, earlier)
+
+    def _put_back(self, twins: dict[tuple[int, str], tuple[DeferredTensor, Storage]]) -> None:
+        results = [target.table.get(target.attribute) for target in self.targets]
+        for target, result in zip(self.targets, results, strict=True):
+            if result is target.tensor:
+                continue
+            if result is None or (result.shape, result.dtype) != (target.tensor.shape, target.tensor.dtype):
+                target.is_replaced = True
+                continue
+            target.table[target.attribute] = target.tensor
+            if not isinstance(result, DeferredTensor):
+                target.recipe = copy_of(result.detach, result)
+            elif (recipe := result.recipe).memory is not twins[id(target.module), target.attribute][1]:
+                target.recipe = recipe
+
+    def _note_changes(self, table: dict[str, Any], earlier: dict[str, Any]) -> None:
+        for name in [
+            name for name in table.keys() | earlier.keys() if table.get(name, _ABSENT) is not earlier.get(name, _ABSENT)
+        ]:
+            undo = (
+                partial(table.__setitem__, name, earlier[name]) if name in earlier else partial(table.pop, name, None)
+            )
+            self.undo_steps.append(undo)
+            if name in table:
+                table[name] = _with_values(table[name])
+
+    def undo(self) -> None:
+        for step in self.undo_steps:
+            step()

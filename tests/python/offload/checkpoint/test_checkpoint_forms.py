@@ -1,0 +1,274 @@
+"""A checkpoint gives what the model's own `load_state_dict` gives, in whatever form people save it."""
+
+import copy
+import fcntl
+import json
+import os
+import random
+import signal
+import warnings
+
+import pytest
+import torch
+from offload_models import BLOCK, DEVICE, WIDTH, Layer, Stack, assert_agree, on_meta, sample, stored_by_name
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+import torchferry as ferry
+from torchferry._offload.checkpoint.formats import contents_of_file
+
+safetensors = pytest.importorskip("safetensors.torch")
+
+
+class Shifted(Layer):
+    def __init__(self):
+        super().__init__()
+        self.shift = {"by": torch.rand(1), "times": [random.random()]}
+
+    def get_extra_state(self):
+        return self.shift
+
+    def set_extra_state(self, state):
+        self.shift = state
+
+    def forward(self, x):
+        return super().forward(x) + self.shift["by"].item() * self.shift["times"][0]
+
+
+class SavesHalves(Layer):
+    def __init__(self):
+        super().__init__()
+        self.register_state_dict_post_hook(lambda *given: self.split(*given))
+        self.register_load_state_dict_pre_hook(self.join)
+        self.register_load_state_dict_post_hook(lambda module, _: setattr(module, "gain", module.linear.bias.max()))
+
+    @staticmethod
+    def split(module, state, prefix, metadata):
+        state[f"{prefix}top"], state[f"{prefix}bottom"] = state.pop(f"{prefix}linear.weight").chunk(2)
+
+    @staticmethod
+    def join(module, state, prefix, *_):
+        state[f"{prefix}linear.weight"] = torch.cat([state.pop(f"{prefix}top"), state.pop(f"{prefix}bottom")])
+
+    def forward(self, x):
+        return super().forward(x) * self.gain.item()
+
+
+class Versioned(Layer):
+    _version = 2
+
+    def _load_from_state_dict(self, state, prefix, metadata, *others):
+        if metadata.get("version") != 2:
+            state[f"{prefix}linear.bias"] = -state[f"{prefix}linear.bias"]
+        super()._load_from_state_dict(state, prefix, metadata, *others)
+
+
+class Grows(Layer):
+    def __init__(self, size=0):
+        super().__init__()
+        self.register_buffer("seen", torch.rand(size, device="cpu"))
+
+    def _load_from_state_dict(self, state, prefix, *others):
+        self.seen.resize_(state[f"{prefix}seen"].shape)
+        super()._load_from_state_dict(state, prefix, *others)
+
+    def forward(self, x):
+        return super().forward(x) + self.seen.sum()
+
+
+def normed(apply):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return apply(nn.Linear(WIDTH, WIDTH))
+
+
+# How a layer is built for saving, and for loading.
+LAYERS = {
+    "extra state": (Shifted, Shifted),
+    "hooks": (SavesHalves, SavesHalves),
+    "a version": (Versioned, Versioned),
+    "a buffer that grows": (lambda: Grows(5), Grows),
+    "a wrapper": (Layer, lambda: checkpoint_wrapper(Layer())),
+    "older names": (lambda: normed(nn.utils.weight_norm), lambda: normed(nn.utils.parametrizations.weight_norm)),
+}
+
+
+def loaded(checkpoint, layer=Layer):
+    return ferry.offload(on_meta(lambda: Stack(layer=layer)), DEVICE, budget=3 * BLOCK, checkpoint=checkpoint)
+
+
+@pytest.mark.filterwarnings("error:The (model has no place|checkpoint lacks)")
+@pytest.mark.parametrize("kind", LAYERS)
+def test_the_models_own_loading_decides(tmp_path, kind):
+    saving, loading = LAYERS[kind]
+    torch.save(Stack(layer=saving).state_dict(), tmp_path / "weights.pt")
+    reference = Stack(layer=loading)
+    reference.load_state_dict(torch.load(tmp_path / "weights.pt"))
+    assert_agree(loaded(tmp_path / "weights.pt", loading), reference)
+
+
+def test_extra_state_returns_with_the_weights_and_after_an_error():
+    model, state = Stack(layer=Shifted), Stack(layer=Shifted).state_dict()
+    reference = copy.deepcopy(model)
+    with pytest.raises(ValueError, match="budget"):
+        ferry.offload(model, DEVICE, budget=1, checkpoint=state)
+    with pytest.raises(ValueError, match=r"layers.7.linear.bias"):
+        ferry.offload(model, DEVICE, checkpoint=state | {"layers.7.linear.bias": torch.zeros(1)})
+    assert_agree(model, reference)
+    ferry.offload(model, DEVICE, budget=3 * BLOCK, checkpoint=state)
+    assert_agree(ferry.restore(ferry.offload(model, DEVICE, budget=4 * BLOCK)), reference)
+
+
+def test_an_integer_buffer_may_be_saved_as_floats():
+    state = {name: one.float() + 2 for name, one in nn.BatchNorm1d(4).state_dict().items()}
+    assert ferry.offload(nn.BatchNorm1d(4), DEVICE, checkpoint=state).num_batches_tracked.item() == 2
+
+
+def prefixed(prefix, state):
+    return {prefix + name: one for name, one in state.items()}
+
+
+@pytest.mark.parametrize(
+    "pack",
+    [
+        lambda state: {"epoch": 3, "state_dict": state, "optimizer": {"state": {0: {"step": torch.ones(())}}}},
+        lambda state: {"model_state_dict": prefixed("module.", state), "best": state},
+        lambda state: {"run": {"model": prefixed("module._orig_mod.", state)}},
+        lambda state: {"state_dict": prefixed("net.", state)},
+        lambda state: {name.replace(".linear", "._orig_mod.linear"): one for name, one in state.items()},
+    ],
+)
+def test_the_weights_are_found_beside_other_things_and_under_a_prefix(tmp_path, pack):
+    reference = Stack()
+    torch.save(pack(reference.state_dict()), tmp_path / "LAST.PT")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert all(one.ranges for one in stored_by_name(on_meta(Stack), tmp_path).values())
+    assert_agree(loaded(tmp_path), reference)
+
+
+@pytest.mark.parametrize(
+    ("pack", "choices"),
+    [
+        (lambda one, other: {"model": one, "ema": other}, r"\['model'\], and \['ema'\]"),
+        (lambda one, other: prefixed("model.", one) | prefixed("ema.", other), "prefix 'model.'.*prefix 'ema.'"),
+    ],
+)
+def test_two_sets_of_weights_are_both_named(tmp_path, pack, choices):
+    torch.save(pack(Stack().state_dict(), Stack().state_dict()), tmp_path / "last.pt")
+    with pytest.raises(ValueError, match=choices):
+        loaded(tmp_path / "last.pt")
+
+
+def test_a_nested_state_dict_that_lacks_a_tensor_says_which():
+    state = {name: one for name, one in Stack().state_dict().items() if name != "layers.2.linear.bias"}
+    with pytest.raises(ValueError, match=r"no tensor 'layers.2.linear.bias' \['model'\]"):
+        loaded({"model": state})
+
+
+def test_two_files_in_a_folder_are_both_named(tmp_path):
+    torch.save(Stack().state_dict(), tmp_path / "pytorch_model.bin")
+    safetensors.save_file(Stack().state_dict(), tmp_path / "weights.safetensors")
+    with pytest.raises(ValueError, match=r"both pytorch_model.bin and weights.safetensors"):
+        loaded(tmp_path)
+
+
+def test_a_file_needs_no_checksums(tmp_path):
+    reference = Stack()
+    torch.serialization.set_crc32_options(False)
+    try:
+        torch.save(reference.state_dict(), tmp_path / "weights.pt")
+    finally:
+        torch.serialization.set_crc32_options(True)
+    assert_agree(loaded(tmp_path / "weights.pt"), reference)
+
+
+def test_pairs_of_four_bit_floats_are_read(tmp_path):
+    codes = torch.randint(256, (3, 5), dtype=torch.uint8)
+    safetensors.save_file({"codes": codes.view(torch.float4_e2m1fn_x2)}, tmp_path / "file")
+    assert torch.equal(contents_of_file(tmp_path / "file").recipe("codes").evaluate().view(torch.uint8), codes)
+
+
+def test_a_lease_on_the_file_is_waited_for(tmp_path):
+    reference = Stack()
+    torch.save(reference.state_dict(), tmp_path / "weights.pt")
+    with open(tmp_path / "weights.pt", "r+b") as held:
+        earlier = signal.signal(signal.SIGIO, lambda *_: fcntl.fcntl(held, fcntl.F_SETLEASE, fcntl.F_UNLCK))
+        try:
+            try:
+                fcntl.fcntl(held, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+            except OSError:
+                pytest.skip("this file system has no leases")
+            assert_agree(loaded(tmp_path / "weights.pt"), reference)
+        finally:
+            signal.signal(signal.SIGIO, earlier)
+
+
+def write_header(path, shape):
+    header = json.dumps({"weight": {"dtype": "F32", "shape": shape, "data_offsets": [0, 0]}}).encode()
+    path.write_bytes(len(header).to_bytes(8, "little") + header)
+
+
+@pytest.mark.parametrize(
+    ("name", "write", "message"),
+    [
+        ("a.index.json", lambda path: (path.touch(), os.truncate(path, 1 << 34)), "exceeds 100,000,000 bytes"),
+        ("b.index.JSON", os.mkfifo, "not a regular file"),
+        ("c.safetensors", lambda path: write_header(path, [2**62] * 9999), "at most 64 sizes"),
+    ],
+)
+def test_a_file_past_a_limit_is_refused_by_name(tmp_path, name, write, message):
+    write(tmp_path / name)
+    with pytest.raises(ValueError, match=f"{name}.*{message}"):
+        loaded(tmp_path / name)
+
+
+def damaged(content, rng):
+    """Most changes go to the listing of the tensors, which is at the start of one format and both ends of the other."""
+    content = bytearray(content)
+    place = rng.choice([rng.randrange(min(len(content), 700)), -1 - rng.randrange(400), rng.randrange(len(content))])
+    kind = rng.randrange(5)
+    if kind == 0:
+        del content[place:]
+    elif kind == 1:
+        content.insert(place, rng.randrange(256))
+    else:
+        content[place] = rng.choice([content[place] ^ 1 << rng.randrange(8), *b"0189 ,-.e"])
+    return content
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("save", "load"), [(safetensors.save_file, safetensors.load_file), (torch.save, torch.load)], ids=["safe", "torch"]
+)
+def test_a_damaged_file_is_read_as_its_formats_reader_reads_it_or_is_refused(tmp_path, save, load):
+    def build():
+        return nn.Sequential(nn.Linear(10, 12), nn.BatchNorm1d(12), nn.Linear(12, 10).half())
+
+    path, outcomes = tmp_path / "weights", set()
+    save(build().state_dict(), path)
+    content = path.read_bytes()
+    for seed in range(int(os.environ.get("FERRY_DAMAGED_FILES", "200"))):
+        path.write_bytes(damaged(content, random.Random(seed)))
+        try:
+            got = {name: one.read() for name, one in stored_by_name(build(), path).items()}
+        except ValueError as error:
+            assert str(path) in str(error) or "checkpoint" in str(error), seed
+            outcomes.add("refused")
+            continue
+        reference = build()
+        reference.load_state_dict(load(path), strict=False)
+        for name, values in got.items():
+            assert torch.equal(
+                values.view(-1).view(torch.uint8), reference.state_dict()[name].view(-1).view(torch.uint8)
+            ), seed
+        outcomes.add("read")
+    assert outcomes == {"read", "refused"}
+
+
+def test_a_compiled_model_takes_a_plain_checkpoint():
+    reference = Stack()
+    model = torch.compile(on_meta(Stack), backend="eager")
+    ferry.offload(model, DEVICE, checkpoint=reference.state_dict())
+    x = sample()
+    torch.testing.assert_close(model._orig_mod(x).cpu(), reference(x))
