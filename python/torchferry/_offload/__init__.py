@@ -14,6 +14,7 @@ from torchferry._offload.checkpoint import Checkpoint, match_checkpoint
 from torchferry._offload.plan.blocks import BlockClasses, as_module, block_matcher
 from torchferry._offload.plan.device_map import ShownDeviceMap, parse_device_map, single_device_map
 from torchferry._support.arguments import Device
+from torchferry._support.memory import collecting_paused
 from torchferry._support.sizes import Budget
 
 M = TypeVar("M")
@@ -131,6 +132,7 @@ def restore(model: M) -> M:
     return model
 
 
+@collecting_paused()
 def _load_and_attach(module: nn.Module, options: Options, checkpoint: Checkpoint) -> Attachment:
     match = match_checkpoint(module, checkpoint)
     try:

@@ -1,6 +1,7 @@
 """How much memory this process can still take, on the host and on a device."""
 
 import contextlib
+import gc
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -63,6 +64,18 @@ def require_free_memory(device: torch.device) -> int:
     if (free := host_memory_per_rank() if device.type == "cpu" else free_memory(device)) is None:
         raise ValueError(f"{device} does not tell its free memory. Pass a budget in bytes.")
     return free
+
+
+@contextlib.contextmanager
+def collecting_paused() -> Iterator[None]:
+    """For code that makes many lasting objects, which the garbage collector would search again and again."""
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _fields(path: Path) -> dict[str, int]:

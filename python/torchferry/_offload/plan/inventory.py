@@ -76,7 +76,10 @@ class Entry:
     @functools.cached_property
     def like(self) -> torch.Tensor:
         """A dense tensor on meta with the entry's layout."""
-        return torch.empty_like(parts.plain(self.tensor), device="meta")
+        tensor = self.tensor
+        if type(tensor) is nn.Parameter and tensor.is_contiguous():  # `empty_like` on meta is slow Python
+            return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+        return torch.empty_like(parts.plain(tensor), device="meta")
 
     def values(self) -> torch.Tensor:
         """The entry's values, with its layout, wherever they are now."""

@@ -107,6 +107,8 @@ def find_matrices(model: nn.Module, own: OwnEntries) -> Iterator[RowBlock]:
     listed = set(layers)
     largest = max((sum(one.nbytes for inner in layer.modules() for one in own(inner)) for layer in layers), default=0)
     for name, module in model.named_modules():
+        if not isinstance(module, TABLES) and (module in in_layers or module in listed):
+            continue
         # The weight stays a placeholder in the call, so that must be known to run no raw kernel.
         is_known = package_of(definer_of(type(module), "forward")) in ("torch", transformers.TRANSFORMERS.package)
         if not is_known or "forward" in vars(module) or (block := matrix_of(name, module, own)) is None:
@@ -114,5 +116,5 @@ def find_matrices(model: nn.Module, own: OwnEntries) -> Iterator[RowBlock]:
         if block.access == Access.LOOKUP:
             if block.rows >= (_FEWEST_ROWS_IN_A_LAYER if module in in_layers else _FEWEST_ROWS):
                 yield block
-        elif module not in in_layers and module not in listed and 0 < 2 * largest < block.entries[0].nbytes:
+        elif 0 < 2 * largest < block.entries[0].nbytes:
             yield block

@@ -239,7 +239,9 @@ def damaged(content, rng):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
-    ("save", "load"), [(safetensors.save_file, safetensors.load_file), (torch.save, torch.load)], ids=["safe", "torch"]
+    ("save", "load"),
+    [(safetensors.save_file, safetensors.load_file), (torch.save, lambda path: torch.load(path, "cpu"))],
+    ids=["safe", "torch"],
 )
 def test_a_damaged_file_is_read_as_its_formats_reader_reads_it_or_is_refused(tmp_path, save, load):
     def build():
