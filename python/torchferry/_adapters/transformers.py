@@ -248,7 +248,9 @@ def save_shard_by_shard(model: Any, fetch: Callable[[str], torch.Tensor], /, *ar
 def intercept_loading(patches: Patches, interceptor: Interceptor, note_new: Callable[[Any, set[str]], object]) -> None:
     """For this thread. `note_new` gets each model, and the names that the library has to initialise."""
 
-    def load(original: Any, model: Any, state: Any, files: Any, settings: Any, **kwargs: Any) -> Any:
+    def load(original: Any, model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, **kwargs: Any) -> Any:
+        state, files, settings = state_dict, checkpoint_files, load_config  # an adapter's loader passes them by name
+
         def run_on(tensors: State) -> Any:
             with Patches() as quiet:
                 _hide_progress(quiet)

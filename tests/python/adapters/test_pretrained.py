@@ -132,6 +132,14 @@ def test_a_tie_that_hides_another_tensor_is_undone_or_refused(tmp_path):
         ferry.offload(Causal.from_config(reference.config), DEVICE, checkpoint=tmp_path)
 
 
+def test_an_adapters_folder_brings_its_base_model(tmp_path):
+    save(tmp_path / "base")
+    settings = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    peft.get_peft_model(Causal.from_pretrained(tmp_path / "base"), settings).save_pretrained(tmp_path / "adapter")
+    model = ferry.from_pretrained(Causal, tmp_path / "adapter", DEVICE, host_budget=0)
+    assert_same(model, Causal.from_pretrained(tmp_path / "adapter"))
+
+
 def test_a_missing_expert_is_named(tmp_path):
     save(tmp_path, *ARCHITECTURES["fused experts"])
     edit(tmp_path, lambda state: state.pop("model.layers.1.block_sparse_moe.experts.2.w3.weight"))
@@ -176,6 +184,7 @@ def in_torchao():
 QUANTIZATIONS = {
     "4 bits": lambda: transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4"),
     "nested": lambda: transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_use_double_quant=True),
+    "8 bits": lambda: transformers.BitsAndBytesConfig(load_in_8bit=True),
     "torchao": in_torchao,
 }
 
@@ -195,6 +204,7 @@ def test_a_quantized_folder_streams_from_disk_or_host_memory(tmp_path, kind, hos
     assert ("0.00 MiB pinned" if host_budget == 0 else "0.00 MiB on disk") in repr(model)
     expected = logits(reference)
     torch.testing.assert_close(logits(model).cpu(), expected, rtol=2e-2, atol=2e-2)
+    assert all(one.state.CB is None for one in model.modules() if hasattr(one, "init_8bit_state"))
     torch.testing.assert_close(
         logits(ferry.offload(model, DEVICE, budget="220KiB")).cpu(), expected, rtol=2e-2, atol=2e-2
     )

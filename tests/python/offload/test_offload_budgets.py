@@ -23,6 +23,7 @@ from offload_models import (
 from torch import nn
 
 import torchferry as ferry
+from torchferry.sim._testing import Fault, failing
 
 
 def moved_by(model):
@@ -109,6 +110,49 @@ def test_a_plan_that_fails_leaves_the_earlier_one():
     assert moved_by(model) == before
     assert_agree(model, reference)
     assert all(one.is_cpu and one.requires_grad for one in ferry.restore(model).parameters())
+
+
+@pytest.mark.parametrize("nth", [2, 20])
+def test_a_plan_that_fails_midway_keeps_a_checkpoints_buffers(nth):
+    def build():
+        return nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64)) for _ in range(6)))
+
+    reference, x = build(), torch.randn(8, 64)
+    reference(3 * x + 1)
+    model = ferry.offload(build().eval(), DEVICE, budget="50KiB", checkpoint=copy.deepcopy(reference.state_dict()))
+    with failing(Fault.COPY, nth), pytest.raises(RuntimeError):
+        ferry.offload(model, DEVICE, budget="1MiB")
+    torch.testing.assert_close(model(x).cpu(), reference.eval()(x))
+
+
+def test_nothing_is_lost_if_the_earlier_plan_no_longer_fits():
+    reference = nn.Sequential(*(nn.Conv1d(64, 64, 1) for _ in range(6))).half()
+    model = copy.deepcopy(reference).to("meta")
+    ferry.offload(model, DEVICE, budget="12KiB", checkpoint=copy.deepcopy(reference.state_dict()))
+    for one in (model, reference):
+        one[2].weight.data.mul_(3)
+        one.float()
+    with pytest.raises(ValueError, match="1,024 bytes"), pytest.warns(UserWarning, match="runs on the CPU"):
+        ferry.offload(model, DEVICE, budget="1KiB")
+    x = torch.randn(1, 64, 3)
+    torch.testing.assert_close(ferry.offload(model, DEVICE, budget="40KiB")(x).cpu(), reference(x))
+
+
+def test_a_new_plan_keeps_the_rounding_and_the_ties_of_weights_on_disk():
+    reference, model = Stack(), on_meta(Stack)
+    ferry.offload(model, DEVICE, budget=2 * BLOCK, checkpoint=copy.deepcopy(reference.state_dict()))
+    for one in (model, reference):
+        one.bfloat16().float()
+        one.layers[1].linear.weight.data = one.layers[2].linear.weight.data
+    ferry.offload(model, DEVICE, budget=3 * BLOCK)
+    for one in (model, reference):
+        one.layers[2].linear.weight.data.mul_(2)
+    assert_agree(model, reference)
+
+
+def test_a_new_plan_can_turn_training_on():
+    model = ferry.offload(Stack(), DEVICE, budget=2 * BLOCK)
+    assert all(one.requires_grad for one in ferry.offload(model, DEVICE, budget="8MiB", train=True).parameters())
 
 
 def test_running_out_of_memory_says_what_the_weights_hold():

@@ -259,3 +259,52 @@ def test_a_compiled_block_gets_all_its_experts_and_a_compiled_model_routes(whole
         module.compile(backend="eager", fullgraph=not whole)
     assert_same(models, [1, 2])
     assert experts_moved(models[0], [3, 4]) == 2 if whole else experts_moved(models[0], [3, 4]) > EXPERTS // 2
+
+
+class ScalesOnce(nn.Linear):
+    scale = None
+
+    def forward(self, x):
+        if self.scale is None:
+            self.scale = self.weight.abs().amax(1)
+        return super().forward(x) * self.scale
+
+
+class ReadsAnAddress(nn.Linear):
+    def forward(self, x):
+        assert self.weight.data_ptr()
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("expert", [ScalesOnce, ReadsAnAddress])
+def test_an_expert_without_tokens_still_sees_its_own_weights(expert):
+    def listed(config):
+        experts = Listed(config)
+        for number in range(EXPERTS):
+            experts[number] = expert(WIDTH, WIDTH)
+        return experts
+
+    models = pair(1.2, kind=listed)
+    for first in range(0, 6, 2):
+        assert_same(models, [first, first + 1])
+
+
+def test_a_parametrization_that_is_added_later_sees_all_experts():
+    class Normalized(nn.Module):
+        def forward(self, weight):
+            return weight / weight.norm()
+
+    models = pair()
+    for layer in (layer for model in models for layer in model.layers):
+        nn.utils.parametrize.register_parametrization(layer.experts, "up_proj", Normalized())
+    assert_same(models, [1, 2])
+
+
+@torch.enable_grad()
+def test_a_backward_through_pieces_notices_a_change():
+    model, _ = pair(0.3, train=True)
+    x, ids = inputs([1, 2])
+    loss = model(x.requires_grad_(), ids).sum()
+    model.layers[1].experts.up_proj.mul_(2)
+    with pytest.raises(RuntimeError, match="inplace operation"):
+        loss.backward()

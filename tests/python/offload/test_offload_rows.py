@@ -109,3 +109,9 @@ def test_a_compiled_model_may_have_both():
     model.compile(backend="aot_eager")
     torch.testing.assert_close(model(ids()).cpu(), resident(ids().to(DEVICE)).cpu())
     assert counted(lambda: model(ids()))["bytes"] < TABLE + 6 * BLOCK
+
+
+def test_a_product_in_pieces_refuses_shapes_that_do_not_fit():
+    model = ferry.offload(Language().requires_grad_(False), DEVICE, budget=BUDGET)
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        torch.ones(2, ROWS + 1, device=DEVICE) @ model.head.weight

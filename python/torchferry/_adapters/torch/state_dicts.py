@@ -33,8 +33,8 @@ def versions_of(state: object) -> Mapping[str, Any] | None:
     return getattr(state, "_metadata", None)
 
 
-def load_state(model: nn.Module, state: Mapping[str, Any], versions: Mapping[str, Any] | None) -> list[str]:
-    """Does `model.load_state_dict(state, strict=False)`, and returns the unexpected keys.
+def load_state(model: nn.Module, state: Mapping[str, Any], versions: Mapping[str, Any] | None) -> Any:
+    """Does `model.load_state_dict(state, strict=False)`, and returns its result.
 
     Torch's own loop searches all of a container's keys for each child, which is quadratic. This one hands each module
     the same keys, and leaves all else to it.
@@ -43,7 +43,7 @@ def load_state(model: nn.Module, state: Mapping[str, Any], versions: Mapping[str
     if versions is not None:
         given._metadata = versions
     if type(model).load_state_dict is not nn.Module.load_state_dict:
-        return list(getattr(model.load_state_dict(given, strict=False), "unexpected_keys", ()))
+        return model.load_state_dict(given, strict=False)
     found: Any = torch_module._IncompatibleKeys([], [])
     errors: list[str] = []
 
@@ -63,4 +63,4 @@ def load_state(model: nn.Module, state: Mapping[str, Any], versions: Mapping[str
     load(model, given, "")
     if errors:
         raise RuntimeError(errors[0])
-    return list(found.unexpected_keys)
+    return found

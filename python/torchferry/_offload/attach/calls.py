@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from torchferry import _C
+from torchferry._adapters import bitsandbytes
 from torchferry._adapters.torch.dynamo import COMPILED_CALL, never_compiled, set_frame_compiler
 from torchferry._offload.attach.attachment import Attachment
 from torchferry._offload.attach.experts import route_for
@@ -67,6 +68,8 @@ class Call:
         if isinstance(module, nn.RNNBase) and self._units:
             self.own_forward = partial(run_recurrent, module, self.own_forward, threading.RLock())
             attachment.patches.set(module, "flatten_parameters", lambda: None)  # it would move them into one buffer
+        if bitsandbytes.is_8bit(module):
+            self.own_forward = partial(bitsandbytes.run_8bit, module, self.own_forward)
         attachment.patches.set(module, "forward", MethodType(make_forward(self, type(module)), module))
         attachment.patches.set(module, "compile", self._compile)
         self._wrap_compiled_call()
@@ -130,10 +133,22 @@ class Call:
         inside = partial(_C.closing_scopes, closed, partial(self._run_inside, run, args, kwargs))
         with_weights, plan = state.attachment.streamer.with_weights, self._plan
         if self._route is not None:
-            return self._route(partial(with_weights, plan.units, inside, state.note_replaced), args, kwargs)
+
+            def borrow(rows: list[int] | None) -> Any:
+                if rows == []:
+                    return _C.closing_scopes(closed, partial(self._run_on_placeholders, run, args, kwargs))
+                return with_weights(plan.units, inside, state.note_replaced, rows)
+
+            return self._route(borrow, args, kwargs)
         output = with_weights(plan.units, inside, state.note_replaced, None)
         # The code between the layers may combine their outputs, so it always runs on the model's own device.
         return output if plan.output_device is None else _C.overlapped_to(output, plan.output_device, state.skip_keys)
+
+    def _run_on_placeholders(self, run: Function, args: Any, kwargs: Any) -> Any:
+        for unit in self._units:
+            if unit.scope.tensors is None:
+                unit.scope.tensors = [member.tensor for member in unit.members]
+        return self._run_inside(run, args, kwargs)
 
     def _run_inside(self, run: Function, args: Any, kwargs: Any) -> Any:
         if self._plan.is_on_one_device:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils.parametrize import is_parametrized
 from torch.utils.checkpoint import checkpoint
 
 from torchferry import _C
@@ -14,7 +15,8 @@ from torchferry._adapters.torch.modules import TABLES
 from torchferry._offload.attach.attachment import Attachment
 from torchferry._offload.plan.rows import RowBlock, can_run_in_pieces
 from torchferry._offload.weights import parts
-from torchferry._offload.weights.weight import Expression
+from torchferry._offload.weights.placeholder import NO_MEMORY
+from torchferry._offload.weights.weight import Expression, StreamedWeight
 from torchferry._transfer.to import to
 
 # With so many tokens per expert, a call touches nearly all. It takes them all, which can be loaded ahead of it.
@@ -22,7 +24,7 @@ _TOKENS_PER_STACKED_EXPERT = 4
 _TOKENS_PER_SINGLE_EXPERT = 16  # the call of one says less about the others
 
 Borrow = Callable[[list[int] | None], Any]
-"""Runs the call with these rows of its experts, or with all."""
+"""Runs the call with these rows of its experts, or with all. With no rows, the weights stay placeholders."""
 Route = Callable[[Borrow, Any, Any], Any]
 
 
@@ -35,9 +37,11 @@ def _route_single(borrow: Borrow, args: Any, kwargs: Any) -> Any:
     inputs = _C.leaves((args, kwargs))
     tokens = max((one.shape[:-1].numel() for one in inputs), default=1)
     if tokens == 0:
-        output = borrow([])
-        if not any(one.numel() for one in _C.leaves(output)):  # so no weight has gone into it
-            return output
+        try:
+            return borrow([])  # a placeholder is not fetched for an empty result
+        except RuntimeError as error:
+            if NO_MEMORY not in str(error):  # a raw kernel needs the real weights
+                raise
     return borrow(None if tokens >= _TOKENS_PER_SINGLE_EXPERT else [0])
 
 
@@ -50,7 +54,9 @@ class _StackedExperts:
 
     def __call__(self, borrow: Borrow, args: Any, kwargs: Any) -> Any:
         streamer = self._attachment.streamer
-        if (routing := transformers.routing_of(self._module, args, kwargs)) is None or streamer.has_lent(self._units):
+        # A parametrization may compute each expert from all of them.
+        routing = None if is_parametrized(self._module) else transformers.routing_of(self._module, args, kwargs)
+        if routing is None or streamer.has_lent(self._units):
             return borrow(None)
         hidden, ids, weights = routing
         touches_all = ids.numel() >= _TOKENS_PER_STACKED_EXPERT * self._count
@@ -64,6 +70,9 @@ class _StackedExperts:
         if not rows or rows[-1] >= self._count:  # an id beyond the experts stands for none, but may read any
             return borrow(None)
         return borrow(rows) if step is None else self._run_in_pieces(rows, step, hidden, ids, weights)
+
+    def _weights(self) -> list[StreamedWeight]:
+        return [weight for unit in self._units for weight in self._attachment.weights_of[unit]]
 
     def _run_in_pieces(
         self, rows: list[int], step: int, hidden: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
@@ -86,10 +95,16 @@ class _StackedExperts:
         return torch.cat(outputs)[unsorted].unflatten(0, ids.shape).sum(1).to(outputs[0].dtype)
 
     def _run_piece(self, rows: list[int], *routing: torch.Tensor) -> torch.Tensor:
+        def revisions() -> list[int]:
+            return [weight.streamer.revision(weight.index) for weight in self._weights()]
+
         def run(*routing: torch.Tensor) -> Any:
+            if revisions() != first:
+                raise RuntimeError("An offloaded expert was modified by an inplace operation before its backward.")
             with_rows = partial(self._run_on, rows, routing, is_recorded)
             return self._attachment.streamer.with_piece(self._units, rows, True, with_rows)
 
+        first = revisions()
         # A backward fetches the piece again, so that autograd keeps none of them meanwhile.
         differentiable = (*routing, *self._module.parameters())
         is_recorded = torch.is_grad_enabled() and any(one.requires_grad for one in differentiable)
@@ -99,8 +114,7 @@ class _StackedExperts:
     def _run_on(self, rows: list[int], routing: Any, is_recorded: bool, pieces: list[torch.Tensor]) -> Any:
         """Calls a twin of the module that has only these experts."""
         attachment = self._attachment
-        weights = (weight for unit in self._units for weight in attachment.weights_of[unit])
-        by_value = {Expression(weight): piece for weight, piece in zip(weights, pieces, strict=True)}
+        by_value = {Expression(weight): piece for weight, piece in zip(self._weights(), pieces, strict=True)}
 
         def narrowed(tensor: torch.Tensor | None) -> torch.Tensor | None:
             if tensor is None or tensor.shape[:1] != (self._count,):

@@ -150,19 +150,25 @@ def let_subclasses_prepare(model: nn.Module, device: torch.device) -> None:
                 _move_whole([site], origin)
 
 
-def give_own_objects(entries: list[Entry], on_undo: OnUndo) -> None:
+def give_own_objects(attachment: Attachment) -> None:
     """Replaces the tensors that must not change in place: those that are used on several devices, and those that are no
     parameters, which others may hold too."""
+
+    def put_back_after_error(site: Site, tensor: torch.Tensor) -> None:
+        if not attachment.is_complete:
+            site.put(tensor)
+
     owners: dict[int, Entry] = {}
-    for entry in entries:
+    for entry in attachment.entries:
         twins: dict[int, torch.Tensor] = {}
         for site in entry.sites:
             tensor = site.tensor
             if type(tensor) is torch.Tensor and not isinstance(tensor, nn.Parameter):
+                attachment.on_undo(partial(put_back_after_error, site, tensor))
                 site.put(twins.setdefault(id(tensor), tensor.detach()))
                 vars(site.tensor).update(vars(tensor))
             elif owners.setdefault(id(tensor), entry) is not entry:
-                on_undo(partial(site.put, tensor))
+                attachment.on_undo(partial(site.put, tensor))
                 twin = tensor.detach()
                 site.put(
                     twins.setdefault(

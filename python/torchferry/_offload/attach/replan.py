@@ -1,5 +1,7 @@
 """Plans an offloaded model again. It is undone and attached anew, but what a checkpoint holds stays where it is."""
 
+import contextlib
+import warnings
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -12,6 +14,7 @@ from torchferry._offload.attach.attachment import Attachment
 from torchferry._offload.attach.steps import Options, attach
 from torchferry._offload.checkpoint import Stored
 from torchferry._offload.checkpoint.recipe import in_file
+from torchferry._offload.plan.device_map import single_device_map
 from torchferry._offload.plan.inventory import Carried, Entry
 from torchferry._offload.weights import parts
 from torchferry._offload.weights.placeholder import CPU, OffloadedWeight
@@ -35,9 +38,13 @@ class _FromCheckpoint:
             values = Carried(to(parts.plain(tensor), CPU), is_unchanged=False)
         elif weight.streamer.kept_in(weight.index) != _C.KeptIn.DISK:
             values = Carried(weight.read(), weight.is_as_in_checkpoint())
-        elif changed := weight.streamer.place_in_scratch(weight.index):
+        elif (changed := weight.streamer.place_in_scratch(weight.index)) and weight.casts:
+            values = Carried(weight.read(), is_unchanged=False)
+        elif changed:
             like = torch.empty_like(weight.like, dtype=changed[1])
             stored = Stored(entry.name, in_file(entry.name, like, changed[0]), like.dtype)
+        if isinstance(weight, StreamedWeight) and weight.casts:
+            stored = stored.after_casts(weight.casts)
         for site in entry.sites:
             self.stored[id(site.tensor)] = stored
             self.dtypes.append((site.tensor, tensor.dtype))
@@ -51,12 +58,14 @@ class _FromCheckpoint:
         return attach(model, replace(options, stored=self.stored), values)
 
 
-def _can_be_read_again(entry: Entry) -> bool:
-    """Not if it has been trained, or has been given another shape or another weight's values."""
+def _can_be_read_again(entry: Entry, old: Attachment) -> bool:
+    """Not if it has been trained, has been given another shape, or shares its values with another parameter."""
     tensor = entry.tensor
     if isinstance(tensor, OffloadedWeight):
         weight = tensor._ferry_value.base
-        return isinstance(weight, StreamedWeight) and any(one is tensor for one in weight.placeholders)
+        if not isinstance(weight, StreamedWeight) or not old.placed.isdisjoint(weight.views):
+            return False
+        return any(one is tensor for one in weight.placeholders)
     return entry.role != _C.Role.TRAINABLE and tensor.shape == entry.shape
 
 
@@ -65,10 +74,12 @@ def replan(old: Attachment, model: nn.Module, options: Options) -> None:
     if old.streamer.is_running():
         raise RuntimeError("An offloaded model cannot be planned again while it is running.")
     trains = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
+    if options.train and not old.options.train and not any(did_train for _, did_train in trains):
+        trains = []  # only the earlier plan has frozen them
     kept = _FromCheckpoint()
     with torch.inference_mode(False), torch.no_grad():
         for entry in old.entries:
-            if entry.stored is not None and _can_be_read_again(entry):
+            if entry.stored is not None and _can_be_read_again(entry, old):
                 kept.take(entry, entry.stored)
     thawed: list[nn.Parameter] = []
 
@@ -93,6 +104,19 @@ def replan(old: Attachment, model: nn.Module, options: Options) -> None:
     except BaseException:
         with torch.inference_mode(False):
             detach()
-        finish(kept.attach(old.model, old.options))
+        finish(_attach_as_before(old, kept))
         raise
     finish(new)
+
+
+def _attach_as_before(old: Attachment, kept: _FromCheckpoint) -> Attachment:
+    """The earlier plan may no longer be possible, as after a cast to a wider dtype. No weight is lost even then."""
+    with contextlib.suppress(Exception):
+        return kept.attach(old.model, old.options)
+    warnings.warn(
+        "The model's earlier plan no longer fits. It runs on the CPU until you offload it again.", stacklevel=4
+    )
+    on_cpu = replace(
+        old.options, device_map=single_device_map(CPU, has_host_budget=False), budget=None, host_budget=None
+    )
+    return kept.attach(old.model, on_cpu)

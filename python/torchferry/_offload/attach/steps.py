@@ -1,5 +1,6 @@
 """Carries a plan out on a model, in steps that its attachment can undo."""
 
+import contextlib
 import warnings
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import torch
 from torch import nn
 
 from torchferry import _C
-from torchferry._adapters import accelerate, diffusers, transformers
+from torchferry._adapters import accelerate, bitsandbytes, diffusers, transformers
 from torchferry._adapters.torch.modules import APPLY, SAVE_TO_STATE_DICT, TABLES, parameter_table
 from torchferry._offload.attach import placement
 from torchferry._offload.attach.attachment import Attachment
@@ -80,8 +81,10 @@ def attach(model: nn.Module, options: Options, carried: dict[int, Carried] | Non
     if not options.train:
         _warn_of_freezing(model)
     device = options.device_map.main_device
-    with torch.inference_mode(False), torch.no_grad():
+    with torch.inference_mode(False), torch.no_grad(), contextlib.ExitStack() as after_error:
         placement.let_subclasses_prepare(model, device)
+        rewind = after_error.callback(partial(bitsandbytes.rewind, model, is_offloaded=False))
+        bitsandbytes.rewind(model, is_offloaded=True)
         device_map = spread(model, options.device_map, options.budget)
         entries = list_entries(model, device_map, options.stored, options.train)
         for entry in entries:
@@ -94,12 +97,11 @@ def attach(model: nn.Module, options: Options, carried: dict[int, Carried] | Non
         plan = make_plan(model, own, [role_of(entry, device_map) for entry in own], budgets, matches)
         attachment = Attachment(model, _make_streamer(plan, device, on_host), device, entries)
         attachment.options = options
-        try:
-            _take_over_modules(attachment, plan, device_map)
-            _place_tensors(attachment, entries, plan, options)
-        except BaseException:
-            attachment.undo()
-            raise
+        attachment.on_undo(rewind)
+        after_error.callback(attachment.undo)
+        _take_over_modules(attachment, plan, device_map)
+        _place_tensors(attachment, entries, plan, options)
+        after_error.pop_all()
     attachment.is_complete = True
     return attachment
 
@@ -174,7 +176,7 @@ def _skip_keys(model: nn.Module) -> tuple[Hashable, ...]:
 def _place_tensors(attachment: Attachment, entries: list[Entry], plan: Plan, options: Options) -> None:
     streamer, on_undo = attachment.streamer, attachment.on_undo
     origin = next((entry.tensor.device for entry in entries if not entry.tensor.is_meta), CPU)
-    placement.give_own_objects(entries, on_undo)
+    placement.give_own_objects(attachment)
     placements = {
         entry: placement.Placement(entry, attachment, options.keeps_stored_values, options.train) for entry in entries
     }

@@ -167,7 +167,10 @@ class _Attempt:
                 continue
             (name, recipe), tensor = found[0], names[0].tensor
             keys = recipe.memory.keys
-            tie = None if keys and all(key in tied_in_file for key, _ in keys) else self._ties.get(name, name)
+            tie: Hashable = self._ties.get(name, name)
+            if keys and all(key in tied_in_file for key, _ in keys):
+                source = recipe.before_cast()
+                tie = source.memory, source.like.storage_offset(), source.like.stride()
             stored = shared.setdefault((tie, keys, tensor.dtype, tensor.shape), Stored(name, recipe, tensor.dtype))
             for other_name, other in found[1:]:
                 if other.memory is not recipe.memory and not _have_equal_bytes(

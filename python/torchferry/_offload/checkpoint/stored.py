@@ -1,7 +1,7 @@
 """One tensor of a model, as a checkpoint holds it."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
@@ -29,6 +29,12 @@ class Stored:
             values = self._recipe.evaluate()
             is_whole = values.is_contiguous() and values.nbytes == values.untyped_storage().nbytes()
             return values.to(self._dtype, copy=not is_whole, memory_format=torch.contiguous_format)
+
+    def after_casts(self, dtypes: Sequence[torch.dtype]) -> "Stored":
+        recipe = self._recipe
+        for dtype in (self._dtype, *dtypes):
+            recipe = Recipe(torch.empty(recipe.like.shape, dtype=dtype, device="meta"), recipe.copied_as(dtype))
+        return Stored(self.name, recipe, recipe.like.dtype)
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:

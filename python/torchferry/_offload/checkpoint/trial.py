@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from torchferry import _C
 from torchferry._adapters.torch.modules import buffer_table, is_persistent, parameter_table
 from torchferry._adapters.torch.state_dicts import has_extra_state, is_extra_state, load_state
 from torchferry._adapters.torch.tensors import IS_PARAMETER, tree_leaves, tree_map_only
@@ -17,6 +18,7 @@ from torchferry._offload.checkpoint.deferred import DeferredTensor, defer
 from torchferry._offload.checkpoint.recipe import Recipe, Storage, copy_of
 
 _ABSENT = object()
+Table = dict[str, Any]
 
 
 def named_tensors(
@@ -69,6 +71,13 @@ def _deferred_twin(target: Target) -> DeferredTensor:
     return twin.requires_grad_() if tensor.requires_grad else twin
 
 
+def _write_back(table: Table, name: str, tensor: torch.Tensor, values: torch.Tensor) -> None:
+    """By now the table may hold another object, since offload gives each buffer one of its own."""
+    for one in (tensor, table.get(name)):
+        if isinstance(one, torch.Tensor) and one.shape == values.shape:
+            one.data.copy_(values)
+
+
 class Trial:
     """Afterwards the model has its own tensors again. All else that loading did stays until `undo`."""
 
@@ -91,6 +100,8 @@ class Trial:
         ]
         before = list(map(dict, tables))
         twins: dict[tuple[int, str], tuple[DeferredTensor, Storage]] = {}
+        missing: set[str] = set()
+        unsaved = self._copy_unsaved(tables)
         for module in filter(has_extra_state, modules):
             with contextlib.suppress(Exception):  # it may have none until it is loaded
                 self.undo_steps.append(partial(module.set_extra_state, copy.deepcopy(module.get_extra_state())))
@@ -100,15 +111,31 @@ class Trial:
                     twin = target.table[target.attribute] = _deferred_twin(target)
                     twins[place] = twin, twin.recipe.memory
             given = {key: _with_values(one) if is_extra_state(key) else one for key, one in state.items()}
-            self.unexpected = load_state(self._model, given, versions)
+            result = load_state(self._model, given, versions)  # an override may return nothing
+            self.unexpected = list(getattr(result, "unexpected_keys", ()))
+            missing.update(getattr(result, "missing_keys", ()))
         except Exception as error:
             self.error = error
         finally:
-            self._put_back(twins)
+            self._put_back(twins, missing)
+            for table, name, tensor, values in unsaved:
+                if not torch.equal(tensor, values):
+                    self.undo_steps.append(partial(_write_back, table, name, tensor, values))
             for table, earlier in zip(tables, before, strict=True):
                 self._note_changes(table, earlier)
 
-    def _put_back(self, twins: dict[tuple[int, str], tuple[DeferredTensor, Storage]]) -> None:
+    def _copy_unsaved(self, tables: list[Table]) -> list[tuple[Table, str, torch.Tensor, torch.Tensor]]:
+        """Each tensor that no state dict holds, with its place and its present values. A load hook may write to it."""
+        seen = {id(target.tensor) for target in self.targets}
+        unsaved = []
+        for table in tables:
+            for name, one in table.items():
+                if type(one) is torch.Tensor and id(one) not in seen and not one.is_meta and _C.is_plain_data(one):
+                    seen.add(id(one))
+                    unsaved.append((table, name, one, one.clone()))
+        return unsaved
+
+    def _put_back(self, twins: dict[tuple[int, str], tuple[DeferredTensor, Storage]], missing: set[str]) -> None:
         results = [target.table.get(target.attribute) for target in self.targets]
         for target, result in zip(self.targets, results, strict=True):
             if result is target.tensor:
@@ -120,7 +147,9 @@ class Trial:
             if not isinstance(result, DeferredTensor):
                 target.recipe = copy_of(result.detach, result)
             elif (recipe := result.recipe).memory is not twins[id(target.module), target.attribute][1]:
-                target.recipe = recipe
+                # A hook that changes a parameter which has no values does not give it any.
+                is_empty = target.tensor.is_meta and target.name in missing and not recipe.memory.keys
+                target.recipe = None if is_empty else recipe
 
     def _note_changes(self, table: dict[str, Any], earlier: dict[str, Any]) -> None:
         for name in [

@@ -82,7 +82,7 @@ def _look_up(func: Any, args: Any, kwargs: Any) -> Any:
 
 def _multiply(func: Any, args: Any, kwargs: Any) -> Any:
     matrix = _matrix_at(args, -1)
-    if matrix is None or kwargs:
+    if matrix is None or kwargs or (*args[-2].shape[:-2], *args[-2].shape[-1:]) != args[-1].shape[:-1]:
         return NotImplemented
     streamer, units, count = matrix.weight.streamer, [matrix.weight.unit.number], len(matrix.weight.like)
     if (step := streamer.rows_per_piece(units)) is None:

@@ -32,7 +32,7 @@ from torchferry._transfer.to import to
 aten = torch.ops.aten
 CPU = torch.device("cpu")
 
-_NO_MEMORY = "An offloaded weight has no memory outside its block's call. Clone it first."
+NO_MEMORY = "An offloaded weight has no memory outside its block's call. Clone it first."
 
 
 class OffloadedWeight(torch.Tensor):
@@ -54,7 +54,7 @@ class OffloadedWeight(torch.Tensor):
         self._ferry_rebind(parts.plain(values))
 
     def data_ptr(self) -> int:
-        raise NotImplementedError(_NO_MEMORY)  # libraries take this class of error for a tensor without storage
+        raise NotImplementedError(NO_MEMORY)  # libraries take this class of error for a tensor without storage
 
     def with_own_class(self, values: torch.Tensor) -> torch.Tensor:
         """`values` as the kind of tensor that this one was before it was offloaded."""
@@ -78,6 +78,7 @@ class OffloadedWeight(torch.Tensor):
         if isinstance(weight, StreamedWeight) and id(self) not in weight.views:
             leave_values_to_views(weight)
             weight.streamer.cast(weight.index, dtype)
+            weight.casts.append(dtype)
             set_placeholder_dtype(weight, dtype)
         else:
             self._ferry_rebind(self.on_host().to(dtype))
@@ -157,6 +158,8 @@ class OffloadedWeight(torch.Tensor):
             return result
         if func.namespace == "c10d":
             return _run_collective(func, args, kwargs)
+        if (result := _empty_result(func, args, kwargs)) is not None:
+            return result
         return _run_on_device(func, args, kwargs)
 
 
@@ -173,7 +176,7 @@ def real_form(tensor: torch.Tensor, values_of: Callable[[OffloadedWeight], torch
 
 def without_memory(like: torch.Tensor, cls: type[torch.Tensor], device: torch.device) -> torch.Tensor:
     placeholder = parts.empty_wrapper(like, cls, device)
-    _C.forbid_memory(placeholder, _NO_MEMORY)
+    _C.forbid_memory(placeholder, NO_MEMORY)
     copy_signs(placeholder, like)
     return placeholder
 
@@ -214,6 +217,11 @@ def _fills(placeholder: OffloadedWeight, values: object) -> bool:
     return isinstance(values, torch.Tensor) and values.shape == placeholder.shape and not placeholder._ferry_value.views
 
 
+def _is_idle_expert(weight: StreamedWeight) -> bool:
+    """Whether its expert is being called with no tokens."""
+    return weight.unit.access == _C.Access.EXPERTS and weight.unit.scope.tensors is not None
+
+
 def _may_defer_cast(placeholder: OffloadedWeight, options: dict[str, Any]) -> bool:
     """Whether a copy with these options is a mere cast, which autograd may go on to save, or no slot holds."""
     origin = placeholder._ferry_value.base
@@ -222,7 +230,7 @@ def _may_defer_cast(placeholder: OffloadedWeight, options: dict[str, Any]) -> bo
         and options.get("device") in (None, placeholder.device)
         and options.get("memory_format") in (None, torch.preserve_format)
         and isinstance(origin, StreamedWeight)
-        and ((torch.is_grad_enabled() and origin.trains) or is_by_rows(origin))
+        and ((torch.is_grad_enabled() and origin.trains) or is_by_rows(origin) or _is_idle_expert(origin))
         and origin.streamer.is_running()
     )
 
@@ -260,6 +268,18 @@ def _run_collective(func: Any, args: Any, kwargs: Any) -> Any:
         if not torch.equal(operand, clone):
             operand.copy_(clone)
     return result
+
+
+def _empty_result(func: Any, args: Any, kwargs: Any) -> torch.Tensor | None:
+    """The result, if an empty operand leaves it with no elements. No weight has to be fetched for that."""
+    has_empty_operand = any(type(one) is torch.Tensor and one.numel() == 0 for one in args)
+    if not has_empty_operand or func.namespace != "aten" or any(True for _ in written_arguments(func, args, kwargs)):
+        return None
+    zeros = partial(
+        _map_operands, replace=lambda one: torch.zeros((), dtype=one.dtype, device=one.device).expand(one.shape)
+    )
+    result = func(*zeros(args), **{name: zeros(value) for name, value in kwargs.items()})
+    return result if isinstance(result, torch.Tensor) and result.numel() == 0 else None
 
 
 def _run_on_device(func: Any, args: Any, kwargs: Any) -> Any:

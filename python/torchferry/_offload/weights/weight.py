@@ -34,6 +34,7 @@ class StreamedWeight:
         self.cls = cls  # of its real tensors
         self.trains = trains  # whether its model does
         self.revision_in_checkpoint: int | None = None  # None once it may differ from there unseen
+        self.casts: list[torch.dtype] = []  # that the model has been through since it was attached
         self.placeholders: list[torch.Tensor] = []  # those that modules hold
         self.views: WeakValueDictionary[int, Any] = WeakValueDictionary()  # all its other placeholders, by id
 

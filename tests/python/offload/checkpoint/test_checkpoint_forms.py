@@ -274,3 +274,40 @@ def test_a_compiled_model_takes_a_plain_checkpoint():
     ferry.offload(model, DEVICE, checkpoint=reference.state_dict())
     x = sample()
     torch.testing.assert_close(model._orig_mod(x).cpu(), reference(x))
+
+
+def test_parts_of_a_key_that_is_tied_in_its_file_are_not_tied(tmp_path):
+    def split(module, state, prefix, *_):
+        if prefix + "weight" in state:
+            state[prefix + "0.weight"], state[prefix + "1.weight"] = state.pop(prefix + "weight").chunk(2)
+
+    fused = nn.Linear(16, 32, bias=False)
+    safetensors.save_model(nn.Sequential(fused, fused), tmp_path / "tied.safetensors")
+    halves = nn.Sequential(*(nn.Linear(16, 16, bias=False, device="meta") for _ in range(2)))
+    halves.register_load_state_dict_pre_hook(split)
+    ferry.offload(nn.Sequential(halves, halves), DEVICE, checkpoint=tmp_path / "tied.safetensors")
+    assert torch.equal(torch.cat([half.weight.cpu() for half in halves]), fused.weight)
+
+
+def test_a_hook_that_changes_every_parameter_does_not_hide_a_missing_one():
+    def clamp(module, _):
+        for parameter in module.parameters():
+            parameter.data.clamp_(-1, 1)
+
+    state, model = Stack().state_dict(), on_meta(Stack)
+    del state["layers.1.linear.weight"]
+    model.register_load_state_dict_post_hook(clamp)
+    with pytest.raises(ValueError, match=r"no tensor 'layers\.1\.linear\.weight'"):
+        ferry.offload(model, DEVICE, checkpoint=state)
+
+
+def test_a_hooks_write_to_an_unsaved_buffer_counts_once(tmp_path):
+    def halve(module, _):
+        module.gain.div_(2)
+
+    torch.save({"state_dict": Stack().state_dict()}, tmp_path / "nested.pt")
+    model = Stack()
+    model.register_buffer("gain", torch.ones(4), persistent=False)
+    model.register_load_state_dict_post_hook(halve)
+    assert ferry.offload(model, DEVICE, checkpoint=tmp_path / "nested.pt").gain.tolist() == [0.5] * 4
+    assert ferry.restore(model).gain.tolist() == [1] * 4
