@@ -24,7 +24,7 @@ BUILD_RELEASE := $(RELEASE_ENV) python tools/release.py --work "$(RELEASE)" --di
 
 .PHONY: venv demo test test-build test-cpp test-python test-processes test-device test-races test-cuda frameworks-build \
   test-frameworks test-install linters lint sanitize sanitize-thread sanitize-address gpu-check gpu-rehearsal clean \
-  release-tools wheel sdist-and-cmake lint-workflows install-testers test-oldest
+  release-tools wheel sdist-and-cmake lint-workflows install-testers test-oldest docs
 # Targets install into one environment, so only the suites that `test` starts run side by side.
 ifeq ($(MAKELEVEL),0)
 .NOTPARALLEL:
@@ -115,6 +115,19 @@ sdist-and-cmake: release-tools
 # `make test-wheel-2.14` tests the wheel in $(DIST) with that minor's last release, where no compiler is in sight.
 test-wheel-%:
 	$(RELEASE_ENV) tools/test_wheel.sh "$(DIST)" "$(RELEASE)" $*
+
+DOCS := $(abspath $(WORK))/docs
+# The pages, and all that they link to.
+DOCS_FILES := README.md CHANGELOG.md CONTRIBUTING.md LICENSE docs examples .ci/steps.mk .github/workflows \
+  tests/oldest-releases.txt tests/python/sim/race_corpus.py
+
+docs:
+	$(PYTHON) -m venv "$(DOCS)/tools"
+	"$(DOCS)/tools/bin/python" -m pip install --quiet "mkdocs==1.6.*" "mkdocs-material==9.*" mkdocstrings-python ruff
+	rm -rf "$(DOCS)/source" && mkdir "$(DOCS)/source" && cp -r --parents $(DOCS_FILES) "$(DOCS)/source"
+	PATH="$(DOCS)/tools/bin:$$PATH" DOCS_SOURCE="$(DOCS)/source" NO_MKDOCS_2_WARNING=1 \
+	  mkdocs build --strict --site-dir "$(abspath $(WORK))/site"
+	@echo "Open $(WORK)/site/index.html"
 
 linters: venv
 	$(PIP) "clang-format==23.*" "clang-tidy==23.*" "mypy==2.5.*" "ruff==0.17.*" matplotlib

@@ -5,10 +5,10 @@ CPU_TORCH := torch==2.13.0
 WHEEL_MINORS := 2.14 2.16
 
 # The checks of the contract from outside, if they lie beside the checkout.
-ACCEPTANCE := pretrained cuda_check same_results blocks
+ACCEPTANCE := pretrained cuda_check same_results blocks experts diagnosis
 ACCEPTANCE_ON_FAKECUDA := background ordering offload options
 ACCEPTANCE_OF_WHEEL := loader training
-FAULTS := offload results weights engine frameworks checker loader
+FAULTS := offload results weights engine frameworks checker loader budgets checkpoints diagnosis
 
 work := $(CURDIR)/.ci/work
 shared := $(CURDIR)/../shared
@@ -20,7 +20,8 @@ installed := --assume-old test-build --assume-old frameworks-build --assume-old 
 # The long steps come first, so that the cores finish together.
 cuda_suites := test test-frameworks lint test-processes test-cuda
 all: cuda-setup cpu-setup cpu-test-install cpu-sanitize-address cpu-sanitize-thread cpu-test-races cpu-tests
-all: $(cuda_suites:%=cuda-%) cuda-gpu-rehearsal oldest $(WHEEL_MINORS:%=wheel-%) lint-workflows
+all: $(cuda_suites:%=cuda-%) cuda-gpu-rehearsal oldest $(WHEEL_MINORS:%=wheel-%) lint-workflows docs
+.PHONY: docs
 
 # What needs the machine to itself.
 timed:
@@ -40,7 +41,7 @@ $(cuda_suites:%=cuda-%): cuda-%: cuda-setup
 cuda-gpu-rehearsal: cuda-setup
 	$(step) $@ $(call cuda,$(CURDIR)/build/gpu-check/cmake) $(installed) gpu-rehearsal
 
-lint-workflows:
+docs lint-workflows:
 	$(step) $@ $(make) WORK="$(work)" $@
 
 release := $(make) WORK="$(work)" DIST="$(work)/dist"

@@ -19,7 +19,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from gpu_report import FAILED, PASSED, UNFINISHED, Outcome, Record, judge_figures, judge_tests
+from gpu_report import FAILED, PASSED, UNFINISHED, Outcome, Record, judge_figures, judge_profile, judge_tests
 
 ROOT = Path(__file__).resolve().parents[1]
 BUILD = ROOT / "build" / "gpu-check"
@@ -52,6 +52,11 @@ class Figures:
     workloads: Sequence[str]
 
 
+@dataclass(frozen=True)
+class Profile:
+    script: str
+
+
 def device_tests(*names: str) -> list[str]:
     return [f"tests/device/test_{name}.py" for name in names]
 
@@ -63,8 +68,9 @@ REUSING_MEMORY = [
     *("-m", "not counts_memory"),
 ]
 BATCHES = ["tokens", "detection", "features", "images", "images-pinned", "images-bf16", "state-dict", "one"]
-STEPS: dict[str, Tests | Figures] = {
+STEPS: dict[str, Tests | Figures | Profile] = {
     "Device tests": Tests(["tests/device", "--ignore", *device_tests("kernels")]),
+    "Profile": Profile("examples/scenes.py"),
     "End to end": Figures(["resnet", "generate", "lora"]),
     "Experts": Figures(["experts"]),
     "Kernels in offloaded blocks": Tests(device_tests("kernels")),
@@ -72,6 +78,7 @@ STEPS: dict[str, Tests | Figures] = {
     "Expandable segments": Tests(REUSING_MEMORY, "expandable_segments:True"),
     "cudaMallocAsync": Tests(REUSING_MEMORY, "backend:cudaMallocAsync"),
     "Loaders": Figures([f"loader-{name}" for name in ("images", "tokens", "jpeg", "detection", "features")]),
+    "Image job and cost of a profile": Figures(["image-job", "profile"]),
     "Training and disk": Figures(["training", "activations", "disk"]),
 }
 
@@ -190,6 +197,10 @@ def take(check: Check, name: str, backend: Backend) -> None:
         options = [f"--device={backend.device}", f"--save={figures}", *([] if backend is GPU else ["--quick"])]
         command = [*backend.python, "-m", "torchferry", "bench", *step.workloads, *options]
         check.run(name, command, partial(judge_figures, figures), limit=SECONDS_PER_STEP)
+    elif isinstance(step, Profile):
+        profile = check.record.file(name, ".profile")
+        command = [*backend.python, "-m", "torchferry", "profile", f"--json={profile}", step.script]
+        check.run(name, command, partial(judge_profile, profile), limit=SECONDS_PER_STEP)
     else:
         junit = check.record.file(name, ".xml")
         options = [f"--backend={backend.name}", f"--junitxml={junit}", "-ra", "--tb=short"]

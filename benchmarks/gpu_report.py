@@ -43,6 +43,13 @@ def judge_figures(figures: Path) -> tuple[bool, str]:
     return bool(report["results"]) and not report["problems"], "; ".join(notes)
 
 
+def judge_profile(profile: Path) -> tuple[bool, str]:
+    """Whether a run of `profile` has measured steps, and a note with its times."""
+    seconds = json.loads(profile.read_text() or "{}").get("seconds", {})
+    note = ", ".join(f"{name} {1e3 * value:.2f} ms" for name, value in seconds.items())
+    return bool(seconds), note or "it measured nothing"
+
+
 class Record:
     def __init__(self, folder: Path, title: str, steps: list[str], *, resume: bool) -> None:
         self.folder, self.title = folder, title

@@ -19,6 +19,7 @@ CORE = [
     "core/handoff",
     "core/weights",
     "core/activations",
+    "core/profile",
 ]
 SIM = ["sim/model", "sim/checker", "sim/backend", "sim/cuda"]
 # In each stack, a folder may include itself and the folders before it.

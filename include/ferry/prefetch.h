@@ -89,7 +89,7 @@ class Prefetcher {
 
   PrefetchStats stats() const {
     using Seconds = std::chrono::duration<double>;
-    return {Seconds(totals_->source_wait.load()), Seconds(totals_->copy_wait.load())};
+    return {Seconds(totals_->source_wait.load()), Seconds(totals_->all_copy_waits())};
   }
 
  private:

@@ -91,8 +91,11 @@ void bind_copy_ahead(py::module_& module) {
   py::class_<PrefetchTotals, std::shared_ptr<PrefetchTotals>>(module, "PrefetchTotals")
       .def(py::init())
       .def("add_source_wait", [](PrefetchTotals& totals, double seconds) { totals.source_wait += seconds; })
+      .def("note_hand_off", [](PrefetchTotals& totals) { totals.has_hand_off = true; })
       .def("read", [](const PrefetchTotals& totals) {
-        return py::make_tuple(totals.batches.load(), totals.source_wait.load(), totals.copy_wait.load());
+        const WithoutGil released;
+        return std::tuple(totals.batches.load(), totals.source_wait.load(), totals.all_copy_waits(),
+                          totals.has_hand_off.load());
       });
   py::class_<Mover>(module, "Mover")
       .def(py::init<const Request&, size_t, std::shared_ptr<PrefetchTotals>>())

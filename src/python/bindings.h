@@ -23,5 +23,6 @@ void bind_checkpoint(py::module_& module);
 void bind_planner(py::module_& module);
 void bind_streamer(py::module_& module);
 void bind_activations(py::module_& module);
+void bind_profile(py::module_& module);
 
 }  // namespace ferry::python

@@ -45,4 +45,5 @@ PYBIND11_MODULE(_C, module) {
   bind_planner(module);
   bind_streamer(module);
   bind_activations(module);
+  bind_profile(module);
 }

@@ -1,5 +1,7 @@
 """Runs the Python blocks of each page, top to bottom, as one script."""
 
+import importlib
+import json
 import re
 import subprocess
 import sys
@@ -40,3 +42,28 @@ def test_links_lead_somewhere():
         prose = re.sub(r"```.*?```|`.*?`", "", page.read_text(), flags=re.S)
         for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", prose):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def test_the_tutorials_change_keeps_the_result_and_removes_the_waits(tmp_path):
+    page = (ROOT / "docs" / "tutorial.md").read_text()
+    old, new = re.search(r"^```diff\n-(.*)\n\+(.*)\n```", page, re.M).groups()
+    slow = (ROOT / "examples" / "scenes.py").read_text()
+    assert old in slow
+
+    def profile(source):
+        (tmp_path / "scenes.py").write_text(source)
+        command = [sys.executable, "-m", "torchferry", "profile", "--json", "report.json", "scenes.py"]
+        printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
+        return printed, json.loads((tmp_path / "report.json").read_text())
+
+    (loss, before), (same_loss, after) = profile(slow), profile(slow.replace(old, new))
+    assert loss == same_loss
+    assert ([wait["count"] for wait in before["waits"]], after["waits"]) == ([96], [])
+
+
+def test_the_reference_has_every_public_name():
+    listed = set(re.findall(r"^::: (.*)", (ROOT / "docs" / "reference.md").read_text(), re.M))
+    modules = map(
+        importlib.import_module, ["torchferry", *(f"torchferry.{one}" for one in ("compat", "lightning", "sim"))]
+    )
+    assert listed == {f"{one.__name__}.{name}" for one in modules for name in one.__all__ if name != "__version__"}

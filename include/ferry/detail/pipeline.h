@@ -10,6 +10,10 @@
 #include <functional>
 #include <memory>
 
+namespace ferry::core {
+class StreamWaits;
+}  // namespace ferry::core
+
 namespace ferry::detail {
 
 // A batch that a source has produced.
@@ -34,9 +38,15 @@ struct Interrupt : std::exception {
 
 // What a prefetcher's loop has received and waited for, over all epochs. The waits are in seconds.
 struct PrefetchTotals {
+  PrefetchTotals();
+  // The host's and the device's together.
+  double all_copy_waits() const;
+
   std::atomic<int64_t> batches{0};
   std::atomic<double> source_wait{0};
-  std::atomic<double> copy_wait{0};
+  std::atomic<double> copy_wait{0};  // the host's
+  std::atomic<bool> has_hand_off{false};
+  const std::shared_ptr<core::StreamWaits> on_device;
 };
 
 // One run through a source, with the copies of the next `depth` batches under way. Dropping the last pointer stops it.

@@ -165,3 +165,8 @@ def check_fabrics_accelerator(check: Callable[[object], None]) -> None:
             Patches().wrap(module._Connector, "_set_parallel_devices_and_init_accelerator", checked)
 
     ImportHook([f"{package}.connector" for package in FABRICS], patch).attach_and_catch_up()
+
+
+def is_fetch(action: str) -> bool:
+    """Whether this action of a profiler is a loop's wait for its loaders."""
+    return action.startswith("[") and action.endswith("_next")

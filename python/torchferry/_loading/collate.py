@@ -101,10 +101,11 @@ def collate(collate_fn: CollateFn | None = None) -> CollateFn:
     Raises:
         TypeError: `collate_fn` is not callable.
 
-    >>> import torch, torchferry as ferry
-    >>> loader = torch.utils.data.DataLoader(torch.arange(4), 2, num_workers=1, collate_fn=ferry.collate())
-    >>> list(loader)
-    [tensor([0, 1]), tensor([2, 3])]
+    Examples:
+        >>> import torch, torchferry as ferry
+        >>> loader = torch.utils.data.DataLoader(torch.arange(4), 2, num_workers=1, collate_fn=ferry.collate())
+        >>> list(loader)
+        [tensor([0, 1]), tensor([2, 3])]
     """
     if collate_fn is not None and not callable(collate_fn):
         raise TypeError(f"collate_fn must be callable or None, but is {collate_fn!r}.")

@@ -9,19 +9,27 @@ from torchferry import _C
 from torchferry._loading.workers import HandOff, has_private_batches
 
 
-class _Epoch(Iterator[Any]):
-    def __init__(self, batches: Iterator[Any], mover: _C.Mover, totals: _C.PrefetchTotals, exposed: bool) -> None:
+class TimedSource(Iterator[Any]):
+    def __init__(self, batches: Iterator[Any], totals: _C.PrefetchTotals) -> None:
         self._batches = batches
-        self._mover = mover
         self._totals = totals
-        self._exposed = exposed
 
     def __next__(self) -> Any:
         start = time.perf_counter()
         try:
-            batch = next(self._batches)
+            return next(self._batches)
         finally:
             self._totals.add_source_wait(time.perf_counter() - start)
+
+
+class _Epoch(Iterator[Any]):
+    def __init__(self, batches: Iterator[Any], mover: _C.Mover, totals: _C.PrefetchTotals, exposed: bool) -> None:
+        self._batches: Iterator[Any] = TimedSource(batches, totals)
+        self._mover = mover
+        self._exposed = exposed
+
+    def __next__(self) -> Any:
+        batch = next(self._batches)
         try:
             return self._mover.move(batch, self._exposed)
         except StopIteration as error:
@@ -66,7 +74,7 @@ class InStep:
         self._request = request
         self._depth = depth
         self._totals = totals
-        self._hand_off = HandOff()
+        self._hand_off = HandOff(totals)
         self._epochs: weakref.WeakSet[_Epoch] = weakref.WeakSet()
 
     def iterate(self) -> Iterator[Any]:

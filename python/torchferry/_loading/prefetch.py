@@ -16,13 +16,16 @@ FORWARDED = frozenset({"dataset", "sampler", "batch_sampler", "batch_size", "set
 
 @dataclass(frozen=True)
 class PrefetchStats:
-    """Totals over all epochs. If both waits are small beside the loop's run time, compute is the bottleneck."""
+    """Totals over all epochs. If both waits are small beside the loop's run time, faster transfers would not help."""
 
     batches: int
+    """How many the loop has received."""
     source_wait: float
     """Seconds that the loop waited while the source was producing a batch."""
     copy_wait: float
-    """Seconds that the loop waited for staging, for a download, or for a batch to be put together."""
+    """Seconds that the loop's thread spent on moving batches, and that the device has stood still for them so far."""
+    hand_off: bool
+    """Whether a loader's workers have sent their batches by torchferry's hand-off."""
 
 
 class Prefetcher(Guarded, Generic[T]):
@@ -51,6 +54,7 @@ class Prefetcher(Guarded, Generic[T]):
         self.close()
 
     def stats(self) -> PrefetchStats:
+        """Return what the loop has received and waited for."""
         return PrefetchStats(*self._totals.read())
 
     if TYPE_CHECKING:  # at run time, a prefetcher has these only if its source has
@@ -129,10 +133,11 @@ def prefetch(
     Raises:
         TypeError, ValueError: An argument is invalid, or `thread` is given for a loader that accelerate has prepared.
 
-    >>> import torch, torchferry as ferry
-    >>> loader = torch.utils.data.DataLoader(torch.arange(4), batch_size=2, num_workers=1)
-    >>> [batch.sum().item() for batch in ferry.prefetch(loader, "sim:0")]
-    [1, 5]
+    Examples:
+        >>> import torch, torchferry as ferry
+        >>> loader = torch.utils.data.DataLoader(torch.arange(4), batch_size=2, num_workers=1)
+        >>> [batch.sum().item() for batch in ferry.prefetch(loader, "sim:0")]
+        [1, 5]
     """
     if thread is not None:
         refuse_running_ahead(iterable)

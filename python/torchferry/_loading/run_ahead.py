@@ -116,7 +116,7 @@ class RunAhead:
         self._keeps_batches = is_own_iterator(source)  # nothing would produce those that were read ahead again
         self._running: _C.Epoch | None = None
         self._superseded: list[bool] = []
-        self._hand_off = HandOff()
+        self._hand_off = HandOff(totals)
 
     def iterate(self) -> Iterator[Any]:
         source = self._source

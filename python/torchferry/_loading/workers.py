@@ -77,7 +77,8 @@ class _Starter:
 class HandOff:
     """Starts the epochs of one source."""
 
-    def __init__(self) -> None:
+    def __init__(self, totals: _C.PrefetchTotals) -> None:
+        self.totals = totals
         self.is_checked = False
 
     @staticmethod
@@ -114,11 +115,13 @@ class _Watched(Iterator[Any]):
         if self._hand_off.is_checked:
             return next(self._batches)
         batch, self._hand_off.is_checked = _C.next_watching_loaders(self._batches)
-        if self._hand_off.is_checked and not handoff.may_have_received_since(self._received):
+        if self._hand_off.is_checked and handoff.may_have_received_since(self._received):
+            self._hand_off.totals.note_hand_off()
+        elif self._hand_off.is_checked:
             warnings.warn(
                 "These batches come from a DataLoader's workers without torchferry's hand-off, so they travel torch's "
                 "slower way and are not copied ahead. Give the loader collate_fn=torchferry.collate(your_function). "
                 "If it is behind enumerate, islice or a generator, you can put that around the prefetcher instead.",
-                stacklevel=4,
+                stacklevel=5,
             )
         return batch

@@ -54,10 +54,11 @@ def offload(
         ValueError: A budget is too small, or the checkpoint does not match.
         TypeError: An argument has the wrong type, or the model contains TorchScript.
 
-    >>> import torch, torchferry as ferry
-    >>> model = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(8)))
-    >>> ferry.offload(model, "sim:0", budget="40KiB")(torch.ones(64)).device
-    device(type='sim', index=0)
+    Examples:
+        >>> import torch, torchferry as ferry
+        >>> model = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(8)))
+        >>> ferry.offload(model, "sim:0", budget="40KiB")(torch.ones(64)).device
+        device(type='sim', index=0)
     """
     module = as_module(model)
     if len(attachments := _attachments_of(module, model)) == 1 and checkpoint is None:
@@ -101,10 +102,11 @@ def dispatch(
     Raises:
         ValueError: The map leaves out a parameter, or names an unknown module or device. `offload`'s errors apply too.
 
-    >>> import torch, torchferry as ferry
-    >>> model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 2))
-    >>> ferry.dispatch(model, {"0": "sim:0", "1": "cpu"})(torch.ones(4)).device
-    device(type='cpu')
+    Examples:
+        >>> import torch, torchferry as ferry
+        >>> model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 2))
+        >>> ferry.dispatch(model, {"0": "sim:0", "1": "cpu"})(torch.ones(4)).device
+        device(type='cpu')
     """
     module = as_module(model)
     parsed = parse_device_map(module, device_map, checkpoint is not None, host_budget is not None)
@@ -121,9 +123,10 @@ def restore(model: M) -> M:
     `checkpoint` replaced has its earlier values, unless the model trains. Raises ValueError for a part of an offloaded
     model, and RuntimeError from inside the model's forward.
 
-    >>> import torch, torchferry as ferry
-    >>> ferry.restore(ferry.offload(torch.nn.Linear(4, 4), "sim:0")).weight.device
-    device(type='cpu')
+    Examples:
+        >>> import torch, torchferry as ferry
+        >>> ferry.restore(ferry.offload(torch.nn.Linear(4, 4), "sim:0")).weight.device
+        device(type='cpu')
     """
     for attachment in _attachments_of(as_module(model), model):
         attachment.undo()

@@ -22,13 +22,14 @@ def offload_activations(*, budget: Budget = None) -> AbstractContextManager[None
     Raises:
         TypeError, ValueError: `budget` is not a size.
 
-    >>> import torch, torchferry as ferry
-    >>> x = torch.zeros(1 << 20, device="sim:0", requires_grad=True)
-    >>> with ferry.offload_activations():
-    ...     loss = x.sin().sin().sin().sin().sin().sum()
-    >>> loss.backward()
-    >>> x.grad[0].item()
-    1.0
+    Examples:
+        >>> import torch, torchferry as ferry
+        >>> x = torch.zeros(1 << 20, device="sim:0", requires_grad=True)
+        >>> with ferry.offload_activations():
+        ...     loss = x.sin().sin().sin().sin().sin().sum()
+        >>> loss.backward()
+        >>> x.grad[0].item()
+        1.0
     """
     register_exit_handler("activations")
     return _C.ActivationHooks(parse_budget(budget, _free_on_current_device))

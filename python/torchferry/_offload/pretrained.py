@@ -54,12 +54,13 @@ def from_pretrained(
         ValueError: A file is damaged. The errors of the loader and of `offload` apply too.
         TypeError: `cls` has no `from_pretrained`, or an argument such as `device_map` would place the model.
 
-    >>> import tempfile, transformers, torchferry as ferry
-    >>> folder = tempfile.TemporaryDirectory()
-    >>> transformers.GPT2Model(transformers.GPT2Config(n_embd=12, n_layer=2)).save_pretrained(folder.name)
-    >>> ferry.from_pretrained(transformers.AutoModel, folder.name, "sim:0", budget="8MiB").device
-    device(type='sim', index=0)
-    >>> folder.cleanup()
+    Examples:
+        >>> import tempfile, transformers, torchferry as ferry
+        >>> folder = tempfile.TemporaryDirectory()
+        >>> transformers.GPT2Model(transformers.GPT2Config(n_embd=12, n_layer=2)).save_pretrained(folder.name)
+        >>> ferry.from_pretrained(transformers.AutoModel, folder.name, "sim:0", budget="8MiB").device
+        device(type='sim', index=0)
+        >>> folder.cleanup()
     """
     _check_arguments(cls, name_or_folder, loader_arguments)
     device_map = single_device_map(device, has_host_budget=True)  # the arguments are checked before a long download

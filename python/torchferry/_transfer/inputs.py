@@ -32,11 +32,12 @@ def place_inputs(module: torch.nn.Module, device: Device, *, skip_keys: SkipKeys
     Under DistributedDataParallel, pass the wrapper: it would otherwise copy the inputs first, one by one. `skip_keys`
     also names keyword arguments. Returns a handle whose `remove()` undoes this. Raises TypeError for a non-module.
 
-    >>> import torch, torchferry as ferry
-    >>> model = torch.nn.Linear(4, 2).to("sim:0")
-    >>> handle = ferry.place_inputs(model, "sim:0")
-    >>> model(torch.ones(4)).device
-    device(type='sim', index=0)
+    Examples:
+        >>> import torch, torchferry as ferry
+        >>> model = torch.nn.Linear(4, 2).to("sim:0")
+        >>> handle = ferry.place_inputs(model, "sim:0")
+        >>> model(torch.ones(4)).device
+        device(type='sim', index=0)
     """
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"place_inputs needs a torch.nn.Module, but got a {type(module).__name__}.")

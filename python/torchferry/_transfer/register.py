@@ -60,13 +60,14 @@ def register(
         ValueError: `cls` is a built-in container, a scalar type or `torch.Tensor`. Without functions, also if it is a
             tensor subclass or has no attributes to enter.
 
-    >>> import torch, torchferry as ferry
-    >>> @ferry.register
-    ... class Box:
-    ...     def __init__(self, content):
-    ...         self.content = content
-    >>> ferry.to(Box(torch.ones(1)), "sim:0").content.is_cpu
-    False
+    Examples:
+        >>> import torch, torchferry as ferry
+        >>> @ferry.register
+        ... class Box:
+        ...     def __init__(self, content):
+        ...         self.content = content
+        >>> ferry.to(Box(torch.ones(1)), "sim:0").content.is_cpu
+        False
     """
     if not isinstance(cls, type):
         raise TypeError(f"register takes a class, but got {cls!r}.")

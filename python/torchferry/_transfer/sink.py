@@ -26,10 +26,11 @@ class Sink:
     Raises:
         TypeError, ValueError: An argument is invalid.
 
-    >>> import torch, torchferry as ferry
-    >>> with ferry.Sink(print) as sink:
-    ...     sink.put(torch.ones(2, device="sim:0"), "at step 1")
-    tensor([1., 1.]) at step 1
+    Examples:
+        >>> import torch, torchferry as ferry
+        >>> with ferry.Sink(print) as sink:
+        ...     sink.put(torch.ones(2, device="sim:0"), "at step 1")
+        tensor([1., 1.]) at step 1
     """
 
     def __init__(

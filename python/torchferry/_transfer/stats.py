@@ -23,11 +23,12 @@ class Stats:
 def stats() -> Stats:
     """Return the process's totals.
 
-    >>> import torch, torchferry as ferry
-    >>> before = ferry.stats().copies
-    >>> batch = ferry.to([torch.ones(2), torch.ones(3)], "sim:0")
-    >>> ferry.stats().copies - before
-    1
+    Examples:
+        >>> import torch, torchferry as ferry
+        >>> before = ferry.stats().copies
+        >>> batch = ferry.to([torch.ones(2), torch.ones(3)], "sim:0")
+        >>> ferry.stats().copies - before
+        1
     """
     return Stats(*_C.stats())
 
@@ -35,10 +36,14 @@ def stats() -> Stats:
 def set_staging_limit(nbytes: int) -> None:
     """Cap the pinned staging memory of the process, half for each direction. The default is 128 MiB.
 
+    The same number caps the ordinary memory that is kept from freed downloads for reuse. A change also empties torch's
+    cache of pinned memory, so call it once at start-up.
+
     Raises:
         ValueError: `nbytes` is below 32 KiB.
 
-    >>> import torchferry as ferry
-    >>> ferry.set_staging_limit(64 << 20)
+    Examples:
+        >>> import torchferry as ferry
+        >>> ferry.set_staging_limit(64 << 20)
     """
     _C.set_staging_limit(min(at_least(1, "nbytes", nbytes), 1 << 62))

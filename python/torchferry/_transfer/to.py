@@ -44,9 +44,10 @@ def to(
             A ValueError also says that `out` does not match, and then nothing has been written.
         RuntimeError: The device does not exist, or a copy has failed. The message gives the tensor's path.
 
-    >>> import torch, torchferry as ferry
-    >>> ferry.to({"boxes": [torch.ones(2, 4)], "name": "cat"}, "sim:0")["boxes"][0].device
-    device(type='sim', index=0)
+    Examples:
+        >>> import torch, torchferry as ferry
+        >>> ferry.to({"boxes": [torch.ones(2, 4)], "name": "cat"}, "sim:0")["boxes"][0].device
+        device(type='sim', index=0)
     """
     if is_dynamo_compiling():
         if out is None and not pin_memory:

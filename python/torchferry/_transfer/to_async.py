@@ -47,9 +47,10 @@ def to_async(
 
     Returns a `Transfer`, and raises what `to` raises. An error that comes later is raised by `Transfer.result`.
 
-    >>> import torch, torchferry as ferry
-    >>> ferry.to_async([torch.ones(2, device="sim:0")], "cpu").result()
-    [tensor([1., 1.])]
+    Examples:
+        >>> import torch, torchferry as ferry
+        >>> ferry.to_async([torch.ones(2, device="sim:0")], "cpu").result()
+        [tensor([1., 1.])]
     """
     register_exit_handler("to_async")
     return Transfer(_C.Transfer(obj, device, dtype, skip_keys, bool(packed), bool(pin_memory)))

@@ -73,12 +73,14 @@ def _call_to(obj: Any, device: Any, target: torch.device | None, non_blocking: b
 class Uploads:
     """Moves a prepared loader's batches as `send_to_device` would, from copies that have started early."""
 
-    def __init__(self, device: torch.device, depth: int, non_blocking: bool, exposed: bool) -> None:
+    def __init__(
+        self, device: torch.device, depth: int, non_blocking: bool, exposed: bool, totals: _C.PrefetchTotals
+    ) -> None:
         call_to = functools.partial(
             _call_to, device=device, target=device, non_blocking=non_blocking and not _is_host(device)
         )
         request = _C.Request(device, None, (), False).with_policy(_PREFETCH_POLICY, call_to)
-        self._mover = _C.Mover(request, depth, _C.PrefetchTotals())
+        self._mover = _C.Mover(request, depth, totals)
         self._exposed = exposed
 
     def hold(self, batch: Any, offer: bool) -> "HeldBatch":
@@ -105,9 +107,10 @@ def send_to_device(tensor: Any, device: Any, non_blocking: bool = False, skip_ke
     memory never waits for compute. A pinned source is read after the caller's queued work. With `non_blocking` the host
     does not wait for that, and the caller must leave the source alone meanwhile. A cycle raises ValueError.
 
-    >>> import torch, torchferry as ferry
-    >>> ferry.compat.send_to_device({"x": torch.ones(2)}, "sim:0")["x"].device
-    device(type='sim', index=0)
+    Examples:
+        >>> import torch, torchferry as ferry
+        >>> ferry.compat.send_to_device({"x": torch.ones(2)}, "sim:0")["x"].device
+        device(type='sim', index=0)
     """
     if type(tensor) is HeldBatch:  # its batch may be None, which the walk would take for a `to` that works in place
         return tensor.to(device)

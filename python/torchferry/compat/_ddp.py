@@ -55,9 +55,10 @@ def recursive_to(inputs: Any, target_device: torch.device, use_side_stream_for_t
     are copied on a side stream while earlier compute runs. For a pinned source the host first waits for its queued
     work, which may still be writing there. Every source may be overwritten on return. A cycle raises ValueError.
 
-    >>> import torch, torchferry as ferry
-    >>> ferry.compat.recursive_to(torch.ones(2), torch.device("sim:0"), True)[0].device
-    device(type='sim', index=0)
+    Examples:
+        >>> import torch, torchferry as ferry
+        >>> ferry.compat.recursive_to(torch.ones(2), torch.device("sim:0"), True)[0].device
+        device(type='sim', index=0)
     """
     moved = _move(inputs, target_device, use_side_stream_for_tensor_copies)
     return (moved,) if isinstance(inputs, torch.Tensor | PackedSequence) else [moved]
@@ -71,9 +72,10 @@ def to_kwargs(
 ) -> tuple[tuple[Any, ...], tuple[dict[str, Any], ...]]:
     """DDP's `_to_kwargs`: moves both as `recursive_to` does. Returns `((inputs,), (kwargs,))`, or `((), ())` for none.
 
-    >>> import torch, torchferry as ferry
-    >>> ferry.compat.to_kwargs((torch.ones(1),), {"scale": 2}, torch.device("sim:0"), True)
-    (((tensor([1.], device='sim:0'),),), ({'scale': 2},))
+    Examples:
+        >>> import torch, torchferry as ferry
+        >>> ferry.compat.to_kwargs((torch.ones(1),), {"scale": 2}, torch.device("sim:0"), True)
+        (((tensor([1.], device='sim:0'),),), ({'scale': 2},))
     """
     if not inputs and not kwargs:
         return (), ()

@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
+from torchferry import _C
 from torchferry._adapters import accelerate, lightning
 from torchferry._adapters.torch import distributed
+from torchferry._loading.prefetch import PrefetchStats
 from torchferry._support.arguments import at_least
 from torchferry._support.import_hook import ImportHook
 from torchferry._support.patches import Patches, namespaces
@@ -48,6 +50,7 @@ _MODULES = frozenset({accelerate.LOADERS, *(target.module for target in _TARGETS
 _lock = threading.RLock()
 _prefetch: int | None = None  # the argument of the `install` that is in force
 _patches = Patches()
+_totals = _C.PrefetchTotals()
 
 
 def _holders(name: str, function: object) -> list[dict[str, Any]]:
@@ -93,7 +96,7 @@ def _switch(modules: Collection[str], prefetch: int) -> None:
             _patches.set(namespace, target.name, target.drop_in)
         replaced[target.module, target.name] = function
     if feeds_loaders:
-        accelerate.patch_loaders(_patches, sys.modules[accelerate.LOADERS], Feed(prefetch))
+        accelerate.patch_loaders(_patches, sys.modules[accelerate.LOADERS], Feed(prefetch, _totals))
 
 
 def _switch_on_import(module: ModuleType) -> None:
@@ -119,11 +122,12 @@ def install(*, prefetch: int = 0) -> None:
     Raises:
         TypeError, ValueError: `prefetch` is not an integer, or is negative.
 
-    >>> import torch, torchferry as ferry
-    >>> ferry.compat.install(prefetch=2)
-    >>> torch.distributed.utils._to_kwargs is ferry.compat.to_kwargs
-    True
-    >>> ferry.compat.uninstall()
+    Examples:
+        >>> import torch, torchferry as ferry
+        >>> ferry.compat.install(prefetch=2)
+        >>> torch.distributed.utils._to_kwargs is ferry.compat.to_kwargs
+        True
+        >>> ferry.compat.uninstall()
     """
     global _prefetch
     with _lock:
@@ -134,6 +138,17 @@ def install(*, prefetch: int = 0) -> None:
         _switch([module for module in _MODULES if sys.modules.get(module) is not None], depth)
         _prefetch = depth
         _hook.attach()
+
+
+def stats() -> PrefetchStats:
+    """Return the totals of all loaders that accelerate has prepared and `install(prefetch=...)` has moved.
+
+    Examples:
+        >>> import torchferry as ferry
+        >>> ferry.compat.stats().copy_wait >= 0
+        True
+    """
+    return PrefetchStats(*_totals.read())
 
 
 def _original_for(module: str, target: _Target) -> object:
@@ -148,8 +163,9 @@ def _original_for(module: str, target: _Target) -> object:
 def uninstall() -> None:
     """Undo `install`. Modules that were imported since get the originals too. Without an `install` it does nothing.
 
-    >>> import torchferry as ferry
-    >>> ferry.compat.uninstall()
+    Examples:
+        >>> import torchferry as ferry
+        >>> ferry.compat.uninstall()
     """
     global _prefetch
     with _lock:

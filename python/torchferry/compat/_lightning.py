@@ -81,9 +81,10 @@ def move_data_to_device(batch: Any, device: Any) -> Any:
     Returns new containers. On the CPU the values are final. An upload does not make the host wait: a pinned source is
     read after the caller's queued work, and the caller must leave it alone meanwhile. A cycle raises ValueError.
 
-    >>> import torch, torchferry as ferry
-    >>> ferry.compat.move_data_to_device([torch.ones(2)], "sim:0")[0].device
-    device(type='sim', index=0)
+    Examples:
+        >>> import torch, torchferry as ferry
+        >>> ferry.compat.move_data_to_device([torch.ones(2)], "sim:0")[0].device
+        device(type='sim', index=0)
     """
     if is_dynamo_compiling() and (traceable := original(MOVE_DATA_TO_DEVICE, *MOVERS)) is not None:
         return traceable(batch, device)

@@ -7,6 +7,7 @@ from typing import Any
 
 from torchferry import _C
 from torchferry._loading.collate import CollateFn, collate
+from torchferry._loading.in_step import TimedSource
 from torchferry._loading.workers import HandOff, has_private_batches, worker_loader
 from torchferry._transfer.exit import register_exit_handler
 from torchferry.compat._accelerate import Uploads
@@ -18,13 +19,15 @@ class Feed:
     """The adapter's `LoaderFeed`."""
 
     depth: int
+    totals: _C.PrefetchTotals
 
     def iterate(self, loader: Iterable[Any], device: Any, non_blocking: bool) -> Iterator[Any]:
         if (uploads := self._uploads(device, non_blocking, exposed=not has_private_batches(loader))) is None:
-            return HandOff().iterate(loader)
+            return HandOff(self.totals).iterate(loader)
         if has_workers := worker_loader(loader) is not None:
             _C.listen_for_announcements()
-        return map(functools.partial(uploads.hold, offer=not has_workers), HandOff().iterate(loader))
+        batches = TimedSource(HandOff(self.totals).iterate(loader), self.totals)
+        return map(functools.partial(uploads.hold, offer=not has_workers), batches)
 
     def hold(self, batch: Any, device: Any, non_blocking: bool) -> Any:
         uploads = self._uploads(device, non_blocking, exposed=True)
@@ -37,4 +40,4 @@ class Feed:
         if (target := engine_device(device)) is None:
             return None
         register_exit_handler("prefetch")
-        return Uploads(target, self.depth, non_blocking, exposed)
+        return Uploads(target, self.depth, non_blocking, exposed, self.totals)

@@ -1,6 +1,7 @@
 import functools
 import inspect
 import math
+import time
 import warnings
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,9 @@ from typing import Any
 from torchferry import _C
 from torchferry._adapters import lightning
 from torchferry._adapters.lightning import classes
+from torchferry._loading import handoff
 from torchferry._loading.collate import collate
+from torchferry._loading.prefetch import PrefetchStats
 from torchferry._loading.run_ahead import RunAhead
 from torchferry._loading.workers import has_private_batches, is_trusted, worker_loader
 from torchferry._support.arguments import DType, SkipKeys, at_least, key_tuple
@@ -66,8 +69,11 @@ class _Run:
     """Takes the place of two of the strategy's methods for one run: that which gets each loader, and that which moves
     each batch. The trainer iterates its loaders as it always does."""
 
-    def __init__(self, trainer: Any, options: _Options) -> None:
+    def __init__(self, trainer: Any, options: _Options, totals: _C.PrefetchTotals) -> None:
         self._trainer = trainer
+        self._totals = totals
+        self._received = handoff.batches_received
+        self._fetch_began = 0.0
         self._options = options
         self._own = {name: getattr(trainer.strategy, name) for name in _STRATEGY_METHODS}
         self._loops: dict[str, _Loop | None] = {}
@@ -75,10 +81,27 @@ class _Run:
         self._patches = Patches()
         for name in _STRATEGY_METHODS:
             self._patches.set(trainer.strategy, name, getattr(self, name))
+        if options.thread is None:  # a loader that is run ahead times itself
+            self._own |= {name: getattr(trainer.profiler, name) for name in ("start", "stop")}
+            self._patches.set(trainer.profiler, "start", self.start)
+            self._patches.set(trainer.profiler, "stop", self.stop)
+
+    def start(self, action: str) -> None:
+        """This and `stop` take the place of the profiler's, which Lightning calls around each fetch."""
+        self._own["start"](action)
+        if lightning.is_fetch(action):
+            self._fetch_began = time.perf_counter()
+
+    def stop(self, action: str) -> None:
+        if lightning.is_fetch(action) and self.is_active():
+            self._totals.add_source_wait(time.perf_counter() - self._fetch_began)
+            if handoff.batches_received != self._received:
+                self._totals.note_hand_off()
+        self._own["stop"](action)
 
     def __getstate__(self) -> dict[str, Any]:
         """A spawned worker gets the whole trainer if its dataset or `collate_fn` leads there."""
-        return vars(self) | {"_loops": {}}
+        return vars(self) | {"_loops": {}, "_totals": None}
 
     def is_active(self) -> bool:
         return self._patches.has(self._trainer.strategy, _STRATEGY_METHODS[0])
@@ -103,7 +126,7 @@ class _Run:
             loop.has_private_batches = loop.has_private_batches is not False and has_private_batches(source)
             return source
         run_ahead = functools.partial(
-            RunAhead, request=loop.request, depth=self._options.depth, totals=_C.PrefetchTotals(), thread=bool(thread)
+            RunAhead, request=loop.request, depth=self._options.depth, totals=self._totals, thread=bool(thread)
         )
         return loader_ahead(source, run_ahead, self._sure_batches)
 
@@ -157,7 +180,7 @@ class _Run:
         _C.listen_for_announcements()
         device = _C.resolve(trainer.strategy.root_device)
         request = _C.Request(device, options.dtype, options.skip_keys, options.packed)
-        mover = _C.Mover(request.with_policy(PREFETCH_POLICY, None), options.depth, _C.PrefetchTotals())
+        mover = _C.Mover(request.with_policy(PREFETCH_POLICY, None), options.depth, self._totals)
         converts = not is_trusted(trainer.precision_plugin.convert_input)
         has_hooks = converts or _overrider(trainer, "on_before_batch_transfer") is not None
         return _Loop(request, mover, has_hooks)
@@ -183,9 +206,12 @@ class Prefetch(lightning.joined_class("callbacks.Callback")):  # type: ignore[mi
     hand-off of `collate`. Where the program moves its batches itself, it warns and leaves that to the program. The
     arguments are those of `prefetch`, and a bad one raises TypeError or ValueError.
 
-    >>> import lightning, torchferry as ferry
-    >>> trainer = lightning.Trainer(callbacks=[ferry.lightning.Prefetch(depth=3)], barebones=True)
+    Examples:
+        >>> import lightning, torchferry as ferry
+        >>> trainer = lightning.Trainer(callbacks=[ferry.lightning.Prefetch(depth=3)], barebones=True)
     """
+
+    _totals: _C.PrefetchTotals | None = None
 
     def __init__(
         self,
@@ -202,7 +228,15 @@ class Prefetch(lightning.joined_class("callbacks.Callback")):  # type: ignore[mi
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._end_run()
-        self._run = _Run(trainer, self._options)
+        self._totals = self._totals or _C.PrefetchTotals()
+        self._run = _Run(trainer, self._options, self._totals)
+
+    def stats(self) -> PrefetchStats:
+        """Return the totals of all loops that this callback has served in this process."""
+        return PrefetchStats(*(self._totals or _C.PrefetchTotals()).read())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_totals": None}
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._end_run()

@@ -24,9 +24,10 @@ class SimAccelerator(lightning.joined_class("accelerators.CUDAAccelerator")):  #
     `devices` is a count or a list of indices, and one by default. Several devices train with DDP on gloo. A bad
     `devices`, or a strategy on another kind of device, raises ValueError. Fabric gets a TypeError.
 
-    >>> import lightning, torchferry as ferry
-    >>> lightning.Trainer(accelerator=ferry.lightning.SimAccelerator(), barebones=True).strategy.root_device
-    device(type='sim', index=0)
+    Examples:
+        >>> import lightning, torchferry as ferry
+        >>> lightning.Trainer(accelerator=ferry.lightning.SimAccelerator(), barebones=True).strategy.root_device
+        device(type='sim', index=0)
     """
 
     def __init__(self) -> None:

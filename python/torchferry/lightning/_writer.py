@@ -15,9 +15,10 @@ class PredictionWriter(lightning.joined_class("callbacks.BasePredictionWriter"))
     and an error in `write` is raised from there. Pass `return_predictions=False`, or Lightning downloads each
     prediction again and waits for it. The other arguments are those of `Sink`.
 
-    >>> import lightning, torch, torchferry as ferry
-    >>> writer = ferry.lightning.PredictionWriter(lambda rows, indices, batch, loader: torch.save(rows, f"{batch}.pt"))
-    >>> trainer = lightning.Trainer(callbacks=[writer], barebones=True)
+    Examples:
+        >>> import lightning, torch, torchferry as ferry
+        >>> writer = ferry.lightning.PredictionWriter(lambda rows, indices, batch, _: torch.save(rows, f"{batch}.pt"))
+        >>> trainer = lightning.Trainer(callbacks=[writer], barebones=True)
     """
 
     def __init__(

@@ -124,11 +124,12 @@ def check() -> Iterator[Report]:
 
     Raises `RaceError` at the end of the block if anything raced, with the block's own exception, if any, as its cause.
 
-    >>> import torch, torchferry as ferry
-    >>> with ferry.sim.check() as report:
-    ...     total = torch.ones(4, device="sim").cpu().sum()
-    >>> report.races
-    []
+    Examples:
+        >>> import torch, torchferry as ferry
+        >>> with ferry.sim.check() as report:
+        ...     total = torch.ones(4, device="sim").cpu().sum()
+        >>> report.races
+        []
     """
     report = Report()
     try:

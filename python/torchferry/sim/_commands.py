@@ -2,24 +2,19 @@
 
 import argparse
 import contextlib
-import importlib.util
 import json
-import multiprocessing
 import os
 import re
-import runpy
 import sys
 import threading
-import traceback
 from collections.abc import Callable
 from pathlib import Path
 
-import torchferry
 from torchferry import _sim
-from torchferry._adapters.cpython import join_threads
 from torchferry.sim import _check, _children, _cuda
 from torchferry.sim._check import CUDA_HINT, Report
 from torchferry.sim._machine import enable
+from torchferry.sim._program import add_program_arguments, require_program, run_program
 from torchferry.sim._trace import to_trace
 
 _MOST_DEVICES = 16
@@ -30,9 +25,7 @@ def add_check_arguments(parser: argparse.ArgumentParser) -> None:
         "--cuda", action="store_true", help='simulate "cuda", with a CUDA build of torch, and not "sim"'
     )
     parser.add_argument("--devices", type=int, default=2, metavar="N", help="how many to simulate (default: 2)")
-    parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as `python -m` does")
-    parser.add_argument("script", help="a file, or with -m the name of a module")
-    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed to the script")
+    add_program_arguments(parser)
     parser.set_defaults(run=_run_check, parser=parser)
 
 
@@ -44,10 +37,7 @@ def add_trace_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _prepare(options: argparse.Namespace) -> None:
     """Checks the options and starts the simulator, which under --cuda takes a new process."""
-    if options.is_module and not importlib.util.find_spec(options.script.partition(".")[0] or "-"):
-        options.parser.error(f"there is no module {options.script}")
-    if not options.is_module and not Path(options.script).is_file():
-        options.parser.error(f"there is no file {options.script}")
+    require_program(options)
     if not 1 <= options.devices <= _MOST_DEVICES:
         options.parser.error(f"devices must be from 1 to {_MOST_DEVICES}, but is {options.devices}")
     if _cuda.is_active():
@@ -57,38 +47,6 @@ def _prepare(options: argparse.Namespace) -> None:
     if options.cuda:
         _cuda.restart(options.devices, sys.orig_argv[1:])
     enable(options.devices)
-
-
-def _run_program(options: argparse.Namespace, report: Report) -> int:
-    """Runs it as `python script arguments` or `python -m module arguments` would, and returns its exit status."""
-    sys.argv = [options.script, *options.arguments]
-    # Without this marker pytest warns that a plugin's package is imported already, and a project may forbid warnings.
-    torchferry.__doc__ = f"{torchferry.__doc__}\n\nPYTEST_DONT_REWRITE"
-    try:
-        if options.is_module:
-            runpy.run_module(options.script, run_name="__main__", alter_sys=True)
-        else:
-            sys.path[0] = str(Path(options.script).resolve().parent)
-            runpy.run_path(options.script, run_name="__main__")
-    except SystemExit as stop:
-        if stop.code is None or isinstance(stop.code, int):
-            return int(stop.code or 0)
-        print(stop.code, file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        return 130
-    except Exception as error:
-        traceback.print_exc()
-        if not _cuda.is_active() and re.search("cuda|nvidia|nccl|gpu", str(error), re.IGNORECASE):
-            report._gaps.append(CUDA_HINT)
-        return 1
-    finally:
-        # What the interpreter does at exit. The threads and children that it left running are part of the program.
-        join_threads()
-        for child in multiprocessing.active_children():
-            if not child.daemon:
-                child.join()
-    return 0
 
 
 def _watch_program(options: argparse.Namespace, conclude: Callable[[Report], bool], timeline: bool = False) -> int:
@@ -112,9 +70,13 @@ def _watch_program(options: argparse.Namespace, conclude: Callable[[Report], boo
         failed = conclude(report)
         return status or int(failed or report._is_empty or bool(report._gaps))
 
+    def note_failure(error: Exception) -> None:
+        if not _cuda.is_active() and re.search("cuda|nvidia|nccl|gpu", str(error), re.IGNORECASE):
+            report._gaps.append(CUDA_HINT)
+
     finished, stderr = threading.Event(), sys.stderr
     _children.call_in_os_exit(finish)
-    return finish(_run_program(options, report))
+    return finish(run_program(options, note_failure))
 
 
 def _run_check(options: argparse.Namespace) -> int:

@@ -20,10 +20,11 @@ def enable(devices: int = 2, *, memory: int | None = None) -> None:
     From then on `torch.accelerator` and `pin_memory` mean sim. Raises `ValueError` for more than 16 devices, and
     `RuntimeError` if another custom back end is registered or if it would add a device after the first `backward()`.
 
-    >>> import torch, torchferry as ferry
-    >>> ferry.sim.enable(devices=2)
-    >>> torch.ones(2, device="sim:1")
-    tensor([1., 1.], device='sim:1')
+    Examples:
+        >>> import torch, torchferry as ferry
+        >>> ferry.sim.enable(devices=2)
+        >>> torch.ones(2, device="sim:1")
+        tensor([1., 1.], device='sim:1')
     """
     memory = _checked_size("memory", memory)
     with _enabling:
@@ -53,8 +54,9 @@ def set_memory_limit(nbytes: int | None, device: Device = None) -> None:
 
     Past the cap an allocation releases the cache, tries again and then raises `torch.OutOfMemoryError`.
 
-    >>> import torchferry as ferry
-    >>> ferry.sim.set_memory_limit(16 << 30, "sim:0")
+    Examples:
+        >>> import torchferry as ferry
+        >>> ferry.sim.set_memory_limit(16 << 30, "sim:0")
     """
     _sim.set_memory_limit(_checked_size("nbytes", nbytes), None if device is None else _index(device))
 
@@ -62,9 +64,10 @@ def set_memory_limit(nbytes: int | None, device: Device = None) -> None:
 def set_pinned_limit(nbytes: int | None) -> None:
     """Caps pinned memory as `set_memory_limit` caps a device's. `None` lifts the cap.
 
-    >>> import torchferry as ferry
-    >>> ferry.sim.set_pinned_limit(1 << 30)
-    >>> ferry.sim.set_pinned_limit(None)
+    Examples:
+        >>> import torchferry as ferry
+        >>> ferry.sim.set_pinned_limit(1 << 30)
+        >>> ferry.sim.set_pinned_limit(None)
     """
     _sim.set_pinned_limit(_checked_size("nbytes", nbytes))
 
@@ -72,10 +75,11 @@ def set_pinned_limit(nbytes: int | None) -> None:
 def contexts() -> list[int]:
     """Returns the indices of the devices on which CUDA would have created a context by now.
 
-    >>> import torch, torchferry as ferry
-    >>> batch = torch.ones(2, device="sim:1")
-    >>> 1 in ferry.sim.contexts()
-    True
+    Examples:
+        >>> import torch, torchferry as ferry
+        >>> batch = torch.ones(2, device="sim:1")
+        >>> 1 in ferry.sim.contexts()
+        True
     """
     return _sim.contexts()
 
@@ -83,10 +87,11 @@ def contexts() -> list[int]:
 def counters() -> dict[str, int]:
     """Returns the counts of copies, kernels, waits and allocations so far. `host_waits` is the calling thread's.
 
-    >>> import torch, torchferry as ferry
-    >>> before, moved = ferry.sim.counters(), ferry.to([torch.ones(2), torch.ones(3)], "sim")
-    >>> ferry.sim.counters()["h2d"] - before["h2d"]
-    1
+    Examples:
+        >>> import torch, torchferry as ferry
+        >>> before, moved = ferry.sim.counters(), ferry.to([torch.ones(2), torch.ones(3)], "sim")
+        >>> ferry.sim.counters()["h2d"] - before["h2d"]
+        1
     """
     return _sim.counters()
 
@@ -99,9 +104,10 @@ def configure(
     `bandwidth` is in bytes per second, `latency` in ms per copy and `operator_cost` in ms per kernel.
     Raises `ValueError` for a negative cost or a bandwidth of zero.
 
-    >>> import torchferry as ferry
-    >>> ferry.sim.configure(**ferry.sim.configure(latency=2))["latency"]
-    2.0
+    Examples:
+        >>> import torchferry as ferry
+        >>> ferry.sim.configure(**ferry.sim.configure(latency=2))["latency"]
+        2.0
     """
     old = _sim.costs()
     _sim.configure(
@@ -117,10 +123,11 @@ def work(ms: float, device: Device = None) -> None:
 
     With `device="cpu"` the calling thread spends that time itself. Raises `ValueError` if `ms` is negative.
 
-    >>> import torchferry as ferry
-    >>> start, _ = ferry.sim.now(), ferry.sim.work(3, "cpu")
-    >>> round(ferry.sim.now() - start)
-    3
+    Examples:
+        >>> import torchferry as ferry
+        >>> start, _ = ferry.sim.now(), ferry.sim.work(3, "cpu")
+        >>> round(ferry.sim.now() - start)
+        3
     """
     if isinstance(device, str | torch.device) and torch.device(device).type == "cpu":
         _sim.work_on_host(ms)
@@ -131,11 +138,12 @@ def work(ms: float, device: Device = None) -> None:
 def now() -> float:
     """Returns the calling thread's virtual time in milliseconds. It advances when the thread waits for a device.
 
-    >>> import torch, torchferry as ferry
-    >>> start = ferry.sim.now()
-    >>> ferry.sim.work(5)
-    >>> torch.accelerator.synchronize()
-    >>> ferry.sim.now() - start >= 4.99
-    True
+    Examples:
+        >>> import torch, torchferry as ferry
+        >>> start = ferry.sim.now()
+        >>> ferry.sim.work(5)
+        >>> torch.accelerator.synchronize()
+        >>> ferry.sim.now() - start >= 4.99
+        True
     """
     return _sim.now()

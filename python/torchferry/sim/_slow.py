@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 
 from torchferry import _sim
-from torchferry.sim._frames import Frame, stack_of, user_frame
+from torchferry.sim._frames import Frame, library_frame, stack_of, user_frame
 
 # In the order of SlowKind in src/sim/checker/watch.h.
 _KINDS = {
@@ -25,6 +25,7 @@ class Slow:
     count: int
     bytes: int
     device: int | None
+    library_frame: Frame | None = None  # the line that made the copy, if `frame` called a library
 
     def __str__(self) -> str:
         copies = "copy" if self.count == 1 else "copies"
@@ -33,22 +34,24 @@ class Slow:
             if self.device is None
             else f"{_sim.device_type()}:{self.device}"
         )
-        return f"{amount}  {self.frame or 'a thread with no Python frames'}"
+        inner = f"\n{'':{len(amount) + 6}}at {self.library_frame}" if self.library_frame else ""
+        return f"{amount}  {self.frame or 'a thread with no Python frames'}{inner}"
 
 
 def to_slow(tally: _sim.Slow) -> Slow:
     device = None if tally.device < 0 else tally.device
-    return Slow(list(_KINDS)[tally.kind], user_frame(stack_of(tally.site)), tally.count, tally.bytes, device)
+    stack = stack_of(tally.site)
+    return Slow(list(_KINDS)[tally.kind], user_frame(stack), tally.count, tally.bytes, device, library_frame(stack))
 
 
 def by_line(tallies: Iterable[Slow]) -> list[Slow]:
-    """Adds up the tallies of each line of the user's code. The most frequent comes first."""
-    totals: dict[tuple[str, Frame | None, int | None], tuple[int, int]] = {}
+    """Adds up the tallies of each line of the user's code and of a library's. The most frequent comes first."""
+    totals: dict[Slow, tuple[int, int]] = {}
     for tally in tallies:
-        key = (tally.kind, tally.frame, tally.device)
+        key = dataclasses.replace(tally, count=0, bytes=0)
         count, nbytes = totals.get(key, (0, 0))
         totals[key] = (count + tally.count, nbytes + tally.bytes)
-    found = [Slow(kind, frame, count, nbytes, device) for (kind, frame, device), (count, nbytes) in totals.items()]
+    found = [dataclasses.replace(key, count=count, bytes=nbytes) for key, (count, nbytes) in totals.items()]
     return sorted((slow for slow in found if slow.count > 0), key=lambda slow: -slow.count)
 
 

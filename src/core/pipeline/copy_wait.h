@@ -3,10 +3,11 @@
 #include <ferry/detail/pipeline.h>
 
 #include "core/device/lead.h"
+#include "core/device/timing.h"
 
 namespace ferry::core {
 
-// Adds the time of its life to the copies' share of a loop's waits.
+// Adds the time of its life to the copies' share of a loop's waits, and so the waits that it queues on the device.
 class CopyWait {
  public:
   explicit CopyWait(detail::PrefetchTotals& totals) : totals_(totals) {}
@@ -19,6 +20,7 @@ class CopyWait {
   static Clock::time_point now() { return Clock::now() - time_waited_for_compute(); }
 
   detail::PrefetchTotals& totals_;
+  const StreamWaits::Scope on_device_{*totals_.on_device};
   const Clock::time_point begin_ = now();
 };
 

@@ -5,6 +5,7 @@
 #include "core/device/lead.h"
 #include "core/device/queued_copies.h"
 #include "core/device/record_stream.h"
+#include "core/device/timing.h"
 #include "core/memory/host_copy.h"
 #include "core/memory/staged_upload.h"
 #include "core/runtime/profiler_scope.h"
@@ -140,7 +141,7 @@ void Upload::land(const Results& results) {
   const LaneGuard guard(lane_);
   const c10::Stream stream = lane_.current_stream();
   if (bytes_ > 0 && stream != lead_limited_on_) limit_lead(lane_);
-  arrived_.block(stream);
+  block_for_upload(lane_, arrived_, stream);
   for (size_t index = 0; index < buffers_.size(); ++index) {
     const Group& group = source_plan_.groups[index];
     if (!buffers_[index]) {

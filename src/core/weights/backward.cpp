@@ -32,7 +32,9 @@ class CallHistory {
   std::shared_ptr<CallRecord> find(uint64_t thread, uint64_t node) {
     const std::scoped_lock lock(mutex_);
     auto after = marks_.upper_bound({thread, node});
-    return after == marks_.begin() || (--after)->first.first != thread ? nullptr : after->second;
+    if (after == marks_.begin()) return nullptr;
+    const auto mark = std::prev(after);
+    return mark->first.first == thread ? mark->second : nullptr;
   }
 
  private:

@@ -10,6 +10,7 @@
 #include <numeric>
 
 #include "core/device/record_stream.h"
+#include "core/runtime/profiler_scope.h"
 
 namespace ferry::core {
 namespace {
@@ -149,6 +150,8 @@ void WeightScheduler::lend(std::span<const size_t> units, Pass pass, WeightLoan&
   }
   if (lane != nullptr) loan.stream = lane->current_stream();
   try {
+    std::optional<ProfilerScope> waiting;
+    if (!units.empty()) waiting.emplace("ferry::wait_for_weights");
     do {
       borrow(held, units, pass, loan);
     } while (lane != nullptr && !await_loads(held, loan));
@@ -164,6 +167,7 @@ void WeightScheduler::lend(std::span<const size_t> units, Pass pass, WeightLoan&
       add_missing_rows(held, *slot, selection_of(slot->unit, loan));
       if (slot->contents.rows) loan.partial_units.push_back(slot->unit);
     }
+    waiting.reset();
     if (pass != Pass::None && lane != nullptr) {
       observe(units, pass, loan);
       if (!loan.wanted.is_piece) load_ahead();  // or the next piece would displace what that loads

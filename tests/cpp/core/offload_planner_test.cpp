@@ -47,13 +47,13 @@ struct PlannedModel {
 PlannedModel random_model(unsigned seed) {
   std::mt19937 random(seed);
   PlannedModel model;
-  if (random() % 2 == 0) model.add(256 * 64 * (1 + random() % 8), Access::Lookup, 64, 0.001);
+  if (random() % 2 == 0) model.add((1 + random() % 8) * 256 * 64, Access::Lookup, 64, 0.001);
   const bool has_experts = random() % 2 == 0;
   for (size_t layers = 2 + random() % 12; layers > 0; --layers) {
     model.add(256 * (1 + random() % (random() % 4 == 0 ? 200 : 20)), Access::Whole, 1, random() % 4 == 0 ? 0.05 : 1);
     if (has_experts) model.add(size_t{256} * 16 * 4, Access::Experts, 16, 0.125);
   }
-  if (random() % 2 == 0) model.add(256 * 64 * (1 + random() % 8), Access::Pieces, 64);
+  if (random() % 2 == 0) model.add((1 + random() % 8) * 256 * 64, Access::Pieces, 64);
   return model;
 }
 

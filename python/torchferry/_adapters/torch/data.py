@@ -47,3 +47,11 @@ def reduce_tensor_subclass(tensor: torch.Tensor) -> tuple[Any, ...]:
     plain = torch.Tensor.as_subclass(tensor, torch.Tensor)
     state = torch._utils._get_obj_state(tensor)
     return torch._tensor._rebuild_from_type_v2, (torch.Tensor.detach, type(tensor), (plain,), state)
+
+
+# The class whose `__next__` every loader's iterator goes through.
+LoaderIterator = torch.utils.data.dataloader._BaseDataLoaderIter
+
+
+def workers_of(iterator: Any) -> int:
+    return int(iterator._num_workers)

@@ -92,7 +92,8 @@ class _StackedExperts:
             )
             for some, local, start in pieces
         ]
-        return torch.cat(outputs)[unsorted].unflatten(0, ids.shape).sum(1).to(outputs[0].dtype)
+        by_token: torch.Tensor = torch.cat(outputs)[unsorted].unflatten(0, ids.shape)
+        return by_token.sum(1).to(outputs[0].dtype)
 
     def _run_piece(self, rows: list[int], *routing: torch.Tensor) -> torch.Tensor:
         def revisions() -> list[int]:

@@ -68,7 +68,7 @@ class DeferredTensor(torch.Tensor):
     def numpy(self, *, force: bool = False) -> Any:
         return self.recipe.evaluate().numpy(force=force)
 
-    def resize_(self, *size: Any, **options: Any) -> torch.Tensor:  # type: ignore[override]
+    def resize_(self, *size: Any, **options: Any) -> torch.Tensor:
         """Load hooks do this before the tensor is filled."""
         self.data = self.recipe.evaluate().resize_(*size, **options)
         return self

@@ -68,7 +68,9 @@ def _deferred_twin(target: Target) -> DeferredTensor:
     else:
         twin = defer(copy_of(partial(torch.Tensor.detach, tensor.detach()), like))
     vars(twin).update(vars(tensor) | ({} if target.is_buffer else {IS_PARAMETER: True}))
-    return twin.requires_grad_() if tensor.requires_grad else twin
+    if tensor.requires_grad:
+        twin.requires_grad_()
+    return twin
 
 
 def _write_back(table: Table, name: str, tensor: torch.Tensor, values: torch.Tensor) -> None:

@@ -19,11 +19,13 @@ from torchferry._tools.bench.workloads import (
     checker,
     disk,
     experts,
+    image_job,
     language,
     loaders,
     loop,
     moves,
     offloaded,
+    profiled,
     resnet,
     training,
 )
@@ -48,6 +50,8 @@ COMPUTING: Workloads = {
 }
 ON_REQUEST: Workloads = {
     **COMPUTING,
+    "image-job": image_job.contests,
+    "profile": profiled.contests,
     "disk": disk.contests,
     "freed": moves.freed,
     "in-place": moves.in_place,

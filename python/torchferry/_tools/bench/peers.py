@@ -17,6 +17,7 @@ _MODULES = {
     "Lightning": ("lightning.fabric.utilities.apply_func", "lightning_fabric.utilities.apply_func"),
     "DDP": ("torch.distributed.utils",),
     "tensordict": ("tensordict",),
+    "timm": ("timm.data.loader",),
 }
 
 

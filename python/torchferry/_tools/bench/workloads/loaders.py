@@ -28,7 +28,7 @@ def _cloned(sample: Any) -> Any:
     return mapped(torch.clone, sample)
 
 
-def _jpeg(index: int) -> tuple[bytes, int]:
+def jpeg(index: int) -> tuple[bytes, int]:
     """A generated 500 by 375 picture, with smooth regions and grain."""
     from PIL import Image
 
@@ -39,12 +39,16 @@ def _jpeg(index: int) -> tuple[bytes, int]:
     return file.getvalue(), index
 
 
-def _decoded(sample: tuple[bytes, int]) -> tuple[torch.Tensor, int]:
+def pixels_of(file: bytes) -> torch.Tensor:
     from PIL import Image
 
-    picture = Image.open(io.BytesIO(sample[0])).resize((224, 224), Image.Resampling.BILINEAR)
+    picture = Image.open(io.BytesIO(file)).resize((224, 224), Image.Resampling.BILINEAR)
     pixels = torch.frombuffer(bytearray(picture.tobytes()), dtype=torch.uint8).view(224, 224, 3)
-    return pixels.permute(2, 0, 1).contiguous() / 255, sample[1]
+    return pixels.permute(2, 0, 1).contiguous()
+
+
+def _decoded(sample: tuple[bytes, int]) -> tuple[torch.Tensor, int]:
+    return pixels_of(sample[0]) / 255, sample[1]
 
 
 @dataclass(frozen=True)
@@ -67,7 +71,7 @@ LOADERS = {
     "loader-detection": Workload("detection targets, 320 tensors", detection_target, 64, (3, 60), _cloned, list),
     "loader-features": Workload("1,000 features", lambda index: features(1000, 128), 2, (3, 60)),
     "loader-images": Workload("an image batch", lambda index: (torch.rand(3, 224, 224), index), 64, (6, 24)),
-    "loader-jpeg": Workload("an image batch, decoded from JPEG", _jpeg, 64, (3, 6), _decoded),
+    "loader-jpeg": Workload("an image batch, decoded from JPEG", jpeg, 64, (3, 6), _decoded),
 }
 
 
@@ -80,7 +84,7 @@ class _Samples(Dataset[Any]):
         return self.load(self.stored[index])
 
 
-def _taking(name: str, batches: Iterable[Any], count: int) -> Contender:
+def taking(name: str, batches: Iterable[Any], count: int) -> Contender:
     """A contender whose run takes `count` batches and returns the last."""
     iterator = iter(batches)
     role: Any = "torchferry" if name == "torchferry" else "peer"
@@ -111,9 +115,9 @@ def contests(request: Request) -> Iterator[Contest]:
 
     by_hand = peers.movers(machine.device, machine.device)["by hand"]
     contenders = [
-        _taking("torchferry", ferry.prefetch(loader(), machine.device), own_count),
-        _taking("by hand", map(by_hand, loader()), peers_count),
-        _taking("by hand, pinning", map(by_hand, loader(pin_memory=True)), peers_count),
+        taking("torchferry", ferry.prefetch(loader(), machine.device), own_count),
+        taking("by hand", map(by_hand, loader()), peers_count),
+        taking("by hand, pinning", map(by_hand, loader(pin_memory=True)), peers_count),
         pinned_copy(machine, nbytes, "up"),
     ]
     description = f"from a loader's worker, in elapsed time per batch: {workload.description}"

@@ -1,0 +1,96 @@
+// Says where the time of a loop's steps goes, from torch's profiler callbacks and timed events. It adds no wait.
+//
+// Note [What a step waits for]
+// The host runs ahead of the device, so its own time for loading may cost nothing. So each change of what the host is
+// doing puts a mark on the loop's stream, and the time between two marks, on the device's clock, goes to what the host
+// did there. Inside the model a mark comes every millisecond. If the stream is idle then, the device has been waiting
+// for the host. Otherwise it has been computing.
+//
+// A simulator's clock ignores the host. There the device's times are added to the host's own, less its operators.
+#pragma once
+
+#include <ATen/record_function.h>
+
+#include <array>
+#include <functional>
+#include <thread>
+
+#include "core/device/timing.h"
+#include "core/runtime/language.h"
+
+namespace ferry::core {
+
+// Seconds, over `steps`.
+struct StepTimes {
+  size_t steps = 0;
+  double source = 0;
+  double copies = 0;
+  double weights = 0;  // copies too, of an offloaded model
+  double compute = 0;
+  double host = 0;
+  size_t plain_bytes = 0;  // of `Tensor.to` and its like, between the host and a device
+  size_t plain_copies = 0;
+};
+
+// There is one at a time. The thread that begins a step is the loop's. It and autograd's are watched.
+class StepProfile {
+ public:
+  // Called after each operator that waited for the device, with its seconds, and whether it was an upload.
+  using OnWait = std::function<void(double seconds, bool is_upload)>;
+
+  explicit StepProfile(OnWait on_wait);
+  StepProfile(const StepProfile&) = delete;
+  StepProfile& operator=(const StepProfile&) = delete;
+  ~StepProfile();
+
+  // The first that an operator has used.
+  std::optional<c10::Device> device();
+  // A step that is not observed costs next to nothing.
+  void begin_step(bool is_observed, bool is_simulated, bool is_warm_up);
+  void end_step(bool counts);
+  void set_in_source(bool is_inside);
+  // The steps that the device has finished since the last call: those of the warm-up, and the others.
+  std::array<StepTimes, 2> take();
+  // Drops all steps so far.
+  void forget();
+  void close();
+
+ private:
+  class Operator;
+  using Phase = double StepTimes::*;
+
+  struct Mark {
+    TimedEvent event;
+    Phase phase;  // that ends here
+  };
+  struct Step {
+    std::vector<Mark> marks;
+    StepTimes times{.steps = 1};
+    bool is_warm_up = false;
+  };
+
+  static std::unique_ptr<at::ObserverContext> before(const at::RecordFunction& function);
+  static void after(const at::RecordFunction& function, at::ObserverContext* context);
+  std::unique_ptr<Operator> enter(const at::RecordFunction& function);
+  void leave(const Operator& ended);
+  void switch_to(Phase next);
+  void collect();
+
+  const OnWait on_wait_;
+  at::CallbackHandle callback_ = 0;
+
+  std::recursive_mutex mutex_;
+  std::optional<c10::Device> device_;
+  std::thread::id loop_thread_ = std::this_thread::get_id();
+  bool is_simulated_ = false;
+  Lane* lane_ = nullptr;
+  std::optional<c10::Stream> stream_;  // set while a step is observed
+  Step step_;
+  Phase phase_ = &StepTimes::host;
+  Clock::time_point phase_began_;
+  Clock::duration in_operators_{};  // on the device, since then
+  std::deque<Step> pending_;
+  std::array<StepTimes, 2> totals_;
+};
+
+}  // namespace ferry::core

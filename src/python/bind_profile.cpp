@@ -1,0 +1,45 @@
+#include <pybind11/stl.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "core/profile/step_profile.h"
+#include "python/bindings.h"
+
+namespace ferry::python {
+
+void bind_profile(py::module_& module) {
+  using core::StepProfile, core::StepTimes;
+  const py::call_guard<WithoutGil> without_gil;
+  py::class_<StepTimes>(module, "StepTimes")
+      .def_readonly("steps", &StepTimes::steps)
+      .def_readonly("source", &StepTimes::source)
+      .def_readonly("copies", &StepTimes::copies)
+      .def_readonly("weights", &StepTimes::weights)
+      .def_readonly("compute", &StepTimes::compute)
+      .def_readonly("host", &StepTimes::host)
+      .def_readonly("plain_bytes", &StepTimes::plain_bytes)
+      .def_readonly("plain_copies", &StepTimes::plain_copies);
+  // Another thread may be inside one of its callbacks at any time, so a profile is never destroyed.
+  py::class_<StepProfile, std::unique_ptr<StepProfile, py::nodelete>>(module, "StepProfile")
+      .def(py::init([](py::object on_wait) {
+        return new StepProfile([on_wait = on_wait.release()](double seconds, bool is_upload) {
+          if (core::is_exiting()) return;
+          const WithGil gil;
+          const py::error_scope keeps_the_operators_error;
+          try {
+            on_wait(seconds, is_upload);
+          } catch (py::error_already_set& error) {  // torch would swallow it
+            error.matches(PyExc_KeyboardInterrupt) ? PyErr_SetInterrupt()
+                                                   : error.discard_as_unraisable(on_wait.cast<py::object>());
+          }
+        });
+      }))
+      .def_property_readonly("device", py::cpp_function(&StepProfile::device, without_gil))
+      .def("begin_step", &StepProfile::begin_step, without_gil)
+      .def("end_step", &StepProfile::end_step, without_gil)
+      .def("set_in_source", &StepProfile::set_in_source, without_gil)
+      .def("take", &StepProfile::take, without_gil)
+      .def("forget", &StepProfile::forget, without_gil)
+      .def("close", &StepProfile::close, without_gil);
+}
+
+}  // namespace ferry::python

@@ -1,0 +1,124 @@
+"""`profile` finds what bounds a loop whose bound is known, and changes nothing in it."""
+
+import json
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import torchferry as ferry
+from torchferry._tools.profile.report import describe, make_report
+from torchferry._tools.profile.session import Session
+
+DEVICE = "sim:0"
+STEPS = 8
+LONG = 10_000  # modelled milliseconds, which no delay of a busy host comes near
+
+
+@pytest.fixture(autouse=True)
+def _simulator():
+    ferry.sim.enable()
+    yield
+    ferry.sim.configure(bandwidth=16e9)
+
+
+def profile_of(loop):
+    session = Session()
+    try:
+        loop()
+    finally:
+        found = session.close(may_wait=True)
+    return make_report(found, None)
+
+
+def loop_over(batches, compute=0.0):
+    for batch in batches:
+        batch = batch.to(DEVICE)
+        ferry.sim.work(compute)
+        batch.sum().item()
+
+
+def test_a_loop_that_computes_is_told_that_nothing_would_help():
+    report = profile_of(lambda: loop_over(DataLoader(torch.rand(STEPS, 4)), LONG))
+    assert report["bound_by"] == "compute"
+    assert report["seconds"]["compute"] == pytest.approx(LONG / 1e3, rel=0.01)
+    assert report["advice"]["line"] is None
+    assert "would not help" in describe(report) and "SIMULATED" in describe(report)
+
+
+@pytest.mark.parametrize("wrap", [lambda loader: loader, lambda loader: ferry.prefetch(loader, DEVICE)])
+def test_images_on_a_slow_link_should_cross_as_uint8(wrap):
+    ferry.sim.configure(bandwidth=1e3)
+    report = profile_of(lambda: loop_over(wrap(DataLoader(torch.rand(STEPS, 3, 32, 32)))))
+    assert report["bound_by"] == "copies"
+    assert report["bytes"] == pytest.approx(4 * 3 * 32 * 32, rel=0.01)
+    assert "uint8" in report["advice"]["text"]
+
+
+def test_the_time_in_a_dataset_is_loading():
+    def slowly(samples):
+        time.sleep(0.03)
+        return samples[0]
+
+    report = profile_of(lambda: loop_over(DataLoader(torch.rand(STEPS, 4), collate_fn=slowly)))
+    assert report["seconds"]["loading"] >= 0.03
+
+
+def test_a_wait_has_the_users_line_and_the_librarys():
+    weight = torch.ones(4, device=DEVICE, requires_grad=True)
+
+    def loop():
+        for _ in DataLoader(range(STEPS)):
+            torch.nn.utils.clip_grad_norm_([weight], 1, error_if_nonfinite=True)
+
+    weight.sum().backward()
+    (wait,) = profile_of(loop)["waits"]
+    assert "test_profile.py" in wait["line"] and "clip_grad.py" in wait["library_line"]
+    assert wait["count"] == 1
+
+
+@pytest.mark.parametrize(("bandwidth", "compute", "bound"), [(1e6, 0, "link"), (16e9, LONG, "compute")])
+def test_an_offloaded_model_gets_its_bytes_and_its_bound(bandwidth, compute, bound):
+    model = torch.nn.Sequential(*(torch.nn.Linear(64, 64, bias=False) for _ in range(8)))
+    model[0].register_forward_hook(lambda *_: ferry.sim.work(compute))
+    ferry.offload(model, DEVICE, budget=2 * 64 * 64 * 4)
+    ferry.sim.configure(bandwidth=bandwidth)
+    offload = profile_of(lambda: [model(torch.ones(64)).sum().item() for _ in range(STEPS)])["offload"]
+    ferry.restore(model)
+    assert (offload["bytes"], offload["bound_by"]) == (pytest.approx(8 * 64 * 64 * 4, rel=0.01), bound)
+
+
+def test_it_draws_no_random_number_and_adds_no_wait():
+    def run(results):
+        torch.manual_seed(0)
+        before = ferry.stats().host_waits
+        batches = [batch + 1 for batch in ferry.prefetch(DataLoader(torch.rand(40, 2), shuffle=True), DEVICE)]
+        results += [ferry.stats().host_waits - before, torch.cat(batches).tolist(), torch.rand(1).item()]
+
+    plain, profiled = [], []
+    run(plain)
+    assert profile_of(lambda: run(profiled))["steps"] == 40
+    assert profiled == plain
+
+
+def test_copy_wait_includes_the_time_that_the_device_waits():
+    ferry.sim.configure(bandwidth=4e3)
+    batches = ferry.prefetch([torch.rand(10_000)] * STEPS, DEVICE)
+    loop_over(batches)
+    assert batches.stats().copy_wait == pytest.approx(10 * STEPS, rel=0.2)
+    assert not batches.stats().hand_off
+
+
+@pytest.mark.subprocess
+@pytest.mark.parametrize(("steps", "ending", "status"), [(0, "", 1), (6, "raise KeyboardInterrupt", 130)])
+def test_a_program_that_ends_early_gets_what_was_measured(tmp_path, steps, ending, status):
+    loop = f"for batch in torch.utils.data.DataLoader(range({steps})): batch.to('sim').item()"
+    (tmp_path / "run.py").write_text(f"import torch, torchferry\ntorchferry.sim.enable()\n{loop}\n{ending}")
+    command = [sys.executable, "-m", "torchferry", "profile", "--json", "report.json", "run.py"]
+    finished = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert finished.returncode == status
+    assert ("Bound by" if steps else "nothing was measured") in finished.stderr
+    assert (json.loads((tmp_path / "report.json").read_text())["bound_by"] is None) == (steps == 0)
