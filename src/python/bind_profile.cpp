@@ -6,6 +6,19 @@
 
 namespace ferry::python {
 
+namespace {
+
+// A signal's handler may raise inside an observer, where torch would swallow the error.
+void raise_later(py::error_already_set error) {
+  const auto raise = [](void* pending) {
+    std::unique_ptr<py::error_already_set>(static_cast<py::error_already_set*>(pending))->restore();
+    return -1;
+  };
+  Py_AddPendingCall(raise, new py::error_already_set(std::move(error)));
+}
+
+}  // namespace
+
 void bind_profile(py::module_& module) {
   using core::StepProfile, core::StepTimes;
   const py::call_guard<WithoutGil> without_gil;
@@ -27,9 +40,8 @@ void bind_profile(py::module_& module) {
           const py::error_scope keeps_the_operators_error;
           try {
             on_wait(seconds, is_upload);
-          } catch (py::error_already_set& error) {  // torch would swallow it
-            error.matches(PyExc_KeyboardInterrupt) ? PyErr_SetInterrupt()
-                                                   : error.discard_as_unraisable(on_wait.cast<py::object>());
+          } catch (py::error_already_set& error) {
+            raise_later(std::move(error));
           }
         });
       }))

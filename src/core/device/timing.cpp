@@ -16,6 +16,16 @@ struct SpareTimedEvents {
   std::unordered_map<const Lane*, std::vector<std::unique_ptr<c10::Event>>> of_lane;
 };
 
+// Newer releases of torch have renamed it.
+template <typename Flag = c10::EventFlag>
+constexpr Flag timing_flag() {
+  if constexpr (requires { Flag::TIMING; }) {
+    return Flag::TIMING;
+  } else {
+    return Flag::BACKEND_DEFAULT;
+  }
+}
+
 thread_local StreamWaits* current_waits = nullptr;
 
 }  // namespace
@@ -29,7 +39,7 @@ TimedEvent::TimedEvent(Lane& lane, c10::Stream stream) : lane_(&lane) {
       own.pop_back();
     }
   }
-  if (!event_) event_ = std::make_unique<c10::Event>(lane.device.type(), c10::EventFlag::BACKEND_DEFAULT);
+  if (!event_) event_ = std::make_unique<c10::Event>(lane.device.type(), timing_flag());
   const LaneGuard guard(lane);
   event_->record(stream);
 }

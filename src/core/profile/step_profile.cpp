@@ -4,6 +4,8 @@
 #include <array>
 #include <string_view>
 
+#include "core/runtime/private_torch.h"
+
 namespace ferry::core {
 namespace {
 
@@ -44,6 +46,14 @@ std::optional<c10::Device> accelerator_in(c10::ArrayRef<const c10::IValue> value
   return std::nullopt;
 }
 
+// An argument that only names a device may name one that does not exist, and so may a fake tensor.
+bool has_real_tensor_on(c10::Device device, c10::ArrayRef<const c10::IValue> values) {
+  return std::ranges::any_of(values, [&](const c10::IValue& value) {
+    return value.isTensor() && value.toTensor().defined() && value.toTensor().device() == device &&
+           !value.toTensor().key_set().has(c10::DispatchKey::Python);
+  });
+}
+
 double seconds_of(Clock::duration duration) { return std::chrono::duration<double>(duration).count(); }
 
 }  // namespace
@@ -51,7 +61,7 @@ double seconds_of(Clock::duration duration) { return std::chrono::duration<doubl
 class StepProfile::Operator : public at::ObserverContext {
  public:
   Clock::time_point began = Clock::now();
-  Phase outer = nullptr;  // if it has a phase of its own
+  bool has_own_phase = false;
   bool is_on_device = false;
   bool explains = false;
   bool waits = false;
@@ -95,9 +105,12 @@ std::unique_ptr<StepProfile::Operator> StepProfile::enter(const at::RecordFuncti
   const std::optional<c10::Device> device = accelerator_in(inputs);
   if (!device && !is_engines) return nullptr;
 
+  if (std::this_thread::get_id() != loop_thread_.load() && !is_in_backward()) return nullptr;
   const std::scoped_lock lock(mutex_);
-  if (!device_) device_ = device;
-  if (std::this_thread::get_id() != loop_thread_ && !is_in_backward()) return nullptr;
+  if (is_choosing_device_ && device && has_real_tensor_on(*device, inputs)) {
+    device_ = device;
+    is_choosing_device_ = false;
+  }
   auto entered = std::make_unique<Operator>();
   Phase own = nullptr;
   if (is_engines) {
@@ -115,7 +128,8 @@ std::unique_ptr<StepProfile::Operator> StepProfile::enter(const at::RecordFuncti
     entered->explains = entered->waits = may_wait;
   }
   entered->is_on_device = nesting.operators == 0 && (device || entered->explains);
-  if (own != nullptr) entered->outer = phase_;
+  entered->has_own_phase = own != nullptr;
+  if (own != nullptr && open_phases_++ == 0) interrupted_ = phase_;
   const bool is_due = entered->is_on_device && !is_simulated_ && entered->began - phase_began_ > kBetweenMarks;
   if (own != nullptr || entered->waits || is_due) switch_to(own != nullptr ? own : phase_);
   nesting.operators += entered->is_on_device ? 1 : 0;
@@ -127,7 +141,8 @@ void StepProfile::leave(const Operator& ended) {
   {
     const std::scoped_lock lock(mutex_);
     if (ended.is_on_device) in_operators_ += Clock::now() - std::max(ended.began, phase_began_);
-    if (ended.outer != nullptr) switch_to(ended.outer);
+    open_phases_ -= ended.has_own_phase ? 1 : 0;
+    if (ended.has_own_phase && open_phases_ == 0) switch_to(interrupted_);
   }
   if (ended.waits) on_wait_(seconds_of(Clock::now() - ended.began), ended.is_upload);
 }
@@ -136,6 +151,8 @@ void StepProfile::leave(const Operator& ended) {
 void StepProfile::switch_to(Phase next) {
   const Phase ended = std::exchange(phase_, next);
   if (!stream_ || lane_->is_capturing()) return;
+  const LaneGuard guard(*lane_);
+  if (stream_->id() != 0 && stream_is_capturing(*stream_).value_or(false)) return;
   const Clock::time_point now = Clock::now();
   const Clock::duration on_host = now - std::exchange(phase_began_, now) - std::exchange(in_operators_, {});
   const bool is_in_model = ended == &StepTimes::host;
@@ -143,7 +160,6 @@ void StepProfile::switch_to(Phase next) {
     step_.times.*ended += std::max(seconds_of(on_host), 0.0);
   }
   if (step_.marks.size() >= kMostMarksPerStep) step_.marks.pop_back();
-  const LaneGuard guard(*lane_);
   const bool has_computed = is_in_model && (is_simulated_ || !stream_->query());
   step_.marks.push_back({TimedEvent(*lane_, *stream_), has_computed ? &StepTimes::compute : ended});
 }
@@ -153,12 +169,13 @@ std::optional<c10::Device> StepProfile::device() {
   return device_;
 }
 
-void StepProfile::begin_step(bool is_observed, bool is_simulated, bool is_warm_up) {
+void StepProfile::begin_step(size_t weight, bool is_simulated, bool is_warm_up) {
   const std::optional<c10::Device> used = device();
   Lane* lane = used ? Lane::find(*used) : nullptr;
   const std::scoped_lock lock(mutex_);
   collect();
-  is_observed &= pending_.size() < kMostPendingSteps;
+  const bool is_observed = weight > 0 && pending_.size() < kMostPendingSteps;
+  is_choosing_device_ |= is_warm_up;
   if (active_profile == this) is_observed || !used ? at::reenableCallback(callback_) : at::disableCallback(callback_);
   loop_thread_ = std::this_thread::get_id();
   is_simulated_ = is_simulated;
@@ -166,7 +183,7 @@ void StepProfile::begin_step(bool is_observed, bool is_simulated, bool is_warm_u
   step_ = {};
   stream_ = is_observed && lane != nullptr ? std::optional(lane->current_stream()) : std::nullopt;
   switch_to(&StepTimes::host);
-  step_.times = {.steps = 1};
+  step_.times = {.steps = weight};
   step_.is_warm_up = is_warm_up;
 }
 
@@ -191,11 +208,11 @@ void StepProfile::collect() {
     }
     for (const Phase phase :
          {&StepTimes::source, &StepTimes::copies, &StepTimes::weights, &StepTimes::compute, &StepTimes::host}) {
-      totals.*phase += times.*phase;
+      totals.*phase += times.*phase * static_cast<double>(times.steps);
     }
     totals.steps += times.steps;
-    totals.plain_bytes += times.plain_bytes;
-    totals.plain_copies += times.plain_copies;
+    totals.plain_bytes += times.plain_bytes * times.steps;
+    totals.plain_copies += times.plain_copies * times.steps;
   }
 }
 

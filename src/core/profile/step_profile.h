@@ -12,6 +12,7 @@
 #include <ATen/record_function.h>
 
 #include <array>
+#include <atomic>
 #include <functional>
 #include <thread>
 
@@ -43,10 +44,10 @@ class StepProfile {
   StepProfile& operator=(const StepProfile&) = delete;
   ~StepProfile();
 
-  // The first that an operator has used.
+  // The first whose tensors the loop has used, in its latest step of the warm-up.
   std::optional<c10::Device> device();
-  // A step that is not observed costs next to nothing.
-  void begin_step(bool is_observed, bool is_simulated, bool is_warm_up);
+  // The step stands for `weight` steps. With none it is not observed, and costs next to nothing.
+  void begin_step(size_t weight, bool is_simulated, bool is_warm_up);
   void end_step(bool counts);
   void set_in_source(bool is_inside);
   // The steps that the device has finished since the last call: those of the warm-up, and the others.
@@ -79,14 +80,18 @@ class StepProfile {
   const OnWait on_wait_;
   at::CallbackHandle callback_ = 0;
 
-  std::recursive_mutex mutex_;
+  std::atomic<std::thread::id> loop_thread_ = std::this_thread::get_id();
+
+  std::recursive_mutex mutex_;  // the GIL may be taken under it, so other threads keep away
   std::optional<c10::Device> device_;
-  std::thread::id loop_thread_ = std::this_thread::get_id();
+  bool is_choosing_device_ = true;
   bool is_simulated_ = false;
   Lane* lane_ = nullptr;
   std::optional<c10::Stream> stream_;  // set while a step is observed
   Step step_;
   Phase phase_ = &StepTimes::host;
+  int open_phases_ = 0;          // of operators, on any thread
+  Phase interrupted_ = nullptr;  // by those
   Clock::time_point phase_began_;
   Clock::duration in_operators_{};  // on the device, since then
   std::deque<Step> pending_;

@@ -67,6 +67,38 @@ def test_the_time_in_a_dataset_is_loading():
     assert report["seconds"]["loading"] >= 0.03
 
 
+def test_each_loader_counts_by_its_share_of_the_steps():
+    def slowly(samples):
+        time.sleep(0.1)
+        return samples[0]
+
+    def loop():
+        loop_over(DataLoader(torch.rand(200, 4)))
+        for batch in DataLoader(torch.rand(10, 4), collate_fn=slowly):
+            loop_over([batch], LONG)
+
+    session = Session()
+    loop()
+    found = session.close(may_wait=True)
+    assert make_report(found, None)["seconds"]["compute"] == pytest.approx(LONG / 1e3 * 10 / 210, rel=0.5)
+    assert found.loader.batches == 10 and found.loader.line.function == "loop"
+
+
+def test_an_error_that_is_raised_while_a_wait_is_noted_reaches_the_program(monkeypatch):
+    def interrupted():
+        raise SystemExit(7)
+
+    def loop():
+        x = torch.ones(1, device=DEVICE)
+        monkeypatch.setattr("torchferry._tools.profile.session._callers", interrupted)
+        x.item()
+        for _ in range(1000):
+            time.sleep(0)
+
+    with pytest.raises(SystemExit):
+        profile_of(loop)
+
+
 def test_a_wait_has_the_users_line_and_the_librarys():
     weight = torch.ones(4, device=DEVICE, requires_grad=True)
 

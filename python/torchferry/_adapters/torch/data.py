@@ -53,5 +53,9 @@ def reduce_tensor_subclass(tensor: torch.Tensor) -> tuple[Any, ...]:
 LoaderIterator = torch.utils.data.dataloader._BaseDataLoaderIter
 
 
+def dataset_of(iterator: Any) -> object:
+    return iterator._dataset
+
+
 def workers_of(iterator: Any) -> int:
     return int(iterator._num_workers)

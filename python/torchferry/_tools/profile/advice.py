@@ -7,6 +7,7 @@ from typing import TypedDict
 from torchferry._tools.profile.session import Findings
 
 Times = dict[str, float]
+_LEAST_LOADING = 2e-3  # seconds per step; below that, workers may cost more than they save
 _SMALLEST_SHARE = 0.1  # of a step, that is worth a change
 
 
@@ -45,23 +46,26 @@ def _copies_ahead(found: Findings) -> bool:
 def _changes(found: Findings, seconds: Times, weights: float) -> Iterator[tuple[float, str, str]]:
     """Each with the most seconds that it could save."""
     copies, hand_off, loading = seconds["copies"] - weights, seconds["hand-off"], seconds["loading"]
-    if (workers := found.workers) is not None:
-        cores = len(os.sched_getaffinity(0))
+    if (loader := found.loader) is not None:
+        workers, cores = loader.workers, len(os.sched_getaffinity(0))
         more = max(min(max(4 * workers, 4), cores), 2 * workers, 2)
-        note = f" This process has only {cores} cores, so that helps only if samples wait for I/O." * (workers >= cores)
-        text = f"Load with more workers than {workers}.{note}"
+        which = f"the loader that is iterated at {loader.line}" if loader.line else "the loader"
+        text = f"Give {which} more workers." if workers else f"Give {which} workers, and prefetch its batches."
+        if workers >= cores:
+            text += f"\nThis process has only {cores} cores, so that helps only if samples wait for I/O."
         line = f"DataLoader(..., num_workers={more}, persistent_workers=True)"
         if "transformers" in found.iterated_by:
             line = f"TrainingArguments(..., dataloader_num_workers={more}, dataloader_persistent_workers=True)"
         # The workers run beside the step, so they must shorten all of it.
-        yield min(loading, (sum(seconds.values()) if workers else loading) * (1 - workers / more)), text, line
+        if loading > _LEAST_LOADING:
+            yield min(loading, (sum(seconds.values()) if workers else loading) * (1 - workers / more)), text, line
     elif found.is_prefetched:
         yield loading, "Produce the batches on a thread.", "ferry.prefetch(source, device, thread=True)"
     if found.batch_bytes and not _copies_ahead(found):
         # A copy can hide only behind the rest of the step.
         hidden = min(copies, sum(seconds.values()) - copies)
         yield hand_off + hidden, "Hand batches over in shared memory, and copy them ahead.", _prefetching_line(found)
-    elif found.workers and not found.has_hand_off:
+    elif loader and loader.workers and not found.has_hand_off:
         yield hand_off, "Give the loader the hand-off.", "DataLoader(..., collate_fn=ferry.collate(your_function))"
     if found.image_bytes_saved:
         share = found.image_bytes_saved / found.batch_bytes
@@ -72,7 +76,7 @@ def _changes(found: Findings, seconds: Times, weights: float) -> Iterator[tuple[
         yield copies * found.float_bytes / found.batch_bytes / 2, text, _casting_line(found)
     if found.is_offloaded:
         text = "Keep more weights on the device, or give each forward more work: a larger batch, or an assistant model."
-        yield weights, text, f'ferry.offload(model, "{found.device}", budget="85%")'
+        yield weights, text, f'ferry.offload(model, "{found.device}", budget="85%")  # of the free memory'
 
 
 def _is_lightning(found: Findings) -> bool:
@@ -84,7 +88,7 @@ def _prefetching_line(found: Findings) -> str:
         return "ferry.compat.install(prefetch=2)"
     if _is_lightning(found):
         return "Trainer(callbacks=[ferry.lightning.Prefetch()])"
-    return "for batch in ferry.prefetch(loader, device):"
+    return "for batch in ferry.prefetch(loader, device):  # inside any enumerate"
 
 
 def _casting_line(found: Findings) -> str:

@@ -10,11 +10,12 @@ from pathlib import Path
 from torchferry._tools.profile.report import describe, make_report
 from torchferry._tools.profile.session import Session
 from torchferry.sim._children import call_in_os_exit
-from torchferry.sim._program import INTERRUPTED, add_program_arguments, require_program, run_program
+from torchferry.sim._program import add_program_arguments, require_program, run_program
 
 _NOTHING = (
     "torchferry profile: nothing was measured. It needs two steps that use an accelerator, in this process. A step "
-    "is a batch from a loader, a step of an optimizer, a forward of an offloaded model, or a line that reads a result."
+    "is a batch from a loader, a step of an optimizer, a forward of an offloaded model, or a line that reads a "
+    'result. Without a GPU, call torchferry.sim.enable() first and use the device "sim:0".'
 )
 
 
@@ -35,10 +36,11 @@ def _run(options: argparse.Namespace) -> int:
         options.parser.error(f"cannot write {path}: {error.strerror}")
     pid, stderr, session = os.getpid(), sys.stderr, Session()
 
-    def finish(status: int) -> int:
+    def finish(status: int, has_returned: bool = False) -> int:
         if os.getpid() != pid or session.is_closed:
             return status
-        report = make_report(session.close(may_wait=status != INTERRUPTED), rank)
+        # After an error the device may never finish, as with a collective that no other rank joins.
+        report = make_report(session.close(may_wait=has_returned and status == 0), rank)
         with contextlib.suppress(ValueError):  # the program may have closed it
             sys.stdout.flush()
         stderr.write(f"\n{describe(report) if report else _NOTHING}\n")  # at once, so that ranks do not mix their lines
@@ -50,4 +52,4 @@ def _run(options: argparse.Namespace) -> int:
 
     call_in_os_exit(finish)
     os.register_at_fork(after_in_child=session.abandon)
-    return finish(run_program(options))
+    return finish(run_program(options), has_returned=True)

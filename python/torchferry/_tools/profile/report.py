@@ -14,7 +14,7 @@ _STEPS = {
 }
 _SIMULATED = (
     "The device is SIMULATED. Copies and compute are in its virtual clock's time, which is not a GPU's. They are\n"
-    "added to the host's real times, as if nothing overlapped."
+    "added to the host's real time outside operators, as if nothing overlapped."
 )
 
 
@@ -82,7 +82,7 @@ def make_report(found: Findings, rank: str | None) -> Report | None:
         "simulated": found.is_simulated,
         "step": _STEPS[found.beat],
         "steps": found.steps,
-        "measured_steps": int(steps),
+        "measured_steps": found.measured_steps,
         "seconds": seconds,
         "bound_by": max(seconds, key=seconds.__getitem__),
         "bytes": per_step["plain_bytes"] + tally.engine_bytes / tally.steps,

@@ -1,5 +1,6 @@
 """Watches a running program: finds its steps, and gathers what the report needs."""
 
+import contextlib
 import enum
 import inspect
 import random
@@ -18,16 +19,17 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import torchferry as ferry
 from torchferry import _C, _sim
-from torchferry._adapters.torch.data import LoaderIterator, workers_of
+from torchferry._adapters.torch.data import LoaderIterator, dataset_of, workers_of
+from torchferry._adapters.torch.dynamo import never_compiled, set_frame_compiler
 from torchferry._loading import handoff, in_step, run_ahead
 from torchferry._offload.attach.calls import Call
 from torchferry._support.patches import Patches
 from torchferry.sim._frames import Frame, is_users, library_frame, user_frame
 
 WARM_UP_STEPS = 3
-# Watching every operator slows the host, so after the first steps only some are observed, chosen at random.
-_FULLY_OBSERVED_STEPS, _OBSERVED_SHARE = 16, 1 / 10
-_MOST_LINES = 1000
+# Watching every operator slows the host, so after a dataset's first steps one in so many is observed, at random.
+_FULLY_OBSERVED_STEPS, _ONE_IN = 16, 10
+_MOST_LINES, _MOST_LOADERS = 1000, 16
 _POLLS = 3  # a simulator says twice that an event has not passed
 _TIMES = ("steps", "source", "copies", "weights", "compute", "host", "plain_bytes", "plain_copies")
 Line = tuple[Frame | None, Frame | None]  # the user's, and a library's beneath it
@@ -55,12 +57,22 @@ class Tally:
     waits: dict[Line, list[float]] = field(default_factory=lambda: defaultdict(lambda: [0, 0.0]))  # count and seconds
 
     def add(self, step: "Tally") -> None:
-        for name in ("steps", "in_source", "unpickling", "engine_bytes", "weight_bytes"):
-            setattr(self, name, getattr(self, name) + getattr(step, name))
+        """The step stands for `step.steps` like it."""
+        self.steps += step.steps
+        for name in ("in_source", "unpickling", "engine_bytes", "weight_bytes"):
+            setattr(self, name, getattr(self, name) + getattr(step, name) * step.steps)
         for line, (count, seconds) in step.waits.items():
             if line in self.waits or len(self.waits) < _MOST_LINES:
-                self.waits[line][0] += count
-                self.waits[line][1] += seconds
+                self.waits[line][0] += count * step.steps
+                self.waits[line][1] += seconds * step.steps
+
+
+@dataclass
+class Loader:
+    workers: int
+    line: Frame | None  # that iterates it
+    batches: int = 0
+    seconds: float = 0  # that the loop has waited for them
 
 
 @dataclass
@@ -70,7 +82,8 @@ class Findings:
     steps: int = 0  # observed or not
     device: torch.device | None = None
     is_simulated: bool = False
-    workers: int | None = None  # of the loader, if there is one
+    measured_steps: int = 0
+    loader: Loader | None = None  # that the loop has waited for the longest
     is_prefetched: bool = False
     has_hand_off: bool = False
     is_offloaded: bool = False
@@ -78,6 +91,30 @@ class Findings:
     batch_bytes: int = 0
     float_bytes: int = 0  # of those, in 32 bits or more
     image_bytes_saved: int = 0  # if its floating-point images were uint8
+
+
+def _uncompiled(function: Callable[..., None]) -> Callable[..., None]:
+    """These run inside the program's compiled functions, whose compilation they must not change."""
+
+    @never_compiled("torchferry's profile is not compiled.")
+    def run(*args: Any) -> None:
+        compiler = set_frame_compiler(None)
+        try:
+            function(*args)
+        finally:
+            set_frame_compiler(compiler)
+
+    return run
+
+
+def _callers() -> Line:
+    frames: list[Frame] = []
+    frame = inspect.currentframe()
+    while frame is not None and not (frames and is_users(frames[-1].file)):
+        frames.append(Frame(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name))
+        frame = frame.f_back
+    stack = tuple(reversed(frames))
+    return user_frame(stack) if is_users(stack[0].file) else None, library_frame(stack)
 
 
 class Session:
@@ -90,6 +127,8 @@ class Session:
         self._step: Tally | None = None  # if one is being observed
         self._thread = threading.get_ident()
         self._random = random.Random(0)
+        self._loaders: dict[int, Loader] = {}  # by the id of the dataset
+        self._loader: Loader | None = None  # the latest
         self._depth = 0  # of sources that iterate other sources
         self._first_result: Line | None = None
         self._results: set[Line] = set()
@@ -98,7 +137,7 @@ class Session:
         self._virtual_now = 0.0
         self._received = handoff.batches_received
         self._profile = _C.StepProfile(self._note_wait)
-        self._hook = register_optimizer_step_post_hook(lambda *_: self._beat(Beat.OPTIMIZER))
+        self._hook = register_optimizer_step_post_hook(self._after_optimizer)
         self._patches = patches = Patches()
         for source in (LoaderIterator, in_step._Epoch, run_ahead._Epoch):  # noqa: SLF001
             patches.wrap(source, "__next__", self._next_batch)
@@ -119,15 +158,22 @@ class Session:
         found = self._found
         self._profile.end_step(False)
         found.device = self._profile.device
-        if may_wait and found.device is not None and found.steps > 1:
-            torch.accelerator.synchronize(found.device)
-        for _ in range(_POLLS):
-            self._collect()
+        with contextlib.suppress(RuntimeError):  # the device may be what has ended the program
+            if may_wait and found.device is not None and found.steps > 1:
+                torch.accelerator.synchronize(found.device)
+            for _ in range(_POLLS):
+                self._collect()
+        found.loader = max(self._loaders.values(), key=lambda loader: loader.seconds, default=None)
         if not found.tally.times["steps"]:
-            found.tally = self._warm_up
+            found.tally, found.measured_steps = self._warm_up, self._warm_up.steps
         found.has_hand_off = handoff.batches_received != self._received
         return found
 
+    def _after_optimizer(self, *_: object) -> None:
+        if not torch.compiler.is_compiling():
+            self._beat(Beat.OPTIMIZER)
+
+    @_uncompiled
     def _beat(self, beat: Beat) -> None:
         found = self._found
         if self.is_closed or threading.get_ident() != self._thread or beat < (found.beat or 0):
@@ -136,22 +182,25 @@ class Session:
         self._profile.end_step(not is_first)
         if is_first:
             self._profile.forget()
-            found.beat, found.steps, found.tally, self._warm_up = beat, 0, Tally(), Tally()
+            found.beat, found.tally, self._warm_up = beat, Tally(), Tally()
+            found.steps = found.measured_steps = 0
         elif self._step is not None:
             self._step.engine_bytes = ferry.stats().bytes - self._bytes_before
             self._step.weight_bytes = self._weight_bytes() - self._weight_bytes_before
             (self._warm_up if found.steps <= WARM_UP_STEPS else found.tally).add(self._step)
+            found.measured_steps += found.steps > WARM_UP_STEPS
         self._collect()
         found.steps += 1
-        is_early = found.steps <= WARM_UP_STEPS + _FULLY_OBSERVED_STEPS
-        is_observed = is_early or beat == Beat.RESULT or self._random.random() < _OBSERVED_SHARE
-        self._step = Tally(steps=1) if is_observed else None
+        count = min(found.steps, self._loader.batches + 1) if self._loader and beat == Beat.BATCH else found.steps
+        is_early = count <= WARM_UP_STEPS + _FULLY_OBSERVED_STEPS
+        weight = 1 if is_early or beat == Beat.RESULT else _ONE_IN * (self._random.randrange(_ONE_IN) == 0)
+        self._step = Tally(steps=weight) if weight else None
         device = self._profile.device
         found.is_simulated = device is not None and _sim.device_count() > 0 and device.type == _sim.device_type()
-        if is_observed:
+        if weight:
             self._bytes_before, self._weight_bytes_before = ferry.stats().bytes, self._weight_bytes()
             self._virtual_now = _sim.now() if found.is_simulated else 0
-        self._profile.begin_step(is_observed, found.is_simulated, found.steps <= WARM_UP_STEPS)
+        self._profile.begin_step(weight, found.is_simulated, found.steps <= WARM_UP_STEPS)
 
     def _collect(self) -> None:
         for tally, times in zip((self._warm_up, self._found.tally), self._profile.take(), strict=True):
@@ -164,7 +213,10 @@ class Session:
     def _next_batch(self, original: Callable[[Any], Any], iterator: Any) -> Any:
         found, is_loader = self._found, isinstance(iterator, LoaderIterator)
         if is_loader:
-            found.workers = workers_of(iterator)
+            key = id(dataset_of(iterator))
+            if key not in self._loaders and len(self._loaders) < _MOST_LOADERS:
+                self._loaders[key] = Loader(workers_of(iterator), _callers()[0])
+            self._loader = self._loaders.get(key, self._loader)
         found.is_prefetched |= not is_loader
         if self._depth > 0 or threading.get_ident() != self._thread:
             return original(iterator)
@@ -182,8 +234,12 @@ class Session:
         finally:
             self._depth -= 1
         self._profile.set_in_source(False)
+        seconds = time.perf_counter() - began
         if self._step is not None:
-            self._step.in_source = time.perf_counter() - began
+            self._step.in_source = seconds
+        if self._loader is not None:
+            self._loader.batches += 1
+            self._loader.seconds += seconds * (found.steps > WARM_UP_STEPS)
         if found.steps <= WARM_UP_STEPS:
             self._note_batch(batch)
         return batch
@@ -230,19 +286,14 @@ class Session:
         self._note_wait(time.perf_counter() - began, False)
         return result
 
+    @_uncompiled
     def _note_wait(self, seconds: float, is_upload: bool) -> None:
         if self._step is None and (self._found.beat or 0) > Beat.RESULT:
             return
         if self._found.is_simulated:
             before, self._virtual_now = self._virtual_now, _sim.now()
             seconds = max(self._virtual_now - before, 0) / 1e3
-        frames: list[Frame] = []
-        frame = inspect.currentframe()
-        while frame is not None and not (frames and is_users(frames[-1].file)):
-            frames.append(Frame(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name))
-            frame = frame.f_back
-        stack = tuple(reversed(frames))
-        line = (user_frame(stack) if is_users(stack[0].file) else None, library_frame(stack))
+        line = _callers()
         if self._step is not None and (line in self._step.waits or len(self._step.waits) < _MOST_LINES):
             self._step.waits[line][0] += 1
             self._step.waits[line][1] += seconds
