@@ -85,7 +85,17 @@ def contexts() -> list[int]:
 
 
 def counters() -> dict[str, int]:
-    """Returns the counts of copies, kernels, waits and allocations so far. `host_waits` is the calling thread's.
+    """Returns the counts of copies, kernels, waits and allocations so far, for the whole process.
+
+    - `h2d`, `d2h`, `d2d`: uploads, downloads and copies between two devices. A copy within a device is a kernel.
+    - `bytes`: what those moved.
+    - `pageable`, `side_copies`: those with pageable host memory, and those on another stream than the default one.
+    - `kernels`: operators that compute. `_foreach_copy_` is one if each list has one dtype.
+    - `host_waits`: blocking calls, by the calling thread alone.
+    - `stream_waits`: waits of a stream for an event.
+    - `set_device`: changes of a thread's device, other than by leaving a guard.
+    - `device_allocs`, `pinned_allocs`: allocations that the cache could not serve.
+    - `device_bytes`, `pinned_bytes`: memory held now, the cache included.
 
     Examples:
         >>> import torch, torchferry as ferry
