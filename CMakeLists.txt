@@ -38,6 +38,7 @@ add_compile_options($<$<CXX_COMPILER_ID:GNU>:--param=ggc-min-heapsize=1500000>)
 set(light_optimization $<$<CONFIG:Release>:-Og>)
 if(FERRY_SANITIZE)
   add_compile_options(-fsanitize=${FERRY_SANITIZE} -fno-sanitize-recover=all -O1 -g1)
+  add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)  # sanitizers cause false ones
   add_link_options(-fsanitize=${FERRY_SANITIZE})
 endif()
 
