@@ -393,15 +393,14 @@ def test_a_few_small_buffers_stay_resident_whatever_the_budget():
     assert offloaded(model, 1)[0].layers[2].counts.data_ptr()
 
 
-def test_a_changed_weight_leaves_the_disk_if_the_host_budget_has_room():
+def test_a_changed_weight_is_kept_whether_or_not_the_host_budget_has_room():
     reference = Stack()
     options = {"budget": 2 * BLOCK, "host_budget": BLOCK - 1, "checkpoint": copy.deepcopy(reference.state_dict())}
     model = ferry.offload(on_meta(Stack), DEVICE, **options)
     model.load_state_dict(reference.state_dict())
     for one in (model, reference):
         one.layers[4].linear.weight.copy_(0.25)
-    with pytest.raises(RuntimeError, match=r"'layers.5.linear.weight'.*host_budget"):
-        model.layers[5].linear.weight.zero_()
+        one.layers[5].linear.weight.zero_()
     held = model.state_dict()
     held["layers.0.linear.weight"].zero_()
     torch.testing.assert_close(model.state_dict(), reference.state_dict(), rtol=0, atol=0)

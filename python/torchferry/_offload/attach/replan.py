@@ -1,7 +1,6 @@
 """Plans an offloaded model again. It is undone and attached anew, but what a checkpoint holds stays where it is."""
 
 import contextlib
-import warnings
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -19,6 +18,7 @@ from torchferry._offload.plan.inventory import Carried, Entry
 from torchferry._offload.weights import parts
 from torchferry._offload.weights.placeholder import CPU, OffloadedWeight
 from torchferry._offload.weights.weight import StreamedWeight
+from torchferry._support.warn import warn_caller
 from torchferry._transfer.to import to
 
 
@@ -113,9 +113,7 @@ def _attach_as_before(old: Attachment, kept: _FromCheckpoint) -> Attachment:
     """The earlier plan may no longer be possible, as after a cast to a wider dtype. No weight is lost even then."""
     with contextlib.suppress(Exception):
         return kept.attach(old.model, old.options)
-    warnings.warn(
-        "The model's earlier plan no longer fits. It runs on the CPU until you offload it again.", stacklevel=4
-    )
+    warn_caller("The model's earlier plan no longer fits. It runs on the CPU until you offload it again.")
     on_cpu = replace(
         old.options, device_map=single_device_map(CPU, has_host_budget=False), budget=None, host_budget=None
     )

@@ -1,7 +1,6 @@
 """Carries a plan out on a model, in steps that its attachment can undo."""
 
 import contextlib
-import warnings
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -35,6 +34,7 @@ from torchferry._offload.weights.unit import Member, Unit
 from torchferry._offload.weights.weight import StreamedWeight
 from torchferry._support.memory import total_memory
 from torchferry._support.sizes import Budget, check_budget
+from torchferry._support.warn import warn_caller
 from torchferry._transfer.exit import register_exit_handler
 
 
@@ -113,10 +113,9 @@ def _warn_of_freezing(model: nn.Module) -> None:
         # A quantized weight never requires grad, so beside it only the mode shows that the user means to train.
         chosen = root.parameters() if root.training else plain
         if trainable and not all(parameter.requires_grad for parameter in chosen):
-            warnings.warn(
+            warn_caller(
                 f"The model has frozen and trainable parameters, such as {trainable[0]!r}, and all will be frozen. "
-                "Pass train=True to train them, or call requires_grad_(False) on the model first.",
-                stacklevel=4,
+                "Pass train=True to train them, or call requires_grad_(False) on the model first."
             )
 
 

@@ -7,7 +7,6 @@ import pickle
 import re
 import struct
 import sys
-import warnings
 import zipfile
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -21,6 +20,7 @@ from torchferry._adapters.torch.archives import bytes_in_archive, load_without_v
 from torchferry._offload.checkpoint.contents import Contents, contents_of_mapping, raise_again
 from torchferry._offload.checkpoint.deferred import defer
 from torchferry._offload.checkpoint.recipe import Recipe, in_file
+from torchferry._support.warn import warn_caller
 
 LARGEST_LISTING = 100_000_000  # bytes of a header, an index or a pickle; safetensors has this limit itself
 _MOST_DIMENSIONS = 64
@@ -121,10 +121,9 @@ def _torch_contents(path: Path, file: _C.CheckpointFile) -> Contents:
         ) from error
     except Exception as error:  # unpickling a damaged file can raise anything
         raise ValueError(f"{path} is truncated or is not a state dict saved by torch: {error}") from error
-    warnings.warn(
+    warn_caller(
         f"{path} has a format from which single tensors cannot be read, so all of it stays in host memory. Save it "
-        "again as safetensors.",
-        stacklevel=2,
+        "again as safetensors."
     )
     return contents_of_mapping(state)
 

@@ -1,7 +1,6 @@
 """Judges what only one of a model and its checkpoint has: an error if the outputs would be wrong, else a warning."""
 
 import re
-import warnings
 from collections.abc import Collection, Iterable
 from itertools import product
 from typing import Any
@@ -15,6 +14,7 @@ from torchferry._offload.checkpoint.contents import Contents
 from torchferry._offload.checkpoint.recipe import Recipe
 from torchferry._offload.checkpoint.stored import Stored
 from torchferry._offload.checkpoint.trial import Target
+from torchferry._support.warn import warn_caller
 
 # How scales are named: after their weight, in the module of a weight of 8 bits, and anywhere in a float8 checkpoint.
 _SCALE_SUFFIX = re.compile(r"[._](scale|zero_point|absmax|quant_)[^.]*$")
@@ -100,4 +100,4 @@ def _listed(names: list[str]) -> str:
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=7)
+    warn_caller(message)
