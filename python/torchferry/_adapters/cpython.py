@@ -2,6 +2,7 @@
 
 import inspect
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 
 
@@ -13,6 +14,14 @@ def before_threads_are_joined(callback: Callable[[], object]) -> None:
 def join_threads() -> None:
     """What the interpreter does first at exit."""
     threading._shutdown()  # type: ignore[attr-defined]
+
+
+def warn_caller(message: str) -> None:
+    """Names the user's line, as `skip_file_prefixes` does from Python 3.12 on."""
+    level, frame = 1, inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in ("torchferry", "contextlib"):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, stacklevel=level)
 
 
 def _return_self(self: object) -> object:

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from torchferry import _C
+from torchferry._adapters.cpython import warn_caller
 from torchferry._adapters.torch.tensors import set_tensor_data
 from torchferry._offload.attach.attachment import Attachment
 from torchferry._offload.attach.steps import Options, attach
@@ -18,7 +19,6 @@ from torchferry._offload.plan.inventory import Carried, Entry
 from torchferry._offload.weights import parts
 from torchferry._offload.weights.placeholder import CPU, OffloadedWeight
 from torchferry._offload.weights.weight import StreamedWeight
-from torchferry._support.warn import warn_caller
 from torchferry._transfer.to import to
 
 

@@ -12,6 +12,7 @@ from torch import nn
 
 from torchferry import _C
 from torchferry._adapters import accelerate, bitsandbytes, diffusers, transformers
+from torchferry._adapters.cpython import warn_caller
 from torchferry._adapters.torch.modules import APPLY, SAVE_TO_STATE_DICT, TABLES, parameter_table
 from torchferry._offload.attach import placement
 from torchferry._offload.attach.attachment import Attachment
@@ -34,7 +35,6 @@ from torchferry._offload.weights.unit import Member, Unit
 from torchferry._offload.weights.weight import StreamedWeight
 from torchferry._support.memory import total_memory
 from torchferry._support.sizes import Budget, check_budget
-from torchferry._support.warn import warn_caller
 from torchferry._transfer.exit import register_exit_handler
 
 

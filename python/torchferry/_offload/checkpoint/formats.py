@@ -16,11 +16,11 @@ from typing import Any
 import torch
 
 from torchferry import _C
+from torchferry._adapters.cpython import warn_caller
 from torchferry._adapters.torch.archives import bytes_in_archive, load_without_values, offset_in_archive
 from torchferry._offload.checkpoint.contents import Contents, contents_of_mapping, raise_again
 from torchferry._offload.checkpoint.deferred import defer
 from torchferry._offload.checkpoint.recipe import Recipe, in_file
-from torchferry._support.warn import warn_caller
 
 LARGEST_LISTING = 100_000_000  # bytes of a header, an index or a pickle; safetensors has this limit itself
 _MOST_DIMENSIONS = 64

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from torchferry._adapters import transformers
+from torchferry._adapters.cpython import warn_caller
 from torchferry._adapters.torch.modules import parameter_table
 from torchferry._adapters.torch.state_dicts import is_running_statistic
 from torchferry._offload.checkpoint.contents import Contents
 from torchferry._offload.checkpoint.recipe import Recipe
 from torchferry._offload.checkpoint.stored import Stored
 from torchferry._offload.checkpoint.trial import Target
-from torchferry._support.warn import warn_caller
 
 # How scales are named: after their weight, in the module of a weight of 8 bits, and anywhere in a float8 checkpoint.
 _SCALE_SUFFIX = re.compile(r"[._](scale|zero_point|absmax|quant_)[^.]*$")
