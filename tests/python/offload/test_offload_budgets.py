@@ -6,7 +6,7 @@ import types
 
 import pytest
 import torch
-from helpers import MODULE, TYPE
+from helpers import TYPE
 from offload_models import (
     BLOCK,
     DEVICE,
@@ -157,9 +157,8 @@ def test_a_new_plan_can_turn_training_on():
 
 def test_running_out_of_memory_says_what_the_weights_hold():
     model, _ = offloaded(Stack(), 6)
-    x = torch.ones(1 << 14, WIDTH).to(DEVICE)
-    MODULE.empty_cache()
-    ferry.sim.set_memory_limit(MODULE.memory_reserved(DEVICE), DEVICE)
+    x = sample()
+    model.layers[2].register_forward_hook(lambda *_: torch.empty(1 << 36, device=DEVICE))
     with pytest.raises(torch.OutOfMemoryError, match=r"(?s)weights hold 0\.10 MiB.*offload\(model, .*budget="):
         model(x)
 
