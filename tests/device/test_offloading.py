@@ -131,12 +131,12 @@ def test_new_weights_do_not_reach_a_forward_that_was_queued_before(machine, offl
     newer.assert_read(model())
 
 
-@pytest.mark.usefixtures("empty_pools")
 def offload_without_pinning(model, device):
     """A driver may wait for a stall when it pins or unpins memory."""
     return ferry.offload(model, device, budget=BUDGET, checkpoint=copy.deepcopy(model.state_dict()))
 
 
+@pytest.mark.usefixtures("empty_pools")
 def test_the_slots_of_a_dropped_model_are_not_reused_while_queued_work_reads_them(machine, device, offloaded):
     """A read outside a forward starts no further load, so nothing on the weight stream waits for it."""
     model = offload_without_pinning(Model(), device)

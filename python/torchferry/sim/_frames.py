@@ -1,5 +1,6 @@
 """The Python frames behind a finding, and which of them are the user's."""
 
+import contextlib
 import functools
 import itertools
 import linecache
@@ -13,7 +14,7 @@ import torch
 from torchferry import _sim
 
 _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib") + os.sep, str(Path(__file__).parents[1]) + os.sep, "<frozen")
-_PLUMBING = (str(Path(torch.__file__).with_name("_tensor")), *_LIBRARY_FOLDERS[1:])
+_PLUMBING = (str(Path(torch.__file__).with_name("_tensor")), contextlib.__file__, *_LIBRARY_FOLDERS[1:])
 
 
 class Frame(NamedTuple):
