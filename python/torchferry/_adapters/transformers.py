@@ -54,7 +54,7 @@ TRANSFORMERS = Library(
             "transformers.configuration_utils:PreTrainedConfig._experts_implementation",
         ],
     },
-    oldest={LOADING: "5.3", _DEQUANTIZING: "5.4", _GGUF: "5.27"},
+    oldest={LOADING: "5.3", _DEQUANTIZING: "5.4", _GGUF: "5.27", _SAVING: "5.27"},
 )
 
 # Batches
@@ -208,6 +208,11 @@ def converts_on_load() -> bool:
     return not TRANSFORMERS.is_older_than(TRANSFORMERS.oldest[LOADING])
 
 
+def can_save_shard_by_shard() -> bool:
+    """Earlier releases undo their conversions on the whole state dict, before they fetch any tensor."""
+    return not TRANSFORMERS.is_older_than(TRANSFORMERS.oldest[_SAVING])
+
+
 def progress_bar() -> Any:
     """The `tqdm` that obeys the library's setting, or None."""
     return getattr(sys.modules.get("transformers.utils.logging"), "tqdm", None)
@@ -261,7 +266,9 @@ def intercept_loading(patches: Patches, interceptor: Interceptor, note_new: Call
         if dequantizes:
             TRANSFORMERS.require(_DEQUANTIZING)
         spans = _gguf_spans(quantizer)
-        can_defer = (state is None or spans is not None) and (quantizer is None or quantizer.pre_quantized)
+        # Before 5.4, the loader of a quantized checkpoint takes only safetensors' own objects.
+        is_readable = quantizer is None or (quantizer.pre_quantized and not TRANSFORMERS.is_older_than("5.4"))
+        can_defer = (state is None or spans is not None) and is_readable
         keep_on_cpu(settings.device_map)
         run_whole = functools.partial(original, model, state, files, settings, **kwargs)
         result = interceptor.load(

@@ -29,4 +29,6 @@ def test_the_names_exist(need):
     library, feature = NEEDS[need]
     if library.package == "torch_geometric" and not hasattr(torch.jit, "script"):
         pytest.skip("PyG does not import under this torch")
+    if feature in library.oldest and library.is_older_than(library.oldest[feature]):
+        pytest.skip("needs a later release")
     assert library.offers(feature, "")

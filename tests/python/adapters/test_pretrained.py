@@ -170,6 +170,8 @@ def test_float8_scales_are_applied_or_the_folder_is_refused(tmp_path):
         ferry.from_pretrained(Causal, tmp_path, DEVICE)
     settings = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [16, 16]}
     edit(tmp_path, lambda state: None, quantization_config=settings)
+    if TRANSFORMERS.is_older_than("5.4"):
+        pytest.importorskip("triton")  # the library asks for it first
     refused = pytest.raises(ImportError, match=r"transformers 5\.4 or newer")
     with refused if TRANSFORMERS.is_older_than("5.4") else contextlib.nullcontext():
         assert_loads(Causal, tmp_path, quantization_config=transformers.FineGrainedFP8Config(dequantize=True))
@@ -193,6 +195,8 @@ QUANTIZATIONS = {
 @pytest.mark.parametrize("kind", QUANTIZATIONS)
 @torch.compiler.set_stance("force_eager")  # bitsandbytes would compile its kernels
 def test_a_quantized_folder_streams_from_disk_or_host_memory(tmp_path, kind, host_budget):
+    if host_budget == 0 and TRANSFORMERS.is_older_than("5.4"):
+        pytest.skip("needs transformers 5.4")
     sizes = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 8}
     save(tmp_path / "plain", config=transformers.LlamaConfig(**TEXT | sizes))
     settings = QUANTIZATIONS[kind]()
@@ -212,6 +216,7 @@ def test_a_quantized_folder_streams_from_disk_or_host_memory(tmp_path, kind, hos
 
 
 @pytest.mark.parametrize("kind", ["tied", "fused experts"])
+@pytest.mark.skipif(TRANSFORMERS.is_older_than("5.27"), reason="needs transformers 5.27")
 def test_an_adapter_is_merged_into_weights_on_disk_and_saved_shard_by_shard(tmp_path, kind, monkeypatch):
     def merged(model):
         torch.manual_seed(0)

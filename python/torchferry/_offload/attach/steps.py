@@ -154,7 +154,7 @@ def _take_over_modules(attachment: Attachment, plan: Plan, device_map: DeviceMap
         override(APPLY, partial(convert, attachment, module))
         if any(vars(module)[name] for name in TABLES):
             override(SAVE_TO_STATE_DICT, partial(save_real_weights, attachment, module))
-        if has_disk and transformers.is_model(module) and transformers.converts_on_load():
+        if has_disk and transformers.is_model(module) and transformers.can_save_shard_by_shard():
             override("save_pretrained", partial(save_pretrained, attachment, module))
         if module in roots:
             override("extra_repr", partial(describe, attachment, module))
