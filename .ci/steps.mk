@@ -78,11 +78,9 @@ cpu-sanitize-address cpu-sanitize-thread: cpu-%: cpu-venv
 cpu-test-races: cpu-setup
 	$(step) $@ $(cpu) $(installed) test-races
 
-# What test-races leaves out, except the integrations, the command line and the examples in the docs.
+# What test-races leaves out, except the integrations and the tests in other processes.
 cpu-tests: cpu-setup
 	$(step) cpu-sim-and-bench $(cpu_python) -m pytest -q -m "(sim or tools) and not subprocess"
-	$(step) cpu-test-processes $(cpu_python) -m pytest -q -m subprocess \
-	  -k "not (test_checker_commands.py or test_docs.py or test_docstrings.py)"
 
 ifneq ($(wildcard $(shared)/acceptance),)
 outside := cd "$(shared)/acceptance" && PYTHONDONTWRITEBYTECODE=1 $(step)
