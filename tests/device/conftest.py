@@ -81,6 +81,13 @@ def empty_pools(machine):
 
 
 @pytest.fixture
+def empty_staging():
+    """A block that an earlier test's small upload has left without an event would get one behind the next stall."""
+    ferry.set_staging_limit(64 << 20)
+    ferry.set_staging_limit(128 << 20)
+
+
+@pytest.fixture
 def small_staging():
     """Four blocks of 64 KiB in each direction, so that a batch of a megabyte has to stream through them."""
     limit = 512 << 10

@@ -136,7 +136,7 @@ def offload_without_pinning(model, device):
     return ferry.offload(model, device, budget=BUDGET, checkpoint=copy.deepcopy(model.state_dict()))
 
 
-@pytest.mark.usefixtures("empty_pools")
+@pytest.mark.usefixtures("empty_pools", "empty_staging")
 def test_the_slots_of_a_dropped_model_are_not_reused_while_queued_work_reads_them(machine, device, offloaded):
     """A read outside a forward starts no further load, so nothing on the weight stream waits for it."""
     model = offload_without_pinning(Model(), device)
