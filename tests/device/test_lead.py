@@ -82,6 +82,10 @@ def test_threads_that_upload_at_once_leave_staging_for_the_side_stream(machine, 
     barrier = threading.Barrier(16)
     threads = [threading.Thread(target=lambda: (barrier.wait(), ferry.to(small, device))) for _ in range(16)]
     machine.warm_up(lambda: ferry.to([small, torch.rand(16 * MIB)], device))
+    # How many results are alive at once, and on which stream, differs between attempts.
+    machine.warm_up(
+        lambda: [move(small, device) for move in (ferry.to, ferry.to_async) for _ in range(2 * len(threads))]
+    )
     with machine.busy():
         for thread in threads:
             thread.start()
