@@ -117,7 +117,6 @@ class StepTimes:
     compute: float
     host: float
     plain_bytes: int
-    plain_copies: int
 
 class StepProfile:
     def __init__(self, on_wait: Callable[[float, bool], object], /) -> None: ...

@@ -29,8 +29,7 @@ void bind_profile(py::module_& module) {
       .def_readonly("weights", &StepTimes::weights)
       .def_readonly("compute", &StepTimes::compute)
       .def_readonly("host", &StepTimes::host)
-      .def_readonly("plain_bytes", &StepTimes::plain_bytes)
-      .def_readonly("plain_copies", &StepTimes::plain_copies);
+      .def_readonly("plain_bytes", &StepTimes::plain_bytes);
   // Another thread may be inside one of its callbacks at any time, so a profile is never destroyed.
   py::class_<StepProfile, std::unique_ptr<StepProfile, py::nodelete>>(module, "StepProfile")
       .def(py::init([](py::object on_wait) {

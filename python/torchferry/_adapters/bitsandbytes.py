@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from torchferry._adapters.torch.modules import parameter_table
-from torchferry._adapters.torch.tensors import DisableTorchFunctionSubclass
+from torchferry._adapters.torch.tensors import plain
 from torchferry._support.library import Library, derives_from
 
 _EIGHT_BITS = "offloading 8-bit layers"
@@ -22,18 +22,13 @@ def is_8bit(module: Any) -> bool:
     return not module.state.has_fp16_weights
 
 
-def _values(weight: torch.Tensor) -> torch.Tensor:
-    with DisableTorchFunctionSubclass():
-        return torch.Tensor.detach(weight)
-
-
 def rewind(model: nn.Module, is_offloaded: bool) -> None:
     """Puts each 8-bit layer's scales back on its weight. An offloaded weight gets no second name, `CB`."""
     for module in filter(is_8bit, model.modules()):
         weight, state = parameter_table(module)["weight"], vars(module)["state"]
         if weight.dtype == torch.int8:
             weight.SCB = state.SCB if weight.SCB is None else weight.SCB
-            weight.CB = None if is_offloaded else _values(weight)
+            weight.CB = None if is_offloaded else plain(weight)
             state.CB = state.SCB = None
 
 
@@ -43,7 +38,7 @@ def run_8bit(module: Any, patched_forward: Callable[..., Any] | None, /, *args: 
     state = own_state
     if weight.dtype == torch.int8 and weight.SCB is not None:
         state = copy.copy(own_state)
-        weight.CB, state.CB, state.SCB = None, _values(weight), weight.SCB
+        weight.CB, state.CB, state.SCB = None, plain(weight), weight.SCB
     if patched_forward is None:  # a twin, so that threads share no state
         twin = object.__new__(type(module))
         vars(twin).update(vars(module), state=state)

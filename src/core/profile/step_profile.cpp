@@ -123,7 +123,6 @@ std::unique_ptr<StepProfile::Operator> StepProfile::enter(const at::RecordFuncti
     entered->is_upload = inputs[1].toTensor().is_cpu();
     own = &StepTimes::copies;
     step_.times.plain_bytes += inputs[0].toTensor().numel() * inputs[0].toTensor().itemsize();
-    ++step_.times.plain_copies;
   } else {
     entered->explains = entered->waits = may_wait;
   }
@@ -212,7 +211,6 @@ void StepProfile::collect() {
     }
     totals.steps += times.steps;
     totals.plain_bytes += times.plain_bytes * times.steps;
-    totals.plain_copies += times.plain_copies * times.steps;
   }
 }
 

@@ -30,7 +30,6 @@ struct StepTimes {
   double compute = 0;
   double host = 0;
   size_t plain_bytes = 0;  // of `Tensor.to` and its like, between the host and a device
-  size_t plain_copies = 0;
 };
 
 // There is one at a time. The thread that begins a step is the loop's. It and autograd's are watched.

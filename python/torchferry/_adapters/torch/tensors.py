@@ -35,6 +35,12 @@ def torch_function_of(cls: type[torch.Tensor]) -> dict[str, Any]:
     return {"__torch_function__": classmethod(torch_function)} if has_own else {}
 
 
+def plain(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor's own memory, without its class."""
+    with DisableTorchFunctionSubclass():
+        return torch.Tensor.detach(tensor)
+
+
 def copy_signs(tensor: torch.Tensor, like: torch.Tensor) -> None:
     """Gives `tensor` the flags that say that `like` is lazily conjugated or negated."""
     torch._C._set_conj(tensor, like.is_conj())

@@ -16,9 +16,9 @@ from torch import nn
 from torchferry import _C
 from torchferry._adapters.torch.modules import apply_to_tensors, buffer_table, parameter_table
 from torchferry._adapters.torch.tensors import (
-    DisableTorchFunctionSubclass,
     make_subclass,
     make_wrapper_subclass,
+    plain,
 )
 
 VALUE = "_ferry_value"  # the attribute that ties a placeholder to its values
@@ -31,12 +31,6 @@ def is_wrapper(value: object) -> bool:
 
 def has_own_to(tensor: torch.Tensor) -> bool:
     return type(tensor).to is not torch.Tensor.to
-
-
-def plain(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor's own memory, without its class."""
-    with DisableTorchFunctionSubclass():
-        return torch.Tensor.detach(tensor)
 
 
 def own_attributes(value: object) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from typing import TypedDict
+from typing import NamedTuple, TypedDict
 
 from torchferry._tools.profile.session import Findings
 
@@ -17,6 +17,13 @@ class Advice(TypedDict):
     """To paste. None if nothing would help."""
     seconds_saved: float
     """At most, per step."""
+
+
+class _Lines(NamedTuple):
+    """To paste, in the words of whatever iterates the loader."""
+
+    prefetching: str
+    casting: str
 
 
 def advise(found: Findings, seconds: Times, weights: float, waiting_line: str | None) -> Advice:
@@ -64,7 +71,11 @@ def _changes(found: Findings, seconds: Times, weights: float) -> Iterator[tuple[
     if found.batch_bytes and not _copies_ahead(found):
         # A copy can hide only behind the rest of the step.
         hidden = min(copies, sum(seconds.values()) - copies)
-        yield hand_off + hidden, "Hand batches over in shared memory, and copy them ahead.", _prefetching_line(found)
+        yield (
+            hand_off + hidden,
+            "Hand batches over in shared memory, and copy them ahead.",
+            _lines_for(found).prefetching,
+        )
     elif loader and loader.workers and not found.has_hand_off:
         yield hand_off, "Give the loader the hand-off.", "DataLoader(..., collate_fn=ferry.collate(your_function))"
     if found.image_bytes_saved:
@@ -73,27 +84,24 @@ def _changes(found: Findings, seconds: Times, weights: float) -> Iterator[tuple[
         yield share * (copies + hand_off), text, "images = images.float().div_(255)  # after the move"
     elif found.float_bytes:
         text = "Send fewer bytes: floating-point tensors can cross in 16 bits, if the model computes in those."
-        yield copies * found.float_bytes / found.batch_bytes / 2, text, _casting_line(found)
+        yield copies * found.float_bytes / found.batch_bytes / 2, text, _lines_for(found).casting
     if found.is_offloaded:
         text = "Keep more weights on the device, or give each forward more work: a larger batch, or an assistant model."
         yield weights, text, f'ferry.offload(model, "{found.device}", budget="85%")  # of the free memory'
 
 
-def _is_lightning(found: Findings) -> bool:
-    return not found.iterated_by.isdisjoint({"lightning", "pytorch_lightning"})
-
-
-def _prefetching_line(found: Findings) -> str:
+def _lines_for(found: Findings) -> _Lines:
     if "accelerate" in found.iterated_by:
-        return "ferry.compat.install(prefetch=2)"
-    if _is_lightning(found):
-        return "Trainer(callbacks=[ferry.lightning.Prefetch()])"
-    return "for batch in ferry.prefetch(loader, device):  # inside any enumerate"
-
-
-def _casting_line(found: Findings) -> str:
-    if "accelerate" in found.iterated_by:
-        return 'return ferry.to(batch, "cpu", dtype=torch.bfloat16)  # at the end of the collate function'
-    if _is_lightning(found):
-        return "Trainer(callbacks=[ferry.lightning.Prefetch(dtype=torch.bfloat16)])"
-    return "ferry.prefetch(loader, device, dtype=torch.bfloat16)"
+        return _Lines(
+            "ferry.compat.install(prefetch=2)",
+            'return ferry.to(batch, "cpu", dtype=torch.bfloat16)  # at the end of the collate function',
+        )
+    if not found.iterated_by.isdisjoint({"lightning", "pytorch_lightning"}):
+        return _Lines(
+            "Trainer(callbacks=[ferry.lightning.Prefetch()])",
+            "Trainer(callbacks=[ferry.lightning.Prefetch(dtype=torch.bfloat16)])",
+        )
+    return _Lines(
+        "for batch in ferry.prefetch(loader, device):  # inside any enumerate",
+        "ferry.prefetch(loader, device, dtype=torch.bfloat16)",
+    )

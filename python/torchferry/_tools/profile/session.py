@@ -31,7 +31,7 @@ WARM_UP_STEPS = 3
 _FULLY_OBSERVED_STEPS, _ONE_IN = 16, 10
 _MOST_LINES, _MOST_LOADERS = 1000, 16
 _POLLS = 3  # a simulator says twice that an event has not passed
-_TIMES = ("steps", "source", "copies", "weights", "compute", "host", "plain_bytes", "plain_copies")
+_TIMES = ("steps", "source", "copies", "weights", "compute", "host", "plain_bytes")
 Line = tuple[Frame | None, Frame | None]  # the user's, and a library's beneath it
 
 
