@@ -1,15 +1,18 @@
-"""Brings the findings of a program's child processes into the command's report.
+"""Extends a command to the program's child processes, and brings their findings into the checker's report.
 
-The command names a folder in the environment. Each child writes its report there as it exits.
+The checker names a folder in the environment. Each child writes its report there as it exits.
 """
 
 import atexit
 import contextlib
+import json
 import os
 import pickle
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+
+import torch
 
 from torchferry import _sim
 from torchferry._adapters.torch.simulator import on_cuda_init
@@ -18,6 +21,13 @@ from torchferry.sim._check import Report
 
 _FOLDER, _TIMELINE = "TORCHFERRY_REPORTS", "TORCHFERRY_TIMELINE"
 _exit_now = os._exit
+
+
+def set_up_at_startup(variable: str, **settings: object) -> None:
+    """Has each Python that starts from now on run _startup/sitecustomize.py, which reads `settings` in `variable`."""
+    path = [str(Path(__file__).with_name("_startup")), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, dict.fromkeys(path)))
+    os.environ[variable] = json.dumps({**settings, "torch": os.path.realpath(torch.__path__[0])})
 
 
 def call_in_os_exit(finish: Callable[[int], int]) -> None:

@@ -1,6 +1,5 @@
 """`--cuda`: runs PyTorch's CUDA build on the simulator, through a stand-in for CUDA's runtime."""
 
-import json
 import os
 import sys
 from pathlib import Path
@@ -29,17 +28,9 @@ def restart(devices: int, arguments: list[str]) -> NoReturn:
             "--cuda could not load its runtime before torch. It needs PYTHONPATH: run Python without -E, -I or -S."
         )
     runtime = Path(_sim.__file__).with_name("libferry_cuda.so")
-    settings = {"torch": os.path.realpath(torch.__path__[0]), "runtime": str(runtime), "devices": devices}
-    path = dict.fromkeys(
-        [str(Path(__file__).with_name("_startup")), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
-    )
-    environment = {
-        **os.environ,
-        "TORCHFERRY_CUDA": json.dumps(settings),
-        "PYTHONPATH": os.pathsep.join(filter(None, path)),
-    }
-    environment.pop("CUDA_VISIBLE_DEVICES", None)  # It is about this machine's real GPUs.
-    os.execve(sys.executable, [sys.executable, *arguments], environment)
+    _children.set_up_at_startup("TORCHFERRY_CUDA", runtime=str(runtime), devices=devices)
+    os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # It is about this machine's real GPUs.
+    os.execv(sys.executable, [sys.executable, *arguments])
 
 
 def finish_setup() -> None:

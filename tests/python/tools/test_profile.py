@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import threading
 import time
 
 import pytest
@@ -31,7 +32,7 @@ def profile_of(loop):
         loop()
     finally:
         found = session.close(may_wait=True)
-    return make_report(found, None)
+    return make_report(found)
 
 
 def loop_over(batches, compute=0.0):
@@ -80,7 +81,7 @@ def test_each_loader_counts_by_its_share_of_the_steps():
     session = Session()
     loop()
     found = session.close(may_wait=True)
-    assert make_report(found, None)["seconds"]["compute"] == pytest.approx(LONG / 1e3 * 10 / 210, rel=0.5)
+    assert make_report(found)["seconds"]["compute"] == pytest.approx(LONG / 1e3 * 10 / 210, rel=0.5)
     assert found.loader.batches == 10 and found.loader.line.function == "loop"
 
 
@@ -154,3 +155,51 @@ def test_a_program_that_ends_early_gets_what_was_measured(tmp_path, steps, endin
     assert finished.returncode == status
     assert ("Bound by" if steps else "nothing was measured") in finished.stderr
     assert (json.loads((tmp_path / "report.json").read_text())["bound_by"] is None) == (steps == 0)
+
+
+RANKS = """
+import sys, torch, torchferry
+
+def train(rank, store):
+    torchferry.sim.enable()
+    torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    for batch in torch.utils.data.DataLoader(range(6 + rank)):
+        batch.to("sim").item()
+    torch.distributed.destroy_process_group()
+
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(train, (sys.argv[1],), nprocs=2)
+"""
+
+
+@pytest.mark.subprocess
+def test_ranks_that_the_program_starts_report_for_themselves(tmp_path):
+    (tmp_path / "run.py").write_text(RANKS)
+    command = [sys.executable, "-m", "torchferry", "profile", "--json", "report.json", "run.py", tmp_path / "store"]
+    finished = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stderr
+    assert finished.stderr.count("Bound by") == 2 and "nothing was measured" not in finished.stderr
+    reports = [json.loads((tmp_path / name).read_text()) for name in ("report.json", "report.json.1")]
+    assert [(report["rank"], report["steps"]) for report in reports] == [("0", 6), ("1", 7)]
+
+
+def test_the_operators_of_another_thread_are_not_the_loops():
+    def loop():
+        for batch in DataLoader(torch.rand(STEPS, 4)):
+            batch.to(DEVICE, non_blocking=True)
+            other = threading.Thread(target=lambda: torch.ones(1000).to(DEVICE).sum().item())
+            other.start()
+            other.join()
+
+    report = profile_of(loop)
+    assert report["bytes"] == 16 and not report["waits"]
+
+
+def test_a_device_that_is_only_named_is_not_profiled():
+    def loop():
+        for batch in DataLoader(torch.rand(STEPS, 4)):
+            with pytest.raises(RuntimeError):
+                torch.empty(1, device="sim:15")
+            batch.to(DEVICE).sum().item()
+
+    assert profile_of(loop)["device"] == DEVICE

@@ -48,7 +48,7 @@ class Report(TypedDict):
     offload: Offload | None
 
 
-def make_report(found: Findings, rank: str | None) -> Report | None:
+def make_report(found: Findings) -> Report | None:
     tally = found.tally
     if found.beat is None or not (steps := tally.times["steps"]) or not tally.steps:
         return None
@@ -77,7 +77,7 @@ def make_report(found: Findings, rank: str | None) -> Report | None:
         "bound_by": "link" if per_step["weights"] > 0.1 * per_step["compute"] else "compute",
     }
     return {
-        "rank": rank,
+        "rank": found.rank,
         "device": str(found.device),
         "simulated": found.is_simulated,
         "step": _STEPS[found.beat],

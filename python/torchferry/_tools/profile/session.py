@@ -3,6 +3,7 @@
 import contextlib
 import enum
 import inspect
+import os
 import random
 import threading
 import time
@@ -78,6 +79,7 @@ class Loader:
 @dataclass
 class Findings:
     tally: Tally = field(default_factory=Tally)
+    rank: str | None = None
     beat: Beat | None = None
     steps: int = 0  # observed or not
     device: torch.device | None = None
@@ -105,6 +107,11 @@ def _uncompiled(function: Callable[..., None]) -> Callable[..., None]:
             set_frame_compiler(compiler)
 
     return run
+
+
+def _rank() -> str | None:
+    has_group = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return str(torch.distributed.get_rank()) if has_group else os.environ.get("RANK")
 
 
 def _callers() -> Line:
@@ -191,6 +198,7 @@ class Session:
             found.measured_steps += found.steps > WARM_UP_STEPS
         self._collect()
         found.steps += 1
+        found.rank = found.rank or _rank()
         count = min(found.steps, self._loader.batches + 1) if self._loader and beat == Beat.BATCH else found.steps
         is_early = count <= WARM_UP_STEPS + _FULLY_OBSERVED_STEPS
         weight = 1 if is_early or beat == Beat.RESULT else _ONE_IN * (self._random.randrange(_ONE_IN) == 0)

@@ -1,4 +1,4 @@
-"""Sets up `--cuda` in each Python process that has this folder on its path, which includes the program's children.
+"""Sets up `--cuda` or `profile` in each Python process that has this folder on its path, such as a program's children.
 
 The stand-in runtime must be loaded before torch, and importing torchferry imports torch. So this file stands alone, and
 does its work when the process imports torch. A process that never does is unaffected.
@@ -20,15 +20,23 @@ def _load_torch(torch: ModuleType, execute: Execute) -> None:
     import ctypes
     import json
 
-    settings = json.loads(os.environ.get("TORCHFERRY_CUDA", "{}"))
-    if settings.get("torch") != os.path.realpath(torch.__path__[0]):  # Another environment's, which may not fit.
-        execute(torch)
-        return
-    ctypes.CDLL(os.path.join(settings["torch"], "lib", "libc10.so"))
-    ctypes.CDLL(settings["runtime"], ctypes.RTLD_GLOBAL).ferry_start_cuda(settings["devices"])
+    def settings_in(variable: str) -> Any:
+        settings = json.loads(os.environ.get(variable, "{}"))
+        return settings if settings.pop("torch", None) == folder else None  # Another environment's may not fit.
+
+    folder = os.path.realpath(torch.__path__[0])
+    cuda, profile = settings_in("TORCHFERRY_CUDA"), settings_in("TORCHFERRY_PROFILE")
+    if cuda:
+        ctypes.CDLL(os.path.join(folder, "lib", "libc10.so"))
+        ctypes.CDLL(cuda["runtime"], ctypes.RTLD_GLOBAL).ferry_start_cuda(cuda["devices"])
+        _LOADERS.update({"triton.runtime.jit": _load_triton_jit, "triton.runtime.driver": _load_triton_driver})
     execute(torch)
-    importlib.import_module("torchferry._support.binary")  # It has not run yet if torchferry is importing torch.
-    importlib.import_module("torchferry.sim._cuda").finish_setup()
+    if cuda or profile:
+        importlib.import_module("torchferry._support.binary")  # It has not run yet if torchferry is importing torch.
+    if cuda:
+        importlib.import_module("torchferry.sim._cuda").finish_setup()
+    if profile:
+        importlib.import_module("torchferry._tools.profile.command").profile_child(**profile)
 
 
 def _refuse(what: str, remedy: str) -> NoReturn:
@@ -50,11 +58,7 @@ def _load_triton_driver(driver: Any, execute: Execute) -> None:
     driver._create_driver = lambda: _refuse("Triton", "If torch.compile asked for it, set TORCH_COMPILE_DISABLE=1.")
 
 
-_LOADERS: dict[str, Callable[[Any, Execute], None]] = {
-    "torch": _load_torch,
-    "triton.runtime.jit": _load_triton_jit,
-    "triton.runtime.driver": _load_triton_driver,
-}
+_LOADERS: dict[str, Callable[[Any, Execute], None]] = {"torch": _load_torch}
 
 
 class _Finder:
