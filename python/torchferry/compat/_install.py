@@ -161,7 +161,10 @@ def _original_for(module: str, target: _Target) -> object:
 
 
 def uninstall() -> None:
-    """Undo `install`. Modules that were imported since get the originals too. Without an `install` it does nothing.
+    """Undo `install`. Without an `install` it does nothing.
+
+    Modules that were imported since get the originals too, even one that took a drop-in from `torchferry.compat` by
+    name. To keep the drop-in there, call it as `ferry.compat.send_to_device`.
 
     Examples:
         >>> import torchferry as ferry
