@@ -12,7 +12,8 @@ namespace {
 constexpr std::chrono::milliseconds kBetweenMarks{1};
 // Past these, a step's time is still counted, but more coarsely, and further steps are not.
 constexpr size_t kMostMarksPerStep = 8192;
-constexpr size_t kMostPendingSteps = 16;
+constexpr size_t kMostPendingSteps = 32;
+constexpr double kRareStepFactor = 10;  // Note [Rare steps]
 
 // Their results have a value or a shape that the host must know.
 constexpr std::array<std::string_view, 8> kWaitingOperators{"aten::_local_scalar_dense",
@@ -30,8 +31,9 @@ std::atomic<StepProfile*> active_profile{nullptr};
 
 // What this thread is inside of.
 struct Nesting {
-  int operators = 0;  // on the device
-  int explained = 0;  // copies, waits and the engine's scopes, whose inner operators say nothing new
+  int operators = 0;        // on the device
+  int explained = 0;        // copies, waits and the engine's scopes, whose inner operators say nothing new
+  Clock::time_point began;  // the outermost operator
 };
 thread_local Nesting nesting;
 
@@ -131,6 +133,7 @@ std::unique_ptr<StepProfile::Operator> StepProfile::enter(const at::RecordFuncti
   if (own != nullptr && open_phases_++ == 0) interrupted_ = phase_;
   const bool is_due = entered->is_on_device && !is_simulated_ && entered->began - phase_began_ > kBetweenMarks;
   if (own != nullptr || entered->waits || is_due) switch_to(own != nullptr ? own : phase_);
+  if (entered->is_on_device) nesting.began = entered->began;
   nesting.operators += entered->is_on_device ? 1 : 0;
   nesting.explained += entered->explains ? 1 : 0;
   return entered;
@@ -153,13 +156,16 @@ void StepProfile::switch_to(Phase next) {
   const LaneGuard guard(*lane_);
   if (stream_->id() != 0 && stream_is_capturing(*stream_).value_or(false)) return;
   const Clock::time_point now = Clock::now();
-  const Clock::duration on_host = now - std::exchange(phase_began_, now) - std::exchange(in_operators_, {});
+  const Clock::time_point began = std::exchange(phase_began_, now);
+  const Clock::time_point left_host = nesting.operators > 0 ? nesting.began : now;
+  const Clock::duration on_host = left_host - began - std::exchange(in_operators_, {});
   const bool is_in_model = ended == &StepTimes::host;
-  if (is_simulated_ && (ended == &StepTimes::source || (is_in_model && nesting.operators == 0))) {
-    step_.times.*ended += std::max(seconds_of(on_host), 0.0);
+  if (is_simulated_ && !step_.marks.empty()) {
+    step_.length += seconds_of(now - began);
+    if (is_in_model || ended == &StepTimes::source) step_.times.*ended += std::max(seconds_of(on_host), 0.0);
   }
   if (step_.marks.size() >= kMostMarksPerStep) step_.marks.pop_back();
-  const bool has_computed = is_in_model && (is_simulated_ || !stream_->query());
+  const bool has_computed = is_in_model && (is_simulated_ || (step_.times.steps > 0 && !stream_->query()));
   step_.marks.push_back({TimedEvent(*lane_, *stream_), has_computed ? &StepTimes::compute : ended});
 }
 
@@ -173,17 +179,16 @@ void StepProfile::begin_step(size_t weight, bool is_simulated, bool is_warm_up) 
   Lane* lane = used ? Lane::find(*used) : nullptr;
   const std::scoped_lock lock(mutex_);
   collect();
-  const bool is_observed = weight > 0 && pending_.size() < kMostPendingSteps;
+  const bool is_marked = pending_.size() < (weight > 0 ? kMostPendingSteps : kMostPendingSteps / 2);
+  const bool is_observed = is_marked && weight > 0;
   is_choosing_device_ |= is_warm_up;
   if (active_profile == this) is_observed || !used ? at::reenableCallback(callback_) : at::disableCallback(callback_);
   loop_thread_ = std::this_thread::get_id();
   is_simulated_ = is_simulated;
   lane_ = lane;
-  step_ = {};
-  stream_ = is_observed && lane != nullptr ? std::optional(lane->current_stream()) : std::nullopt;
+  step_ = {.times = {.steps = weight}, .is_warm_up = is_warm_up};
+  stream_ = is_marked && lane != nullptr ? std::optional(lane->current_stream()) : std::nullopt;
   switch_to(&StepTimes::host);
-  step_.times = {.steps = weight};
-  step_.is_warm_up = is_warm_up;
 }
 
 void StepProfile::end_step(bool counts) {
@@ -198,13 +203,24 @@ void StepProfile::set_in_source(bool is_inside) {
   switch_to(is_inside ? &StepTimes::source : &StepTimes::host);
 }
 
+// Comparing with the step before keeps a run of long steps, such as a validation, from being rare.
+bool StepProfile::Lengths::add_and_is_rare(double length) {
+  const bool is_rare = count > 0 && length > kRareStepFactor * std::max(sum / count, last);
+  sum += last = length;
+  ++count;
+  return is_rare;
+}
+
 void StepProfile::collect() {
   for (; !pending_.empty() && pending_.front().marks.back().event.has_passed(); pending_.pop_front()) {
-    auto& [marks, times, is_warm_up] = pending_.front();
+    auto& [marks, times, is_warm_up, length] = pending_.front();
     StepTimes& totals = totals_[is_warm_up ? 0 : 1];
     for (size_t mark = 1; mark < marks.size(); ++mark) {
-      times.*marks[mark].phase += marks[mark - 1].event.seconds_until(marks[mark].event);
+      const double seconds = marks[mark - 1].event.seconds_until(marks[mark].event);
+      times.*marks[mark].phase += seconds;
+      length += seconds;
     }
+    if (!is_warm_up && lengths_.add_and_is_rare(length)) times.steps = 1;
     for (const Phase phase :
          {&StepTimes::source, &StepTimes::copies, &StepTimes::weights, &StepTimes::compute, &StepTimes::host}) {
       totals.*phase += times.*phase * static_cast<double>(times.steps);
@@ -218,6 +234,7 @@ void StepProfile::forget() {
   const std::scoped_lock lock(mutex_);
   pending_.clear();
   totals_ = {};
+  lengths_ = {};
 }
 
 std::array<StepTimes, 2> StepProfile::take() {

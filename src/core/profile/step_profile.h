@@ -7,6 +7,12 @@
 // for the host. Otherwise it has been computing.
 //
 // A simulator's clock ignores the host. There the device's times are added to the host's own, less its operators.
+//
+// Note [Rare steps]
+// Only a sample of the steps has its operators observed. That would miss a rare long step, such as one that saves a
+// checkpoint, or count it many times. So every step is marked where it begins, ends and leaves its source, and one that
+// is far longer than the others stands for itself alone. Unless it was observed, its time is the source's or the
+// host's.
 #pragma once
 
 #include <ATen/record_function.h>
@@ -45,7 +51,7 @@ class StepProfile {
 
   // The first whose tensors the loop has used, in its latest step of the warm-up.
   std::optional<c10::Device> device();
-  // The step stands for `weight` steps. With none it is not observed, and costs next to nothing.
+  // The step stands for `weight` steps. With none its operators are not observed, and it costs next to nothing.
   void begin_step(size_t weight, bool is_simulated, bool is_warm_up);
   void end_step(bool counts);
   void set_in_source(bool is_inside);
@@ -64,9 +70,18 @@ class StepProfile {
     Phase phase;  // that ends here
   };
   struct Step {
-    std::vector<Mark> marks;
-    StepTimes times{.steps = 1};
+    std::vector<Mark> marks{};
+    StepTimes times{};
     bool is_warm_up = false;
+    double length = 0;  // in seconds; on a simulator it includes the host's time in operators
+  };
+  // Of the steps so far.
+  struct Lengths {
+    bool add_and_is_rare(double length);
+
+    double count = 0;
+    double sum = 0;
+    double last = 0;
   };
 
   static std::unique_ptr<at::ObserverContext> before(const at::RecordFunction& function);
@@ -86,7 +101,7 @@ class StepProfile {
   bool is_choosing_device_ = true;
   bool is_simulated_ = false;
   Lane* lane_ = nullptr;
-  std::optional<c10::Stream> stream_;  // set while a step is observed
+  std::optional<c10::Stream> stream_;  // set while a step is marked
   Step step_;
   Phase phase_ = &StepTimes::host;
   int open_phases_ = 0;          // of operators, on any thread
@@ -95,6 +110,7 @@ class StepProfile {
   Clock::duration in_operators_{};  // on the device, since then
   std::deque<Step> pending_;
   std::array<StepTimes, 2> totals_;
+  Lengths lengths_;
 };
 
 }  // namespace ferry::core

@@ -8,7 +8,7 @@ import time
 
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 import torchferry as ferry
 from torchferry._tools.profile.report import describe, make_report
@@ -66,6 +66,45 @@ def test_the_time_in_a_dataset_is_loading():
 
     report = profile_of(lambda: loop_over(DataLoader(torch.rand(STEPS, 4), collate_fn=slowly)))
     assert report["seconds"]["loading"] >= 0.03
+
+
+@pytest.mark.parametrize("next_operator", [lambda x: x.to(DEVICE), lambda x: x])
+def test_the_time_before_a_copy_or_a_wait_is_the_hosts(next_operator):
+    result = torch.ones(1, device=DEVICE)
+
+    def loop():
+        for _ in range(STEPS):
+            time.sleep(0.03)
+            next_operator(torch.ones(4))
+            result.item()
+
+    assert profile_of(loop)["seconds"]["host"] >= 0.03
+
+
+@pytest.mark.parametrize("long_step", range(40, 60))
+def test_a_rare_long_step_counts_once_whether_it_is_observed_or_not(long_step):
+    def loop():
+        for step, batch in enumerate(DataLoader(torch.rand(100, 4))):
+            loop_over([batch], 1000 * LONG if step == long_step else LONG)
+
+    assert profile_of(loop)["seconds"]["compute"] == pytest.approx(11 * LONG / 1e3, rel=0.2)
+
+
+def test_workers_that_start_in_each_epoch_should_persist():
+    loader = DataLoader(range(3), num_workers=1, worker_init_fn=lambda _: time.sleep(0.2))
+    advice = profile_of(lambda: [loop_over(loader) for _ in range(4)])["advice"]
+    assert advice["line"] == "DataLoader(..., persistent_workers=True)"
+
+
+def test_a_stream_must_be_sharded_before_it_gets_workers():
+    class Stream(IterableDataset):
+        def __iter__(self):
+            for index in range(STEPS):
+                time.sleep(0.03)
+                yield index
+
+    advice = profile_of(lambda: loop_over(DataLoader(Stream())))["advice"]
+    assert "get_worker_info" in advice["text"] and "sharded" in advice["line"]
 
 
 def test_each_loader_counts_by_its_share_of_the_steps():
@@ -157,6 +196,16 @@ def test_a_program_that_ends_early_gets_what_was_measured(tmp_path, steps, endin
     assert (json.loads((tmp_path / "report.json").read_text())["bound_by"] is None) == (steps == 0)
 
 
+@pytest.mark.subprocess
+def test_a_script_is_the_main_module_until_the_process_ends(tmp_path):
+    (tmp_path / "run.py").write_text(
+        "import atexit, pickle\nclass Own: ...\n"
+        "atexit.register(lambda: print(__file__, type(pickle.loads(pickle.dumps(Own()))) is Own))"
+    )
+    command = [sys.executable, "-m", "torchferry", "profile", "run.py"]
+    assert subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout == f"{tmp_path}/run.py True\n"
+
+
 RANKS = """
 import sys, torch, torchferry
 
@@ -165,6 +214,7 @@ def train(rank, store):
     torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
     for batch in torch.utils.data.DataLoader(range(6 + rank)):
         batch.to("sim").item()
+    torch.distributed.barrier()  # or the other rank may still be connecting
     torch.distributed.destroy_process_group()
 
 if __name__ == "__main__":

@@ -59,3 +59,7 @@ def dataset_of(iterator: Any) -> object:
 
 def workers_of(iterator: Any) -> int:
     return int(iterator._num_workers)
+
+
+def keeps_workers(iterator: Any) -> bool:
+    return bool(iterator._persistent_workers)

@@ -4,9 +4,10 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple, TypedDict
 
-from torchferry._tools.profile.session import Findings
+from torchferry._tools.profile.session import Findings, Loader
 
 Times = dict[str, float]
+_Change = tuple[float, str, str]  # the most seconds that it could save, its text and its line
 _LEAST_LOADING = 2e-3  # seconds per step; below that, workers may cost more than they save
 _SMALLEST_SHARE = 0.1  # of a step, that is worth a change
 
@@ -50,22 +51,10 @@ def _copies_ahead(found: Findings) -> bool:
     return found.is_prefetched or tally.engine_bytes - tally.weight_bytes >= tally.steps * found.batch_bytes / 4 > 0
 
 
-def _changes(found: Findings, seconds: Times, weights: float) -> Iterator[tuple[float, str, str]]:
-    """Each with the most seconds that it could save."""
+def _changes(found: Findings, seconds: Times, weights: float) -> Iterator[_Change]:
     copies, hand_off, loading = seconds["copies"] - weights, seconds["hand-off"], seconds["loading"]
     if (loader := found.loader) is not None:
-        workers, cores = loader.workers, len(os.sched_getaffinity(0))
-        more = max(min(max(4 * workers, 4), cores), 2 * workers, 2)
-        which = f"the loader that is iterated at {loader.line}" if loader.line else "the loader"
-        text = f"Give {which} more workers." if workers else f"Give {which} workers, and prefetch its batches."
-        if workers >= cores:
-            text += f"\nThis process has only {cores} cores, so that helps only if samples wait for I/O."
-        line = f"DataLoader(..., num_workers={more}, persistent_workers=True)"
-        if "transformers" in found.iterated_by:
-            line = f"TrainingArguments(..., dataloader_num_workers={more}, dataloader_persistent_workers=True)"
-        # The workers run beside the step, so they must shorten all of it.
-        if loading > _LEAST_LOADING:
-            yield min(loading, (sum(seconds.values()) if workers else loading) * (1 - workers / more)), text, line
+        yield from _changes_to_workers(found, loader, loading, sum(seconds.values()))
     elif found.is_prefetched:
         yield loading, "Produce the batches on a thread.", "ferry.prefetch(source, device, thread=True)"
     if found.batch_bytes and not _copies_ahead(found):
@@ -88,6 +77,29 @@ def _changes(found: Findings, seconds: Times, weights: float) -> Iterator[tuple[
     if found.is_offloaded:
         text = "Keep more weights on the device, or give each forward more work: a larger batch, or an assistant model."
         yield weights, text, f'ferry.offload(model, "{found.device}", budget="85%")  # of the free memory'
+
+
+def _changes_to_workers(found: Findings, loader: Loader, loading: float, step: float) -> Iterator[_Change]:
+    if loading <= _LEAST_LOADING:
+        return
+    workers, cores = loader.workers, len(os.sched_getaffinity(0))
+    call, prefix = ("TrainingArguments", "dataloader_") if "transformers" in found.iterated_by else ("DataLoader", "")
+    which = f"the loader that is iterated at {loader.line}" if loader.line else "the loader"
+    # No number of workers has an epoch's first batch ready.
+    starting = loading * loader.first_seconds / loader.seconds if workers and loader.seconds else 0
+    if not loader.keeps_workers:
+        text = f"Keep the workers of {which} between epochs."
+        yield starting, text, f"{call}(..., {prefix}persistent_workers=True)"
+    more = max(min(max(4 * workers, 4), cores), 2 * workers, 2)
+    text = f"Give {which} more workers." if workers else f"Give {which} workers, and prefetch its batches."
+    line = f"{call}(..., {prefix}num_workers={more}, {prefix}persistent_workers=True)"
+    if loader.is_stream and workers < 2:
+        text += "\nFirst have its dataset yield only a worker's share, by get_worker_info(), or each sample repeats."
+        line += "  # once the dataset is sharded"
+    if workers >= cores:
+        text += f"\nThis process has only {cores} cores, so that helps only if samples wait for I/O."
+    # The workers run beside the step, so they must shorten all of it.
+    yield min(loading - starting, (step if workers else loading) * (1 - workers / more)), text, line
 
 
 def _lines_for(found: Findings) -> _Lines:

@@ -10,17 +10,18 @@ import time
 import traceback
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.data import IterableDataset
 
 import torchferry as ferry
 from torchferry import _C, _sim
-from torchferry._adapters.torch.data import LoaderIterator, dataset_of, workers_of
+from torchferry._adapters.torch.data import LoaderIterator, dataset_of, keeps_workers, workers_of
 from torchferry._adapters.torch.dynamo import never_compiled, set_frame_compiler
 from torchferry._loading import handoff, in_step, run_ahead
 from torchferry._offload.attach.calls import Call
@@ -28,7 +29,7 @@ from torchferry._support.patches import Patches
 from torchferry.sim._frames import Frame, is_users, library_frame, user_frame
 
 WARM_UP_STEPS = 3
-# Watching every operator slows the host, so after a dataset's first steps one in so many is observed, at random.
+# Watching every operator slows the host, so after a dataset's first steps one in so many is observed.
 _FULLY_OBSERVED_STEPS, _ONE_IN = 16, 10
 _MOST_LINES, _MOST_LOADERS = 1000, 16
 _POLLS = 3  # a simulator says twice that an event has not passed
@@ -71,9 +72,12 @@ class Tally:
 @dataclass
 class Loader:
     workers: int
+    keeps_workers: bool  # between epochs
+    is_stream: bool  # so each worker iterates the dataset itself
     line: Frame | None  # that iterates it
     batches: int = 0
     seconds: float = 0  # that the loop has waited for them
+    first_seconds: float = 0  # of those, for the first batches of epochs
 
 
 @dataclass
@@ -109,6 +113,14 @@ def _uncompiled(function: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
+def _sampling_weights() -> Iterator[int]:
+    """How many steps each stands for. The choice within a run of steps is random, since loops have periods."""
+    generator = random.Random(0)
+    while True:
+        chosen = generator.randrange(_ONE_IN)
+        yield from (_ONE_IN * (index == chosen) for index in range(_ONE_IN))
+
+
 def _rank() -> str | None:
     has_group = torch.distributed.is_available() and torch.distributed.is_initialized()
     return str(torch.distributed.get_rank()) if has_group else os.environ.get("RANK")
@@ -133,9 +145,10 @@ class Session:
         self._warm_up = Tally()
         self._step: Tally | None = None  # if one is being observed
         self._thread = threading.get_ident()
-        self._random = random.Random(0)
+        self._weights = _sampling_weights()
         self._loaders: dict[int, Loader] = {}  # by the id of the dataset
         self._loader: Loader | None = None  # the latest
+        self._epochs: weakref.WeakSet[Any] = weakref.WeakSet()  # the iterators that are under way
         self._depth = 0  # of sources that iterate other sources
         self._first_result: Line | None = None
         self._results: set[Line] = set()
@@ -181,7 +194,7 @@ class Session:
             self._beat(Beat.OPTIMIZER)
 
     @_uncompiled
-    def _beat(self, beat: Beat) -> None:
+    def _beat(self, beat: Beat, begins_epoch: bool = False) -> None:
         found = self._found
         if self.is_closed or threading.get_ident() != self._thread or beat < (found.beat or 0):
             return
@@ -200,8 +213,8 @@ class Session:
         found.steps += 1
         found.rank = found.rank or _rank()
         count = min(found.steps, self._loader.batches + 1) if self._loader and beat == Beat.BATCH else found.steps
-        is_early = count <= WARM_UP_STEPS + _FULLY_OBSERVED_STEPS
-        weight = 1 if is_early or beat == Beat.RESULT else _ONE_IN * (self._random.randrange(_ONE_IN) == 0)
+        is_early = begins_epoch or count <= WARM_UP_STEPS + _FULLY_OBSERVED_STEPS
+        weight = 1 if is_early or beat == Beat.RESULT else next(self._weights)
         self._step = Tally(steps=weight) if weight else None
         device = self._profile.device
         found.is_simulated = device is not None and _sim.device_count() > 0 and device.type == _sim.device_type()
@@ -221,14 +234,17 @@ class Session:
     def _next_batch(self, original: Callable[[Any], Any], iterator: Any) -> Any:
         found, is_loader = self._found, isinstance(iterator, LoaderIterator)
         if is_loader:
-            key = id(dataset_of(iterator))
+            key = id(dataset := dataset_of(iterator))
             if key not in self._loaders and len(self._loaders) < _MOST_LOADERS:
-                self._loaders[key] = Loader(workers_of(iterator), _callers()[0])
+                is_stream = isinstance(dataset, IterableDataset)
+                self._loaders[key] = Loader(workers_of(iterator), keeps_workers(iterator), is_stream, _callers()[0])
             self._loader = self._loaders.get(key, self._loader)
         found.is_prefetched |= not is_loader
         if self._depth > 0 or threading.get_ident() != self._thread:
             return original(iterator)
-        self._beat(Beat.BATCH)
+        begins_epoch = iterator not in self._epochs
+        self._epochs.add(iterator)
+        self._beat(Beat.BATCH, begins_epoch)
         self._profile.set_in_source(True)
         began = time.perf_counter()
         try:
@@ -236,6 +252,7 @@ class Session:
             batch = original(iterator)
         except StopIteration:  # what follows an epoch is no step
             self._profile.end_step(False)
+            self._epochs.discard(iterator)  # persistent workers use it again
             self._step = None
             found.steps -= 1
             raise
@@ -248,6 +265,7 @@ class Session:
         if self._loader is not None:
             self._loader.batches += 1
             self._loader.seconds += seconds * (found.steps > WARM_UP_STEPS)
+            self._loader.first_seconds += seconds * (found.steps > WARM_UP_STEPS and begins_epoch)
         if found.steps <= WARM_UP_STEPS:
             self._note_batch(batch)
         return batch
