@@ -6,6 +6,7 @@ import multiprocessing
 import runpy
 import sys
 import traceback
+import types
 from collections.abc import Callable
 from pathlib import Path
 
@@ -28,6 +29,15 @@ def require_program(options: argparse.Namespace) -> None:
         options.parser.error(f"there is no file {options.script}")
 
 
+def _run_script(path: Path) -> None:
+    """`runpy` would take its `__main__` away on return, although threads and exit handlers may still need it."""
+    sys.path[0] = str(path.resolve().parent)
+    # The classes in what a spawned child sends back are looked up under the second name.
+    main = sys.modules["__main__"] = sys.modules["__mp_main__"] = types.ModuleType("__main__")
+    main.__file__ = str(path)
+    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(main))
+
+
 def run_program(options: argparse.Namespace, on_failure: Callable[[Exception], object] = lambda _: None) -> int:
     """Runs it as `python script arguments` or `python -m module arguments` would, and returns its exit status."""
     sys.argv = [options.script, *options.arguments]
@@ -37,8 +47,7 @@ def run_program(options: argparse.Namespace, on_failure: Callable[[Exception], o
         if options.is_module:
             runpy.run_module(options.script, run_name="__main__", alter_sys=True)
         else:
-            sys.path[0] = str(Path(options.script).resolve().parent)
-            runpy.run_path(options.script, run_name="__main__")
+            _run_script(Path(options.script).absolute())
     except SystemExit as stop:
         if stop.code is None or isinstance(stop.code, int):
             return int(stop.code or 0)
