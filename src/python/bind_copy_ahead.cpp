@@ -80,6 +80,12 @@ Request with_policy(Request request, const Policy& policy, py::object call_to) {
   return request;
 }
 
+// The same request, but an object that appears twice moves twice, as in a loop of `Tensor.to` to an accelerator.
+Request without_identity(Request request) {
+  request.policy.keeps_identity = request.device.is_cpu();
+  return request;
+}
+
 }  // namespace
 
 void bind_copy_ahead(py::module_& module) {
@@ -87,7 +93,8 @@ void bind_copy_ahead(py::module_& module) {
       .def(py::init([](py::handle device, py::handle dtype, py::handle skip_keys, bool packed) {
         return Request(device, dtype, skip_keys, core::Options::overlapped(packed));
       }))
-      .def("with_policy", with_policy);
+      .def("with_policy", with_policy)
+      .def("without_identity", without_identity);
   py::class_<PrefetchTotals, std::shared_ptr<PrefetchTotals>>(module, "PrefetchTotals")
       .def(py::init())
       .def("add_source_wait", [](PrefetchTotals& totals, double seconds) { totals.source_wait += seconds; })

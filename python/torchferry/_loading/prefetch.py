@@ -72,6 +72,11 @@ class Prefetcher(Guarded, Generic[T]):
             f"A prefetcher has no attribute {name!r}. It forwards only {', '.join(sorted(FORWARDED))}."
         )
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not name.startswith("_") and hasattr(self._source, name) and not hasattr(type(self), name):
+            raise AttributeError(f"Set {name!r} on the prefetcher's source. On the prefetcher it would have no effect.")
+        super().__setattr__(name, value)
+
 
 class _SizedPrefetcher(Prefetcher[T]):
     def __len__(self) -> int:

@@ -183,7 +183,7 @@ class _Run:
         mover = _C.Mover(request.with_policy(PREFETCH_POLICY, None), options.depth, self._totals)
         converts = not is_trusted(trainer.precision_plugin.convert_input)
         has_hooks = converts or _overrider(trainer, "on_before_batch_transfer") is not None
-        return _Loop(request, mover, has_hooks)
+        return _Loop(request.without_identity(), mover, has_hooks)
 
     def _obstacle(self, step: str) -> str | None:
         """Why torchferry cannot move the batches of `step` without changing what the program does."""

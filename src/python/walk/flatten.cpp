@@ -56,7 +56,7 @@ class Walker {
     const bool is_slot = is_tensor && kind != Kind::TensorSubclass;
     const Target::Is is = is_slot ? Target::Is::Tensor : Target::Is::Node;
     const auto index = static_cast<uint32_t>(is_slot ? tree_.tensors.size() : tree_.nodes.size());
-    if (!is_unique && policy_.keeps_identity) {
+    if (!is_unique && (policy_.keeps_identity || staying_)) {
       const auto [seen, is_new] = seen_.emplace(identity(object, dtype), Target{is, index});
       if (!is_new) return revisit(edge, seen->second, depth);
     }
@@ -176,6 +176,8 @@ class Walker {
     }
     close(tree_.nodes[index], is_container);
     tree_.bottom_up.push_back(index);
+    if (request_.preserve && tree_.nodes[index].cannot_be_copied())
+      warn_if_not_preserved(tree_, edge, /*registering_helps=*/false);
   }
 
   void close(Node& node, bool is_container) const {

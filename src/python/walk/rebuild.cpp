@@ -190,13 +190,8 @@ py::object rebuild(Tree& tree, const Policy& policy) {
   const Builder builder(tree);
   for (const uint32_t index : tree.bottom_up) {
     Node& node = tree.nodes[index];
-    if (node.kind == Kind::OwnTo) continue;
-    // A custom mapping without movables can be copied only through its attributes. That is impossible for a class
-    // written in C, and unsafe for one with a `__del__`, which might close a file that the copy and the original share.
+    if (node.kind == Kind::OwnTo || node.cannot_be_copied()) continue;
     const bool is_mapping_without_movables = node.kind == Kind::Mapping && !node.has_movables;
-    if (is_mapping_without_movables &&
-        (node.info->native == nullptr || node.info->python_type()->tp_finalize != nullptr))
-      continue;
     if ((is_mapping_without_movables || !must_copy(node, policy)) && !builder.has_changed(builder.items(node)) &&
         !builder.has_changed(builder.attributes(node))) {
       continue;

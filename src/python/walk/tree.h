@@ -43,6 +43,13 @@ struct Node {
   py::object context{};       // what else rebuilding needs: see children.cpp
   py::object constants{};     // the values in its context, if an opener has taken it apart
   py::object result{};
+
+  // A custom mapping without movables can be copied only through its attributes. That is impossible for a class written
+  // in C, and unsafe for one with a `__del__`, which might close a file that the copy and the original share.
+  bool cannot_be_copied() const {
+    return kind == Kind::Mapping && !has_movables &&
+           (info->native == nullptr || info->python_type()->tp_finalize != nullptr);
+  }
 };
 
 struct TensorSlot {

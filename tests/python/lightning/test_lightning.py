@@ -364,6 +364,16 @@ def test_a_combined_loader_may_change_a_batch_and_a_tensor_that_appears_twice_mo
     assert torch.cat(predictions).tolist() == [-index for index in range(12)]
 
 
+def test_a_tensor_that_appears_twice_moves_twice_from_a_loader_that_is_run_ahead():
+    class Masking(Model):
+        def predict_step(self, batch, batch_idx):
+            batch["labels"].fill_(100)
+            return batch["ids"]
+
+    twice = DataLoader(range(4), collate_fn=lambda rows: dict.fromkeys(("ids", "labels"), torch.tensor(rows)))
+    assert torch.cat(make_trainer(Prefetch(thread=True)).predict(Masking(), twice)).tolist() == [0, 1, 2, 3]
+
+
 def test_a_hook_may_move_batches_of_its_own_through_the_strategy():
     class Probing(Model):
         def on_train_epoch_end(self):

@@ -89,6 +89,8 @@ def test_it_forwards_what_is_safe_and_nothing_else():
         for name in ("dataset", "sampler", "batch_sampler", "batch_size")
     )
     assert not hasattr(batches, "state_dict") and not hasattr(batches, "num_workers")
+    with pytest.raises(AttributeError, match="on the prefetcher's source"):
+        batches.collate_fn = list
     bare = ferry.prefetch(refilled(1), DEVICE)
     assert not hasattr(bare, "__len__") and not hasattr(bare, "set_epoch")
 

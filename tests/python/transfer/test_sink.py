@@ -1,5 +1,6 @@
 import sys
 import threading
+import types
 
 import pytest
 import torch
@@ -32,6 +33,11 @@ def test_cpu_leaves_and_containers_are_snapshotted():
         assert_holds(batch, seed)
         assert its_names == [seed]
     assert len(written) == 3
+
+
+def test_a_mapping_that_cannot_be_copied_gets_a_warning():
+    with ferry.Sink(lambda _: None) as sink, pytest.warns(UserWarning, match="snapshot of the mappingproxy"):
+        sink.put({"view": types.MappingProxyType({"step": 1})})
 
 
 def test_options_and_modes_reach_the_write():
