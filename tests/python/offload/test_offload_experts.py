@@ -111,6 +111,17 @@ def assert_same(models, *routes, device=DEVICE, **tolerance):
     torch.testing.assert_close(*(model(*inputs(*routes, device=device)).cpu() for model in models), **tolerance)
 
 
+@pytest.mark.parametrize("layers", [0.5, 3.0])
+@pytest.mark.parametrize("kept", [list(range(6)), [*range(EXPERTS), 0, 1]])
+def test_experts_may_be_removed_or_added(layers, kept):
+    models = pair(layers)
+    for layer in (layer for model in models for layer in model.layers):
+        layer.experts.num_experts = len(kept)
+        for weight in layer.experts.parameters():
+            weight.data = weight.data[kept].clone()
+    assert_same(models, [3, 5], [4, 3])
+
+
 @pytest.mark.parametrize("kind", [Stacked, Listed])
 def test_a_token_moves_the_experts_that_are_not_in_the_cache(kind):
     model, _ = pair(kind=kind, layers=3.2 if kind is Stacked else 1.3)

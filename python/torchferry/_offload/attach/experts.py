@@ -13,6 +13,7 @@ from torchferry import _C
 from torchferry._adapters import transformers
 from torchferry._adapters.torch.modules import TABLES
 from torchferry._offload.attach.attachment import Attachment
+from torchferry._offload.attach.tables import tensors_in
 from torchferry._offload.plan.rows import RowBlock, can_run_in_pieces
 from torchferry._offload.weights import parts
 from torchferry._offload.weights.placeholder import NO_MEMORY
@@ -51,6 +52,14 @@ class _StackedExperts:
     def __init__(self, block: RowBlock, attachment: Attachment, units: list[int]) -> None:
         self._module, self._count, self._attachment = block.module, block.rows, attachment
         self._units = [unit for unit in units if attachment.units[unit].access == _C.Access.EXPERTS]
+        self._planned_sizes = self._leading_sizes()
+
+    def _leading_sizes(self) -> dict[str, torch.Size]:
+        return {name: tensor.shape[:1] for _, name, tensor in tensors_in(self._module, recurse=False)}
+
+    def _can_run_in_pieces(self) -> bool:
+        """Not once the user has removed or added experts."""
+        return self._leading_sizes() == self._planned_sizes and can_run_in_pieces(self._module, self._count)
 
     def __call__(self, borrow: Borrow, args: Any, kwargs: Any) -> Any:
         streamer = self._attachment.streamer
@@ -64,7 +73,7 @@ class _StackedExperts:
         if step is None and not streamer.has_slots and not touches_all:
             step = self._count  # such a device gets plain copies, so only a piece leaves rows out
         has_usual_shapes = hidden.dim() == ids.dim() == 2 and weights.shape == ids.shape
-        if step is not None and not (has_usual_shapes and can_run_in_pieces(self._module, self._count)):
+        if step is not None and not (has_usual_shapes and self._can_run_in_pieces()):
             step = None
         rows = None if touches_all and step is None else streamer.rows_of(ids)
         if not rows or rows[-1] >= self._count:  # an id beyond the experts stands for none, but may read any
