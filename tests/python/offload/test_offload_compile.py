@@ -87,6 +87,15 @@ def test_compiling_the_whole_model_says_once_what_stays_uncompiled(graphs):
     assert sum("between the blocks" in str(warning.message) for warning in caught) == 1
 
 
+@pytest.mark.filterwarnings("error:Dynamo does not know")
+def test_the_code_behind_a_placeholder_is_not_compiled(graphs):
+    model = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, 40 * WIDTH))
+    expected = model(x := sample())
+    ferry.offload(model, DEVICE, budget=4 * BLOCK)
+    model[1].compile(backend="eager")
+    torch.testing.assert_close(model(x).cpu(), expected)
+
+
 def test_torchs_own_layers_are_compiled_as_blocks(graphs):
     model = ferry.offload(nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(4))), DEVICE, budget=2 * BLOCK)
     torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph.forward)(sample())

@@ -63,6 +63,13 @@ def never_compiled(reason: str) -> Callable[[F], F]:
     return mark
 
 
+def hidden_from_compiler(function: F) -> F:
+    """For a function that torch itself calls: neither its frame nor any below it is compiled."""
+    skip = _FRAMES._FrameAction.SKIP
+    _FRAMES.set_code_exec_strategy(function.__code__, _FRAMES._FrameExecStrategy(skip, skip))
+    return function
+
+
 def is_allowed_in_graph(cls: type) -> bool:
     """Whether `allow_in_graph` has marked the class, as diffusers does. Dynamo then cannot look up its methods."""
     if (rules := sys.modules.get("torch._dynamo.trace_rules")) is None:

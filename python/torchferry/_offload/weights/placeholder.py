@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from torchferry import _C
+from torchferry._adapters.torch.dynamo import hidden_from_compiler
 from torchferry._adapters.torch.tensors import (
     NO_TORCH_FUNCTION,
     TO_COPY,
@@ -129,6 +130,7 @@ class OffloadedWeight(torch.Tensor):
         return real_form(self, lambda part: part.on_host().clone(), CPU).__reduce_ex__(protocol)
 
     @classmethod
+    @hidden_from_compiler
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         if func.is_view and (result := func.decompose(*args, **kwargs)) is not NotImplemented:
