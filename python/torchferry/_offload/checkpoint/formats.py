@@ -114,11 +114,12 @@ def _torch_contents(path: Path, file: _C.CheckpointFile) -> Contents:
         state = _require_mapping(torch.load(path, map_location="cpu", weights_only=True))
     except pickle.UnpicklingError as error:
         refused = re.search(r"GLOBAL (\S+)", str(error))
-        raise ValueError(
-            f"{path} is damaged, or torch.load refuses it with weights_only, for "
-            f"{f'the {refused[1]} in it' if refused else 'the objects in it or for the format from before torch 1.6'}. "
-            "If you trust it, load it yourself and pass the state dict."
-        ) from error
+        cause = (
+            f"holds a {refused[1]:.200}, which torch.load refuses with weights_only"
+            if refused
+            else "is damaged, or weights_only refuses its objects or its format from before torch 1.6"
+        )
+        raise ValueError(f"{path} {cause}. If you trust it, load it yourself and pass the state dict.") from error
     except Exception as error:  # unpickling a damaged file can raise anything
         raise ValueError(f"{path} is truncated or is not a state dict saved by torch: {error}") from error
     warn_caller(

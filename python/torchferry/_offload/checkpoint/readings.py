@@ -17,6 +17,7 @@ library_lock = threading.RLock()  # held while a library's functions are patched
 
 _MOST_GUESSES = 16  # of nested dicts, and of prefixes in each
 _DEEPEST_NESTING = 2
+_LONGEST_PREFIX = 4  # in names of modules
 
 
 @dataclass
@@ -74,10 +75,8 @@ def other_readings(model: nn.Module, contents: Contents) -> Iterator[Reading]:
     for place, inner in _dicts_in(contents, "", _DEEPEST_NESTING):
         keys = list(inner.makers)
         bare = list(map(_unwrapped, keys))
-        firsts = Counter(
-            first + dot for first, dot, rest in (key.partition(".") for key in bare) if _unwrapped(rest) in names
-        )
-        prefixes = [prefix for prefix, _ in firsts.most_common(_MOST_GUESSES)]
+        found = Counter(prefix for key in bare for prefix in _prefixes_of(key, names))
+        prefixes = [prefix for prefix, _ in found.most_common(_MOST_GUESSES)]
         is_wrapped = bare != keys or any(name != own for name, own in names.items())
         for prefix in [""] * bool(keys and (place or is_wrapped)) + prefixes:
             yield Reading(inner, place, prefix, _renaming(prefix, "", names))
@@ -85,6 +84,15 @@ def other_readings(model: nn.Module, contents: Contents) -> Iterator[Reading]:
         base = f"{transformers.base_model_prefix(model)}."
         if not _converts(model) and any(base + key in names for key in bare):
             yield Reading(inner, place, "", _renaming("", base, names))
+
+
+def _prefixes_of(key: str, names: dict[str, str]) -> Iterator[str]:
+    """Those without which the key is one of the model's names."""
+    rest = key
+    for _ in range(min(key.count("."), _LONGEST_PREFIX)):
+        rest = rest.partition(".")[2]
+        if _unwrapped(rest) in names:
+            yield key.removesuffix(rest)
 
 
 def _converts(model: nn.Module) -> bool:
