@@ -25,11 +25,18 @@ void bind_profile(py::module_& module) {
   py::class_<StepTimes>(module, "StepTimes")
       .def_readonly("steps", &StepTimes::steps)
       .def_readonly("source", &StepTimes::source)
-      .def_readonly("copies", &StepTimes::copies)
+      .def_readonly("uploads", &StepTimes::uploads)
+      .def_readonly("plain_uploads", &StepTimes::plain_uploads)
+      .def_readonly("downloads", &StepTimes::downloads)
+      .def_readonly("between_devices", &StepTimes::between_devices)
       .def_readonly("weights", &StepTimes::weights)
       .def_readonly("compute", &StepTimes::compute)
       .def_readonly("host", &StepTimes::host)
       .def_readonly("plain_bytes", &StepTimes::plain_bytes);
+  py::enum_<StepProfile::Activity>(module, "Activity")
+      .value("OTHER", StepProfile::Activity::Other)
+      .value("SOURCE", StepProfile::Activity::Source)
+      .value("WAITING_FOR_DEVICE", StepProfile::Activity::WaitingForDevice);
   // Another thread may be inside one of its callbacks at any time, so a profile is never destroyed.
   py::class_<StepProfile, std::unique_ptr<StepProfile, py::nodelete>>(module, "StepProfile")
       .def(py::init([](py::object on_wait) {
@@ -47,8 +54,10 @@ void bind_profile(py::module_& module) {
       .def_property_readonly("device", py::cpp_function(&StepProfile::device, without_gil))
       .def("begin_step", &StepProfile::begin_step, without_gil)
       .def("end_step", &StepProfile::end_step, without_gil)
-      .def("set_in_source", &StepProfile::set_in_source, without_gil)
-      .def("take", &StepProfile::take, without_gil)
+      .def("leave_epoch", &StepProfile::leave_epoch, without_gil)
+      .def("set_activity", &StepProfile::set_activity, without_gil)
+      .def("lacks_samples", &StepProfile::lacks_samples, without_gil)
+      .def("totals", &StepProfile::totals, without_gil)
       .def("forget", &StepProfile::forget, without_gil)
       .def("close", &StepProfile::close, without_gil);
 }

@@ -1,6 +1,8 @@
 """Runs the user's program inside one of the commands."""
 
 import argparse
+import builtins
+import importlib.machinery
 import importlib.util
 import multiprocessing
 import runpy
@@ -34,7 +36,8 @@ def _run_script(path: Path) -> None:
     sys.path[0] = str(path.resolve().parent)
     # The classes in what a spawned child sends back are looked up under the second name.
     main = sys.modules["__main__"] = sys.modules["__mp_main__"] = types.ModuleType("__main__")
-    main.__file__ = str(path)
+    loader = importlib.machinery.SourceFileLoader("__main__", str(path))
+    vars(main).update(__file__=str(path), __loader__=loader, __cached__=None, __builtins__=builtins)
     exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(main))
 
 

@@ -12,8 +12,7 @@ namespace {
 constexpr std::chrono::milliseconds kBetweenMarks{1};
 // Past these, a step's time is still counted, but more coarsely, and further steps are not.
 constexpr size_t kMostMarksPerStep = 8192;
-constexpr size_t kMostPendingSteps = 32;
-constexpr double kRareStepFactor = 10;  // Note [Rare steps]
+constexpr size_t kMostPendingMarks = 32768;
 
 // Their results have a value or a shape that the host must know.
 constexpr std::array<std::string_view, 8> kWaitingOperators{"aten::_local_scalar_dense",
@@ -24,8 +23,12 @@ constexpr std::array<std::string_view, 8> kWaitingOperators{"aten::_local_scalar
                                                             "aten::unique_dim",
                                                             "aten::unique_consecutive",
                                                             "aten::bincount"};
-constexpr std::array<std::string_view, 4> kTransferScopes{"ferry::upload", "ferry::land", "ferry::download",
-                                                          "ferry::peer"};
+constexpr std::array<std::pair<std::string_view, double StepTimes::*>, 5> kTransferScopes{
+    {{"ferry::upload", &StepTimes::uploads},
+     {"ferry::land", &StepTimes::uploads},
+     {"ferry::download", &StepTimes::downloads},
+     {"ferry::peer", &StepTimes::between_devices},
+     {"ferry::wait_for_weights", &StepTimes::weights}}};
 
 std::atomic<StepProfile*> active_profile{nullptr};
 
@@ -117,26 +120,35 @@ std::unique_ptr<StepProfile::Operator> StepProfile::enter(const at::RecordFuncti
   Phase own = nullptr;
   if (is_engines) {
     entered->explains = name != "ferry::flatten" && name != "ferry::rebuild";  // those run the user's own `to`
-    if (std::ranges::count(kTransferScopes, name) > 0) own = &StepTimes::copies;
-    if (name == "ferry::wait_for_weights") own = &StepTimes::weights;
-  } else if (is_copy && inputs[0].toTensor().is_cpu() != inputs[1].toTensor().is_cpu()) {
+    for (const auto& [scope, phase] : kTransferScopes) own = name == scope ? phase : own;
+  } else if (is_copy && inputs[0].toTensor().device() != inputs[1].toTensor().device()) {
+    const at::Tensor& to = inputs[0].toTensor();
+    const at::Tensor& from = inputs[1].toTensor();
     entered->explains = true;
-    entered->waits = !inputs[2].toBool();
-    entered->is_upload = inputs[1].toTensor().is_cpu();
-    own = &StepTimes::copies;
-    step_.times.plain_bytes += inputs[0].toTensor().numel() * inputs[0].toTensor().itemsize();
-  } else {
-    entered->explains = entered->waits = may_wait;
+    entered->waits = !inputs[2].toBool() && to.is_cpu() != from.is_cpu();
+    entered->is_upload = from.is_cpu();
+    own = phase_of_copy(to, from);
+    step_.times.plain_bytes += static_cast<double>(to.numel() * to.itemsize());
+  } else if (may_wait) {
+    entered->explains = entered->waits = true;
+    own = &StepTimes::compute;
   }
   entered->is_on_device = nesting.operators == 0 && (device || entered->explains);
   entered->has_own_phase = own != nullptr;
   if (own != nullptr && open_phases_++ == 0) interrupted_ = phase_;
   const bool is_due = entered->is_on_device && !is_simulated_ && entered->began - phase_began_ > kBetweenMarks;
-  if (own != nullptr || entered->waits || is_due) switch_to(own != nullptr ? own : phase_);
+  if (own != nullptr || is_due) switch_to(own != nullptr ? own : phase_);
   if (entered->is_on_device) nesting.began = entered->began;
   nesting.operators += entered->is_on_device ? 1 : 0;
   nesting.explained += entered->explains ? 1 : 0;
   return entered;
+}
+
+// No mark says when another device has finished its kernels, so a download from there is mostly a wait for those.
+StepProfile::Phase StepProfile::phase_of_copy(const at::Tensor& to, const at::Tensor& from) const {
+  if (from.is_cpu()) return &StepTimes::plain_uploads;
+  if (!to.is_cpu()) return &StepTimes::between_devices;
+  return from.device() == device_ ? &StepTimes::downloads : &StepTimes::compute;
 }
 
 void StepProfile::leave(const Operator& ended) {
@@ -165,7 +177,7 @@ void StepProfile::switch_to(Phase next) {
     if (is_in_model || ended == &StepTimes::source) step_.times.*ended += std::max(seconds_of(on_host), 0.0);
   }
   if (step_.marks.size() >= kMostMarksPerStep) step_.marks.pop_back();
-  const bool has_computed = is_in_model && (is_simulated_ || (step_.times.steps > 0 && !stream_->query()));
+  const bool has_computed = is_in_model && (is_simulated_ || (step_.weight > 0 && !stream_->query()));
   step_.marks.push_back({TimedEvent(*lane_, *stream_), has_computed ? &StepTimes::compute : ended});
 }
 
@@ -179,14 +191,14 @@ void StepProfile::begin_step(size_t weight, bool is_simulated, bool is_warm_up) 
   Lane* lane = used ? Lane::find(*used) : nullptr;
   const std::scoped_lock lock(mutex_);
   collect();
-  const bool is_marked = pending_.size() < (weight > 0 ? kMostPendingSteps : kMostPendingSteps / 2);
+  const bool is_marked = pending_marks_ < kMostPendingMarks;
   const bool is_observed = is_marked && weight > 0;
   is_choosing_device_ |= is_warm_up;
   if (active_profile == this) is_observed || !used ? at::reenableCallback(callback_) : at::disableCallback(callback_);
   loop_thread_ = std::this_thread::get_id();
   is_simulated_ = is_simulated;
   lane_ = lane;
-  step_ = {.times = {.steps = weight}, .is_warm_up = is_warm_up};
+  step_ = {.weight = weight, .is_warm_up = is_warm_up};
   stream_ = is_marked && lane != nullptr ? std::optional(lane->current_stream()) : std::nullopt;
   switch_to(&StepTimes::host);
 }
@@ -194,53 +206,57 @@ void StepProfile::begin_step(size_t weight, bool is_simulated, bool is_warm_up) 
 void StepProfile::end_step(bool counts) {
   const std::scoped_lock lock(mutex_);
   if (counts) switch_to(&StepTimes::host);
-  if (counts && stream_ && step_.marks.size() > 1) pending_.push_back(std::exchange(step_, {}));
+  if (counts && stream_ && step_.marks.size() > 1) {
+    pending_marks_ += step_.marks.size();
+    pending_.push_back(std::exchange(step_, {}));
+  }
   stream_.reset();
 }
 
-void StepProfile::set_in_source(bool is_inside) {
+void StepProfile::leave_epoch() {
   const std::scoped_lock lock(mutex_);
-  switch_to(is_inside ? &StepTimes::source : &StepTimes::host);
+  if (active_profile == this) at::reenableCallback(callback_);
+  step_.weight = 1;
+  step_.times.steps = 0;
 }
 
-// Comparing with the step before keeps a run of long steps, such as a validation, from being rare.
-bool StepProfile::Lengths::add_and_is_rare(double length) {
-  const bool is_rare = count > 0 && length > kRareStepFactor * std::max(sum / count, last);
-  sum += last = length;
-  ++count;
-  return is_rare;
+void StepProfile::set_activity(Activity activity) {
+  const std::scoped_lock lock(mutex_);
+  const Phase outside_source = activity == Activity::Other ? &StepTimes::host : &StepTimes::compute;
+  switch_to(activity == Activity::Source ? &StepTimes::source : outside_source);
 }
 
 void StepProfile::collect() {
   for (; !pending_.empty() && pending_.front().marks.back().event.has_passed(); pending_.pop_front()) {
-    auto& [marks, times, is_warm_up, length] = pending_.front();
-    StepTimes& totals = totals_[is_warm_up ? 0 : 1];
+    auto& [marks, times, weight, is_warm_up, length] = pending_.front();
     for (size_t mark = 1; mark < marks.size(); ++mark) {
       const double seconds = marks[mark - 1].event.seconds_until(marks[mark].event);
       times.*marks[mark].phase += seconds;
       length += seconds;
     }
-    if (!is_warm_up && lengths_.add_and_is_rare(length)) times.steps = 1;
-    for (const Phase phase :
-         {&StepTimes::source, &StepTimes::copies, &StepTimes::weights, &StepTimes::compute, &StepTimes::host}) {
-      totals.*phase += times.*phase * static_cast<double>(times.steps);
-    }
-    totals.steps += times.steps;
-    totals.plain_bytes += times.plain_bytes * times.steps;
+    StepEstimate& estimate = estimates_[is_warm_up ? 0 : 1];
+    times.steps > 0 ? estimate.add(times, length, static_cast<double>(weight)) : estimate.add_between_steps(times);
+    pending_marks_ -= marks.size();
   }
 }
 
 void StepProfile::forget() {
   const std::scoped_lock lock(mutex_);
   pending_.clear();
-  totals_ = {};
-  lengths_ = {};
+  pending_marks_ = 0;
+  estimates_ = {};
 }
 
-std::array<StepTimes, 2> StepProfile::take() {
+bool StepProfile::lacks_samples() {
   const std::scoped_lock lock(mutex_);
   collect();
-  return std::exchange(totals_, {});
+  return estimates_[1].lacks_samples();
+}
+
+std::array<StepTimes, 2> StepProfile::totals() {
+  const std::scoped_lock lock(mutex_);
+  collect();
+  return {estimates_[0].total(), estimates_[1].total()};
 }
 
 }  // namespace ferry::core

@@ -4,15 +4,10 @@
 // The host runs ahead of the device, so its own time for loading may cost nothing. So each change of what the host is
 // doing puts a mark on the loop's stream, and the time between two marks, on the device's clock, goes to what the host
 // did there. Inside the model a mark comes every millisecond. If the stream is idle then, the device has been waiting
-// for the host. Otherwise it has been computing.
+// for the host. Otherwise it has been computing, as has any device that the host waits for. A step whose operators are
+// not observed is marked only where it begins, leaves its source and ends.
 //
 // A simulator's clock ignores the host. There the device's times are added to the host's own, less its operators.
-//
-// Note [Rare steps]
-// Only a sample of the steps has its operators observed. That would miss a rare long step, such as one that saves a
-// checkpoint, or count it many times. So every step is marked where it begins, ends and leaves its source, and one that
-// is far longer than the others stands for itself alone. Unless it was observed, its time is the source's or the
-// host's.
 #pragma once
 
 #include <ATen/record_function.h>
@@ -23,20 +18,10 @@
 #include <thread>
 
 #include "core/device/timing.h"
+#include "core/profile/step_estimate.h"
 #include "core/runtime/language.h"
 
 namespace ferry::core {
-
-// Seconds, over `steps`.
-struct StepTimes {
-  size_t steps = 0;
-  double source = 0;
-  double copies = 0;
-  double weights = 0;  // copies too, of an offloaded model
-  double compute = 0;
-  double host = 0;
-  size_t plain_bytes = 0;  // of `Tensor.to` and its like, between the host and a device
-};
 
 // There is one at a time. The thread that begins a step is the loop's. It and autograd's are watched.
 class StepProfile {
@@ -54,9 +39,15 @@ class StepProfile {
   // The step stands for `weight` steps. With none its operators are not observed, and it costs next to nothing.
   void begin_step(size_t weight, bool is_simulated, bool is_warm_up);
   void end_step(bool counts);
-  void set_in_source(bool is_inside);
-  // The steps that the device has finished since the last call: those of the warm-up, and the others.
-  std::array<StepTimes, 2> take();
+  // The step has found its source at an end. It lasts until the next, and its time is shared among the other steps.
+  void leave_epoch();
+  // What the host does from now on, between its operators.
+  enum class Activity : uint8_t { Other, Source, WaitingForDevice };
+  void set_activity(Activity activity);
+  // Whether the next step should be observed, since those that were do not stand for the rest.
+  bool lacks_samples();
+  // The steps that the device has finished: those of the warm-up, and the others.
+  std::array<StepTimes, 2> totals();
   // Drops all steps so far.
   void forget();
   void close();
@@ -71,23 +62,17 @@ class StepProfile {
   };
   struct Step {
     std::vector<Mark> marks{};
-    StepTimes times{};
+    StepTimes times{.steps = 1};
+    size_t weight = 0;
     bool is_warm_up = false;
     double length = 0;  // in seconds; on a simulator it includes the host's time in operators
-  };
-  // Of the steps so far.
-  struct Lengths {
-    bool add_and_is_rare(double length);
-
-    double count = 0;
-    double sum = 0;
-    double last = 0;
   };
 
   static std::unique_ptr<at::ObserverContext> before(const at::RecordFunction& function);
   static void after(const at::RecordFunction& function, at::ObserverContext* context);
   std::unique_ptr<Operator> enter(const at::RecordFunction& function);
   void leave(const Operator& ended);
+  Phase phase_of_copy(const at::Tensor& to, const at::Tensor& from) const;
   void switch_to(Phase next);
   void collect();
 
@@ -109,8 +94,8 @@ class StepProfile {
   Clock::time_point phase_began_;
   Clock::duration in_operators_{};  // on the device, since then
   std::deque<Step> pending_;
-  std::array<StepTimes, 2> totals_;
-  Lengths lengths_;
+  size_t pending_marks_ = 0;
+  std::array<StepEstimate, 2> estimates_;
 };
 
 }  // namespace ferry::core

@@ -81,13 +81,73 @@ def test_the_time_before_a_copy_or_a_wait_is_the_hosts(next_operator):
     assert profile_of(loop)["seconds"]["host"] >= 0.03
 
 
-@pytest.mark.parametrize("long_step", range(40, 60))
+@pytest.mark.parametrize("long_step", range(40, 50))
 def test_a_rare_long_step_counts_once_whether_it_is_observed_or_not(long_step):
     def loop():
         for step, batch in enumerate(DataLoader(torch.rand(100, 4))):
             loop_over([batch], 1000 * LONG if step == long_step else LONG)
 
-    assert profile_of(loop)["seconds"]["compute"] == pytest.approx(11 * LONG / 1e3, rel=0.2)
+    assert profile_of(loop)["seconds"]["compute"] == pytest.approx(11 * LONG / 1e3, rel=0.05)
+
+
+@pytest.mark.parametrize("accumulated", [4, 8, 32])
+def test_batches_may_be_taken_several_at_a_time(accumulated):
+    def loop():
+        for step, batch in enumerate(DataLoader(torch.rand(320, 4))):
+            loop_over([batch] * accumulated * (step % accumulated == 2), LONG)
+
+    report = profile_of(loop)
+    assert report["seconds"]["compute"] == pytest.approx(LONG / 1e3, rel=0.15)
+    assert report["bytes"] == pytest.approx(16, rel=0.15)
+
+
+def test_the_time_between_epochs_counts_but_not_that_before_a_new_loop():
+    loader = DataLoader(torch.rand(10, 4))
+
+    def loop():
+        for _ in range(10):
+            loop_over(loader)
+            ferry.sim.work(10 * LONG)
+        ferry.sim.work(1000 * LONG)
+        for batch in loader:
+            batch.to(DEVICE).sum().item()
+
+    assert profile_of(loop)["seconds"]["compute"] == pytest.approx(0.85 * LONG / 1e3, rel=0.05)
+
+
+@pytest.mark.parametrize("uses_loader_first", [False, True])
+def test_a_short_use_of_a_loader_does_not_hide_a_long_loop_without_one(uses_loader_first):
+    optimizer = torch.optim.SGD([torch.ones(1, device=DEVICE, requires_grad=True)])
+
+    def loop():
+        loop_over(DataLoader(range(4 * uses_loader_first)))
+        for _ in range(300):
+            loop_over([torch.ones(1)], LONG)
+            optimizer.step()
+        loop_over(DataLoader(range(4 * (not uses_loader_first))))
+
+    report = profile_of(loop)
+    assert report["step"] == "step of the optimizer"
+    assert report["seconds"]["compute"] == pytest.approx(LONG / 1e3, rel=0.1)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_loop_that_reads_each_result_needs_a_worker_to_hide_its_copies(workers):
+    ferry.sim.configure(bandwidth=1.6)
+    advice = profile_of(lambda: loop_over(DataLoader(torch.ones(STEPS, 2).long(), num_workers=workers), LONG))["advice"]
+    assert "prefetch" in advice["line"] and ("num_workers=1" in advice["line"]) == (workers == 0)
+
+
+def test_downloads_are_sent_to_a_sink():
+    result = torch.ones(1000, device=DEVICE)
+    ferry.sim.configure(bandwidth=400)
+
+    def loop():
+        for _ in DataLoader(range(STEPS)):
+            ferry.sim.work(LONG)
+            result.cpu()
+
+    assert "Sink" in profile_of(loop)["advice"]["line"]
 
 
 def test_workers_that_start_in_each_epoch_should_persist():

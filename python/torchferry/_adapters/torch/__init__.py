@@ -39,6 +39,7 @@ TORCH = Library(
             "torch.utils.data._utils.fetch:_BaseDatasetFetcher.fetch",
             "torch.utils.data._utils.worker:_worker_loop",
             "torch.utils.data.dataloader:_BaseDataLoaderIter",
+            "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter",
         ],
         "running between compiled frames": [
             "torch._C:_dynamo.eval_frame._FrameAction.SKIP",

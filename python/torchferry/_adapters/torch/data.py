@@ -51,6 +51,8 @@ def reduce_tensor_subclass(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 # The class whose `__next__` every loader's iterator goes through.
 LoaderIterator = torch.utils.data.dataloader._BaseDataLoaderIter
+# The one whose constructor starts the workers.
+WorkersIterator = torch.utils.data.dataloader._MultiProcessingDataLoaderIter
 
 
 def dataset_of(iterator: Any) -> object:

@@ -16,9 +16,9 @@ from torchferry.sim._children import call_in_os_exit, set_up_at_startup
 from torchferry.sim._program import add_program_arguments, require_program, run_program
 
 _NOTHING = (
-    "torchferry profile: nothing was measured. It needs two steps that use an accelerator. A step is a batch from a "
-    "loader, a step of an optimizer, a forward of an offloaded model, or a line that reads a result. Without a GPU, "
-    'call torchferry.sim.enable() first and use the device "sim:0".'
+    "torchferry profile: nothing was measured. It needs two steps that use an accelerator, on the main thread. A step "
+    "is a batch from a loader, a step of an optimizer, a forward of an offloaded model, or a line that reads a result. "
+    'Without a GPU, call torchferry.sim.enable() first and use the device "sim:0".'
 )
 
 

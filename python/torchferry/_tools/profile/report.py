@@ -1,9 +1,10 @@
 """What a profile says, as data and as text."""
 
+import textwrap
 from typing import TypedDict
 
 from torchferry._tools.profile.advice import Advice, Times, advise
-from torchferry._tools.profile.session import Beat, Findings
+from torchferry._tools.profile.findings import Beat, Findings
 
 _LINES_SHOWN, _BAR = 5, 30
 _STEPS = {
@@ -49,44 +50,45 @@ class Report(TypedDict):
 
 
 def make_report(found: Findings) -> Report | None:
-    tally = found.tally
-    if found.beat is None or not (steps := tally.times["steps"]) or not tally.steps:
+    times, counts, sampled = found.tally.times, found.tally.counts, found.tally.waits
+    if times is None or not (times.steps and counts.steps and sampled.steps):
         return None
-    per_step = {name: total / steps for name, total in tally.times.items()}
     # Workers pickle while the loop unpickles, so the loop's share stands for the whole hand-off.
-    handed = per_step["source"] * min(tally.unpickling / tally.in_source, 1) if tally.in_source else 0
-    seconds = {
-        "loading": per_step["source"] - handed,
+    handed = times.source * min(counts.unpickling / counts.in_source, 1) if counts.in_source else 0
+    totals = {
+        "loading": times.source - handed,
         "hand-off": handed,
-        "copies": per_step["copies"] + per_step["weights"],
-        "compute": per_step["compute"],
-        "host": per_step["host"],
+        "copies": times.uploads + times.plain_uploads + times.downloads + times.between_devices + times.weights,
+        "compute": times.compute,
+        "host": times.host,
     }
+    seconds = {name: total / times.steps for name, total in totals.items()}
+    longest_first = sorted(sampled.by_line.items(), key=lambda item: item[1][::-1], reverse=True)
     waits: list[Wait] = [
         {
             "line": str(own) if own else None,
             "library_line": str(library) if library else None,
-            "count": count / tally.steps,
-            "seconds": waited / tally.steps,
+            "count": count / sampled.steps,
+            "seconds": waited / sampled.steps,
         }
-        for (own, library), (count, waited) in sorted(tally.waits.items(), key=lambda item: item[1][::-1], reverse=True)
+        for (own, library), (count, waited) in longest_first
     ]
     offload: Offload = {
-        "bytes": tally.weight_bytes / tally.steps,
-        "seconds_waited": per_step["weights"],
-        "bound_by": "link" if per_step["weights"] > 0.1 * per_step["compute"] else "compute",
+        "bytes": counts.weight_bytes / counts.steps,
+        "seconds_waited": times.weights / times.steps,
+        "bound_by": "link" if times.weights > 0.1 * times.compute else "compute",
     }
     return {
         "rank": found.rank,
         "device": str(found.device),
         "simulated": found.is_simulated,
-        "step": _STEPS[found.beat],
-        "steps": found.steps,
-        "measured_steps": found.measured_steps,
+        "step": _STEPS[found.beats.most_common(1)[0][0]],
+        "steps": found.beats.total(),
+        "measured_steps": found.tally.observed_steps,
         "seconds": seconds,
         "bound_by": max(seconds, key=seconds.__getitem__),
-        "bytes": per_step["plain_bytes"] + tally.engine_bytes / tally.steps,
-        "advice": advise(found, seconds, per_step["weights"], waits[0]["line"] if waits else None),
+        "bytes": times.plain_bytes / times.steps + counts.engine_bytes / counts.steps,
+        "advice": advise(found, times, seconds, waits[0]["line"] if waits else None),
         "waits": waits,
         "offload": offload if found.is_offloaded else None,
     }
@@ -121,7 +123,8 @@ def describe(report: Report) -> str:
     lines += ["", advice["text"]]
     if advice["line"]:
         saved = advice["seconds_saved"]
-        lines += [f"    {advice['line']}", f"That could save up to {_time(saved)} per step, or {saved / total:.0%}."]
+        lines.append(textwrap.indent(advice["line"], "    "))
+        lines.append(f"That could save up to {_time(saved)} per step, or {saved / total:.0%}.")
     return "\n".join(lines)
 
 

@@ -1,17 +1,15 @@
 """Watches a running program: finds its steps, and gathers what the report needs."""
 
 import contextlib
-import enum
 import inspect
+import operator
 import os
 import random
 import threading
 import time
 import traceback
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -21,82 +19,20 @@ from torch.utils.data import IterableDataset
 
 import torchferry as ferry
 from torchferry import _C, _sim
-from torchferry._adapters.torch.data import LoaderIterator, dataset_of, keeps_workers, workers_of
+from torchferry._adapters.torch.data import LoaderIterator, WorkersIterator, dataset_of, keeps_workers, workers_of
 from torchferry._adapters.torch.dynamo import never_compiled, set_frame_compiler
+from torchferry._C import Activity
 from torchferry._loading import handoff, in_step, run_ahead
 from torchferry._offload.attach.calls import Call
 from torchferry._support.patches import Patches
+from torchferry._tools.profile.findings import Beat, Counts, Findings, Line, Loader, Tally, Waits
 from torchferry.sim._frames import Frame, is_users, library_frame, user_frame
 
 WARM_UP_STEPS = 3
 # Watching every operator slows the host, so after a dataset's first steps one in so many is observed.
-_FULLY_OBSERVED_STEPS, _ONE_IN = 16, 10
-_MOST_LINES, _MOST_LOADERS = 1000, 16
+_FIRST_STEPS, _ONE_IN = WARM_UP_STEPS + 16, 10
+_MOST_LOADERS = 16
 _POLLS = 3  # a simulator says twice that an event has not passed
-_TIMES = ("steps", "source", "copies", "weights", "compute", "host", "plain_bytes")
-Line = tuple[Frame | None, Frame | None]  # the user's, and a library's beneath it
-
-
-class Beat(enum.IntEnum):
-    """What ends a step. The highest that the program has is used."""
-
-    RESULT = 1
-    FORWARD = 2
-    OPTIMIZER = 3
-    BATCH = 4
-
-
-@dataclass
-class Tally:
-    """Sums over some steps. `times` is of those that the device has finished, and the rest of all `steps`."""
-
-    steps: int = 0
-    times: dict[str, float] = field(default_factory=lambda: dict.fromkeys(_TIMES, 0.0))
-    in_source: float = 0  # seconds of the host
-    unpickling: float = 0
-    engine_bytes: int = 0
-    weight_bytes: int = 0
-    waits: dict[Line, list[float]] = field(default_factory=lambda: defaultdict(lambda: [0, 0.0]))  # count and seconds
-
-    def add(self, step: "Tally") -> None:
-        """The step stands for `step.steps` like it."""
-        self.steps += step.steps
-        for name in ("in_source", "unpickling", "engine_bytes", "weight_bytes"):
-            setattr(self, name, getattr(self, name) + getattr(step, name) * step.steps)
-        for line, (count, seconds) in step.waits.items():
-            if line in self.waits or len(self.waits) < _MOST_LINES:
-                self.waits[line][0] += count * step.steps
-                self.waits[line][1] += seconds * step.steps
-
-
-@dataclass
-class Loader:
-    workers: int
-    keeps_workers: bool  # between epochs
-    is_stream: bool  # so each worker iterates the dataset itself
-    line: Frame | None  # that iterates it
-    batches: int = 0
-    seconds: float = 0  # that the loop has waited for them
-    first_seconds: float = 0  # of those, for the first batches of epochs
-
-
-@dataclass
-class Findings:
-    tally: Tally = field(default_factory=Tally)
-    rank: str | None = None
-    beat: Beat | None = None
-    steps: int = 0  # observed or not
-    device: torch.device | None = None
-    is_simulated: bool = False
-    measured_steps: int = 0
-    loader: Loader | None = None  # that the loop has waited for the longest
-    is_prefetched: bool = False
-    has_hand_off: bool = False
-    is_offloaded: bool = False
-    iterated_by: frozenset[str] = frozenset()  # the packages on the stack when the loader is asked for a batch
-    batch_bytes: int = 0
-    float_bytes: int = 0  # of those, in 32 bits or more
-    image_bytes_saved: int = 0  # if its floating-point images were uint8
 
 
 def _uncompiled(function: Callable[..., None]) -> Callable[..., None]:
@@ -143,17 +79,25 @@ class Session:
         self.is_closed = False
         self._found = Findings()
         self._warm_up = Tally()
-        self._step: Tally | None = None  # if one is being observed
+        self._beat: Beat | None = None
+        self._steps = 0
+        self._is_warm_up = True
+        self._updates = 0  # by optimizers, in this step
+        self._weight = 0  # how many steps this one stands for
+        self._waits = Waits()  # in this step
+        self._counts = Counts()  # so far in this step, except that the bytes are those before it
         self._thread = threading.get_ident()
         self._weights = _sampling_weights()
         self._loaders: dict[int, Loader] = {}  # by the id of the dataset
         self._loader: Loader | None = None  # the latest
         self._epochs: weakref.WeakSet[Any] = weakref.WeakSet()  # the iterators that are under way
+        self._loops: set[Line] = set()  # that have begun an epoch
+        self._starting = 0.0  # the seconds that the coming epoch's workers have taken to start
+        self._unpickling = 0.0  # seconds in this step, on any thread
         self._depth = 0  # of sources that iterate other sources
         self._first_result: Line | None = None
         self._results: set[Line] = set()
         self._streamers: weakref.WeakSet[_C.WeightStreamer] = weakref.WeakSet()
-        self._bytes_before = self._weight_bytes_before = 0
         self._virtual_now = 0.0
         self._received = handoff.batches_received
         self._profile = _C.StepProfile(self._note_wait)
@@ -161,10 +105,11 @@ class Session:
         self._patches = patches = Patches()
         for source in (LoaderIterator, in_step._Epoch, run_ahead._Epoch):  # noqa: SLF001
             patches.wrap(source, "__next__", self._next_batch)
+        patches.wrap(WorkersIterator, "__init__", self._start_workers)
         patches.wrap(Call, "_run_outermost", self._run_offloaded)
         patches.set(ForkingPickler, "loads", staticmethod(self._timed(ForkingPickler.loads)))
-        for module in (torch.cuda, torch.accelerator):
-            patches.wrap(module, "synchronize", self._synchronize)
+        for owner in (torch.cuda, torch.cuda.Stream, torch.cuda.Event, torch.accelerator):
+            patches.wrap(owner, "synchronize", self._synchronize)
 
     def abandon(self) -> None:
         self.is_closed = True
@@ -179,96 +124,139 @@ class Session:
         self._profile.end_step(False)
         found.device = self._profile.device
         with contextlib.suppress(RuntimeError):  # the device may be what has ended the program
-            if may_wait and found.device is not None and found.steps > 1:
+            if may_wait and found.device is not None and self._steps > 1:
                 torch.accelerator.synchronize(found.device)
             for _ in range(_POLLS):
-                self._collect()
+                self._warm_up.times, found.tally.times = self._profile.totals()
         found.loader = max(self._loaders.values(), key=lambda loader: loader.seconds, default=None)
-        if not found.tally.times["steps"]:
-            found.tally, found.measured_steps = self._warm_up, self._warm_up.steps
+        if found.tally.times is None or not found.tally.times.steps:
+            found.tally = self._warm_up
         found.has_hand_off = handoff.batches_received != self._received
         return found
 
+    def _is_loop_thread(self) -> bool:
+        return not self.is_closed and threading.get_ident() == self._thread
+
     def _after_optimizer(self, *_: object) -> None:
-        if not torch.compiler.is_compiling():
-            self._beat(Beat.OPTIMIZER)
+        if torch.compiler.is_compiling() or not self._is_loop_thread():
+            return
+        self._updates += 1
+        if self._updates > _FIRST_STEPS:  # this loop has no loader, although an earlier one had
+            self._beat = Beat.OPTIMIZER
+        self._next_step(Beat.OPTIMIZER)
 
     @_uncompiled
-    def _beat(self, beat: Beat, begins_epoch: bool = False) -> None:
-        found = self._found
-        if self.is_closed or threading.get_ident() != self._thread or beat < (found.beat or 0):
+    def _next_step(self, beat: Beat, loop: Line | None = None) -> None:
+        """`loop` is given for the first batch of an epoch."""
+        if not self._is_loop_thread() or beat < (self._beat or 0):
             return
-        is_first = beat != found.beat
-        self._profile.end_step(not is_first)
-        if is_first:
-            self._profile.forget()
-            found.beat, found.tally, self._warm_up = beat, Tally(), Tally()
-            found.steps = found.measured_steps = 0
-        elif self._step is not None:
-            self._step.engine_bytes = ferry.stats().bytes - self._bytes_before
-            self._step.weight_bytes = self._weight_bytes() - self._weight_bytes_before
-            (self._warm_up if found.steps <= WARM_UP_STEPS else found.tally).add(self._step)
-            found.measured_steps += found.steps > WARM_UP_STEPS
-        self._collect()
-        found.steps += 1
+        # A few steps of a lower kind were part of the set-up, and so is the time before a new loop.
+        if beat != self._beat and (self._steps <= _FIRST_STEPS or self._beat == Beat.RESULT):
+            self._forget_steps()
+        elif beat != self._beat or (self._counts.steps == 0 and loop not in self._loops):
+            self._profile.end_step(False)
+        else:
+            self._end_step()
+        self._beat = beat
+        self._begin_step(beat, begins_epoch=loop is not None)
+
+    def _forget_steps(self) -> None:
+        self._profile.end_step(False)
+        self._profile.forget()
+        self._found.tally, self._warm_up, self._steps = Tally(), Tally(), 0
+        self._found.beats.clear()
+
+    def _end_step(self) -> None:
+        self._profile.end_step(True)
+        tally, step = self._warm_up if self._is_warm_up else self._found.tally, self._counts
+        moved, weights = ferry.stats().bytes - step.engine_bytes, self._weight_bytes() - step.weight_bytes
+        step = step._replace(unpickling=self._unpickling, engine_bytes=moved, weight_bytes=weights)
+        tally.counts = Counts(*map(operator.add, tally.counts, step))
+        tally.waits.add(self._waits, self._weight)
+        tally.observed_steps += step.steps * (self._weight > 0)
+
+    def _begin_step(self, beat: Beat, begins_epoch: bool) -> None:
+        found = self._found
+        self._steps += 1
+        self._is_warm_up = self._steps <= WARM_UP_STEPS
+        found.beats[beat] += 1
         found.rank = found.rank or _rank()
-        count = min(found.steps, self._loader.batches + 1) if self._loader and beat == Beat.BATCH else found.steps
-        is_early = begins_epoch or count <= WARM_UP_STEPS + _FULLY_OBSERVED_STEPS
-        weight = 1 if is_early or beat == Beat.RESULT else next(self._weights)
-        self._step = Tally(steps=weight) if weight else None
+        count = min(self._steps, self._loader.batches + 1) if self._loader and beat == Beat.BATCH else self._steps
+        is_needed = count <= _FIRST_STEPS or begins_epoch or beat == Beat.RESULT or self._profile.lacks_samples()
+        self._weight = 1 if is_needed else next(self._weights)
+        self._updates, self._unpickling, self._waits = 0, 0.0, Waits(steps=1)
+        self._counts = Counts(1, engine_bytes=ferry.stats().bytes, weight_bytes=self._weight_bytes())
         device = self._profile.device
         found.is_simulated = device is not None and _sim.device_count() > 0 and device.type == _sim.device_type()
-        if weight:
-            self._bytes_before, self._weight_bytes_before = ferry.stats().bytes, self._weight_bytes()
-            self._virtual_now = _sim.now() if found.is_simulated else 0
-        self._profile.begin_step(weight, found.is_simulated, found.steps <= WARM_UP_STEPS)
+        self._virtual_now = _sim.now() if found.is_simulated else 0
+        self._profile.begin_step(self._weight, found.is_simulated, self._is_warm_up)
 
-    def _collect(self) -> None:
-        for tally, times in zip((self._warm_up, self._found.tally), self._profile.take(), strict=True):
-            for name in _TIMES:
-                tally.times[name] += getattr(times, name)
+    def _leave_epoch(self, iterator: Any) -> None:
+        """What follows is no step. Its time counts if an earlier loop goes on afterwards."""
+        self._epochs.discard(iterator)  # persistent workers use it again
+        self._profile.leave_epoch()
+        self._steps -= 1
+        self._found.beats[Beat.BATCH] -= 1
+        self._weight, self._waits, self._counts = 1, Waits(), self._counts._replace(steps=0)
 
     def _weight_bytes(self) -> int:
         return sum(streamer.traffic().bytes for streamer in list(self._streamers))
 
-    def _next_batch(self, original: Callable[[Any], Any], iterator: Any) -> Any:
-        found, is_loader = self._found, isinstance(iterator, LoaderIterator)
-        if is_loader:
-            key = id(dataset := dataset_of(iterator))
-            if key not in self._loaders and len(self._loaders) < _MOST_LOADERS:
-                is_stream = isinstance(dataset, IterableDataset)
-                self._loaders[key] = Loader(workers_of(iterator), keeps_workers(iterator), is_stream, _callers()[0])
-            self._loader = self._loaders.get(key, self._loader)
-        found.is_prefetched |= not is_loader
-        if self._depth > 0 or threading.get_ident() != self._thread:
-            return original(iterator)
-        begins_epoch = iterator not in self._epochs
-        self._epochs.add(iterator)
-        self._beat(Beat.BATCH, begins_epoch)
-        self._profile.set_in_source(True)
+    @contextlib.contextmanager
+    def _in_source(self) -> Iterator[None]:
+        self._profile.set_activity(Activity.SOURCE)
         began = time.perf_counter()
         try:
             self._depth += 1
-            batch = original(iterator)
-        except StopIteration:  # what follows an epoch is no step
-            self._profile.end_step(False)
-            self._epochs.discard(iterator)  # persistent workers use it again
-            self._step = None
-            found.steps -= 1
-            raise
+            yield
         finally:
             self._depth -= 1
-        self._profile.set_in_source(False)
-        seconds = time.perf_counter() - began
-        if self._step is not None:
-            self._step.in_source = seconds
+            self._profile.set_activity(Activity.OTHER)
+            self._counts = self._counts._replace(in_source=self._counts.in_source + time.perf_counter() - began)
+
+    def _start_workers(self, original: Callable[..., None], *args: Any) -> None:
+        if self._depth > 0 or not self._is_loop_thread():
+            return original(*args)
+        before = self._counts.in_source
+        with self._in_source():
+            original(*args)
+        self._starting = self._counts.in_source - before
+        return None
+
+    def _next_batch(self, original: Callable[[Any], Any], iterator: Any) -> Any:
+        self._note_source(iterator)
+        if self._depth > 0 or not self._is_loop_thread():
+            return original(iterator)
+        loop = None if iterator in self._epochs else _callers()
+        self._epochs.add(iterator)
+        self._next_step(Beat.BATCH, loop)
+        if loop is not None and len(self._loops) < _MOST_LOADERS:
+            self._loops.add(loop)
+        try:
+            with self._in_source():
+                batch = original(iterator)
+        except StopIteration:
+            self._leave_epoch(iterator)
+            raise
+        seconds, self._starting = self._counts.in_source + self._starting, 0
         if self._loader is not None:
             self._loader.batches += 1
-            self._loader.seconds += seconds * (found.steps > WARM_UP_STEPS)
-            self._loader.first_seconds += seconds * (found.steps > WARM_UP_STEPS and begins_epoch)
-        if found.steps <= WARM_UP_STEPS:
+            self._loader.seconds += seconds * (not self._is_warm_up)
+            self._loader.first_seconds += seconds * (not self._is_warm_up and loop is not None)
+        if self._is_warm_up:
             self._note_batch(batch)
         return batch
+
+    def _note_source(self, iterator: Any) -> None:
+        if not isinstance(iterator, LoaderIterator):
+            self._found.is_prefetched = True
+            self._found.runs_ahead |= isinstance(iterator, run_ahead._Epoch)  # noqa: SLF001
+            return
+        key = id(dataset := dataset_of(iterator))
+        if key not in self._loaders and len(self._loaders) < _MOST_LOADERS:
+            is_stream = isinstance(dataset, IterableDataset)
+            self._loaders[key] = Loader(workers_of(iterator), keeps_workers(iterator), is_stream, _callers()[0])
+        self._loader = self._loaders.get(key, self._loader)
 
     def _note_batch(self, batch: Any) -> None:
         try:
@@ -285,10 +273,10 @@ class Session:
     def _run_offloaded(self, original: Callable[..., Any], call: Call, *args: Any) -> Any:
         streamer = call._state.attachment.streamer  # noqa: SLF001
         if streamer not in self._streamers:
-            self._weight_bytes_before += streamer.traffic().bytes
+            self._counts = self._counts._replace(weight_bytes=self._counts.weight_bytes + streamer.traffic().bytes)
             self._streamers.add(streamer)
         self._found.is_offloaded = True
-        self._beat(Beat.FORWARD)
+        self._next_step(Beat.FORWARD)
         return original(call, *args)
 
     def _timed(self, loads: Callable[..., Any]) -> Callable[..., Any]:
@@ -298,38 +286,39 @@ class Session:
             try:
                 return loads(*args, **kwargs)
             finally:
-                if (step := self._step) is not None:
-                    step.unpickling += time.perf_counter() - began
+                self._unpickling += time.perf_counter() - began
 
         return timed_loads
 
     def _synchronize(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if threading.get_ident() != self._thread:
+        if self._depth > 0 or not self._is_loop_thread():
             return original(*args, **kwargs)
-        self._profile.set_in_source(self._depth > 0)  # the mark for what is queued
+        self._profile.set_activity(Activity.WAITING_FOR_DEVICE)
         began = time.perf_counter()
-        result = original(*args, **kwargs)
+        try:
+            result = original(*args, **kwargs)
+        finally:
+            self._profile.set_activity(Activity.OTHER)
         self._note_wait(time.perf_counter() - began, False)
         return result
 
     @_uncompiled
     def _note_wait(self, seconds: float, is_upload: bool) -> None:
-        if self._step is None and (self._found.beat or 0) > Beat.RESULT:
+        has_other_beat = (self._beat or 0) > Beat.RESULT
+        if has_other_beat and not self._weight:
             return
         if self._found.is_simulated:
             before, self._virtual_now = self._virtual_now, _sim.now()
             seconds = max(self._virtual_now - before, 0) / 1e3
-        line = _callers()
-        if self._step is not None and (line in self._step.waits or len(self._step.waits) < _MOST_LINES):
-            self._step.waits[line][0] += 1
-            self._step.waits[line][1] += seconds
-        if not is_upload and (self._found.beat or 0) <= Beat.RESULT:
+        self._waits.note(line := _callers(), 1, seconds)
+        self._waits.for_results += not is_upload
+        if not is_upload and not has_other_beat:
             self._note_result(line)
 
     def _note_result(self, line: Line) -> None:
         """Without a better sign of steps, they end at the first line that reads a result twice."""
-        if self._found.beat is None and line not in self._results:
+        if self._beat is None and line not in self._results:
             self._results.add(line)
-        elif self._found.beat is None or line == self._first_result:
+        elif self._beat is None or line == self._first_result:
             self._first_result = line
-            self._beat(Beat.RESULT)
+            self._next_step(Beat.RESULT)
