@@ -180,7 +180,8 @@ class _Run:
         _C.listen_for_announcements()
         device = _C.resolve(trainer.strategy.root_device)
         request = _C.Request(device, options.dtype, options.skip_keys, options.packed)
-        mover = _C.Mover(request.with_policy(PREFETCH_POLICY, None), options.depth, self._totals)
+        totals = self._totals if options.thread is None else _C.PrefetchTotals()  # a loader that is run ahead counts
+        mover = _C.Mover(request.with_policy(PREFETCH_POLICY, None), options.depth, totals)
         converts = not is_trusted(trainer.precision_plugin.convert_input)
         has_hooks = converts or _overrider(trainer, "on_before_batch_transfer") is not None
         return _Loop(request.without_identity(), mover, has_hooks)

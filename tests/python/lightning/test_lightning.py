@@ -371,7 +371,9 @@ def test_a_tensor_that_appears_twice_moves_twice_from_a_loader_that_is_run_ahead
             return batch["ids"]
 
     twice = DataLoader(range(4), collate_fn=lambda rows: dict.fromkeys(("ids", "labels"), torch.tensor(rows)))
-    assert torch.cat(make_trainer(Prefetch(thread=True)).predict(Masking(), twice)).tolist() == [0, 1, 2, 3]
+    callback = Prefetch(thread=True)
+    assert torch.cat(make_trainer(callback).predict(Masking(), twice)).tolist() == [0, 1, 2, 3]
+    assert callback.stats().batches == 4
 
 
 def test_a_hook_may_move_batches_of_its_own_through_the_strategy():
