@@ -23,6 +23,10 @@ def buffer_table(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def child_table(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
 def is_persistent(module: nn.Module, buffer: str) -> bool:
     return buffer not in module._non_persistent_buffers_set
 

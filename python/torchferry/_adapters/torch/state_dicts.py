@@ -1,5 +1,6 @@
 """How a module loads a state dict."""
 
+import inspect
 from collections import OrderedDict, defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -43,7 +44,9 @@ def load_state(model: nn.Module, state: Mapping[str, Any], versions: Mapping[str
     if versions is not None:
         given._metadata = versions
     if type(model).load_state_dict is not nn.Module.load_state_dict:
-        return model.load_state_dict(given, strict=False)
+        arguments = inspect.signature(model.load_state_dict).parameters.values()
+        has_strict = any(one.name == "strict" or one.kind == one.VAR_KEYWORD for one in arguments)
+        return model.load_state_dict(given, strict=False) if has_strict else model.load_state_dict(given)
     found: Any = torch_module._IncompatibleKeys([], [])
     errors: list[str] = []
 

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import torch
 
 from torchferry._adapters.torch.state_dicts import versions_of
-from torchferry._offload.checkpoint.deferred import DeferredTensor, defer
+from torchferry._offload.checkpoint.deferred import DeferredTensor, defer, is_dense
 from torchferry._offload.checkpoint.recipe import Recipe, copy_of
 from torchferry._offload.checkpoint.stored import naming
 from torchferry._offload.weights.parts import is_wrapper
@@ -74,7 +74,7 @@ def contents_of_mapping(mapping: Mapping[str, Any], are_files: bool = False) -> 
             continue
         if are_files and isinstance(value, DeferredTensor):
             contents.makers[key] = partial(lambda known: known, value.recipe)
-        elif isinstance(value, torch.Tensor) and not is_wrapper(value):
+        elif isinstance(value, torch.Tensor) and is_dense(value) and not is_wrapper(value):
             contents.makers[key] = _mapping_recipe(mapping, key, value)
         else:
             contents.objects[key] = value
@@ -88,8 +88,8 @@ def raise_again(error: Exception) -> NoReturn:
 
 
 def _mapping_recipe(mapping: Mapping[str, Any], key: str, first: torch.Tensor) -> Callable[[], Recipe]:
-    if first.is_meta or first.layout != torch.strided:
-        return partial(raise_again, ValueError("it has no dense values: it is on meta or sparse."))
+    if first.is_meta:
+        return partial(raise_again, ValueError("it has no values: it is on meta."))
     shape = first.shape
 
     def get() -> torch.Tensor:

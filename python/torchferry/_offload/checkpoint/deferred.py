@@ -25,7 +25,16 @@ from torchferry._adapters.torch.tensors import (
     tree_map_only,
     written_arguments,
 )
-from torchferry._offload.checkpoint.recipe import Ranges, Recipe, Storage, copy_of, cut, view_like
+from torchferry._offload.checkpoint.recipe import (
+    Ranges,
+    Recipe,
+    Storage,
+    computed,
+    copy_of,
+    cut,
+    held_in_memory,
+    view_like,
+)
 
 _aten = torch.ops.aten
 _MOST_INTERLEAVED_RANGES = 4096  # more would mean reads of single rows
@@ -36,6 +45,7 @@ class _Shared:
     """What a deferred tensor shares with its views. A write gives it a new `memory`; earlier recipes keep the old."""
 
     memory: Storage
+    fills: list[Recipe] | None = None  # that were copied over all of it, if those are being noted
 
 
 class DeferredTensor(torch.Tensor):
@@ -66,7 +76,14 @@ class DeferredTensor(torch.Tensor):
         return self.recipe.evaluate().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self.recipe.evaluate().numpy(force=force)
+        values = self.recipe.evaluate().numpy(force=force)
+        values.flags.writeable = False  # a write would be lost
+        return values
+
+    def note_fills(self) -> list[Recipe]:
+        """Returns a list that gets each tensor which is copied over this one from now on."""
+        self._ferry_shared.fills = []
+        return self._ferry_shared.fills
 
     def resize_(self, *size: Any, **options: Any) -> torch.Tensor:
         """Load hooks do this before the tensor is filled."""
@@ -76,10 +93,14 @@ class DeferredTensor(torch.Tensor):
     def copy_(self, other: Any, non_blocking: bool = False) -> torch.Tensor:
         """A copy that fills the whole storage takes over the other tensor's recipe, and so its bytes in the files."""
         like = self._ferry_like
+        if isinstance(other, torch.Tensor) and not is_dense(other):
+            raise ValueError("A sparse or quantized tensor cannot fill a dense one.")
         fills_storage = like.is_contiguous() and like.nbytes == like.untyped_storage().nbytes()
         if not (fills_storage and isinstance(other, DeferredTensor) and other.shape == like.shape):
             return super().copy_(other)
         self._ferry_shared.memory = other.recipe.copied_as(like.dtype)
+        if self._ferry_shared.fills is not None:
+            self._ferry_shared.fills.append(other.recipe)
         return self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
@@ -98,6 +119,10 @@ class DeferredTensor(torch.Tensor):
             return _write(operator, call, written)
         result = None if written else _record(operator, call)
         return _run(operator, tree_map_only(DeferredTensor, _recipe_of, call)) if result is None else result
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested)
 
 
 def defer(recipe: Recipe) -> DeferredTensor:
@@ -140,8 +165,8 @@ def _run(operator: Any, call: Any) -> Any:
     return operator(*args, **kwargs)
 
 
-def _keys_in(call: Any) -> frozenset[tuple[str, torch.dtype]]:
-    return frozenset().union(*(one.memory.keys for one in tree_leaves(call) if isinstance(one, Recipe)))
+def _recipes_in(call: Any) -> list[Recipe]:
+    return [one for one in tree_leaves(call) if isinstance(one, Recipe)]
 
 
 def _record(operator: Any, call: Any) -> Any:
@@ -177,9 +202,8 @@ def _record(operator: Any, call: Any) -> Any:
         fill = partial(_fill, operator, recipes, index, like)
         ranges = _ranges_after(operator, recipes, like)
         is_cast = operator is TO_COPY and like.is_contiguous() and not ranges
-        return _view(
-            like, _Shared(Storage(fill, _keys_in(recipes), ranges, (recipes[0][0], like.dtype) if is_cast else None))
-        )
+        cast_of = (recipes[0][0], like.dtype) if is_cast else None
+        return _view(like, _Shared(computed(fill, _recipes_in(recipes), ranges, cast_of)))
 
     return tree_map_only(torch.Tensor, result, likes)
 
@@ -224,9 +248,7 @@ def _write(operator: Any, call: Any, written: list[Any]) -> DeferredTensor:
         _run(operator, tree_map_only(Recipe, lambda one: values if one is before else one, recipes))
         return values
 
-    if torch.Tag.nondeterministic_seeded in operator.tags:  # every read must give the same random numbers
-        drawn_bytes = torch.empty(0, dtype=torch.uint8, device="cpu").set_(fill().untyped_storage())
-        target._ferry_shared.memory = Storage(drawn_bytes.clone, _keys_in(recipes))
-    else:
-        target._ferry_shared.memory = Storage(fill, _keys_in(recipes))
+    memory = computed(fill, _recipes_in(recipes))
+    is_random = torch.Tag.nondeterministic_seeded in operator.tags  # every read must give the same numbers
+    target._ferry_shared.memory = held_in_memory(memory) if is_random else memory
     return target

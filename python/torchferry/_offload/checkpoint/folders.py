@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from torchferry import _C
+from torchferry._adapters.cpython import warn_caller
 from torchferry._offload.checkpoint.contents import Contents, raise_again
 from torchferry._offload.checkpoint.formats import LARGEST_LISTING, bytes_at, contents_of_file
 
@@ -64,6 +65,11 @@ def _entry_file(path: Path) -> Path:
                 f"The folder {path} holds both {found[0].name} and {found[1].name}, and no index says which to read. "
                 "Pass one file, or add the shards' model.safetensors.index.json."
             )
+    if any(file.suffix == ".distcp" for file in files):
+        raise ValueError(
+            f"The folder {path} is from torch.distributed.checkpoint. Make one file of it with that package's "
+            "format_utils.dcp_to_torch_save."
+        )
     raise FileNotFoundError(f"The folder {path} holds no .safetensors file, and no file of a model from torch.save.")
 
 
@@ -102,12 +108,16 @@ def _contents_of_index(files: dict[str, Path]) -> Contents:
     """A shard that is missing or damaged is an error only if the model needs one of its tensors."""
     whole = Contents()
     shards: dict[Path, Contents | Exception] = {}
+    repeated: list[str] = []
     for file in dict.fromkeys(files.values()):
         try:
             shards[file] = opened = contents_of_file(file)
+            repeated += (key for key in opened.makers if key in whole.makers)
             whole.update(opened)  # even what the index leaves out, so that it is not ignored in silence
         except (OSError, ValueError) as error:
             shards[file] = error.with_traceback(None)  # whose frames lead to the model
+    if repeated:
+        warn_caller(f"Several shards have {repeated[0]!r:.200}. It is read from the one that the index names.")
     for key, file in files.items():
         if isinstance(shard := shards[file], Exception):
             whole.makers[key] = partial(raise_again, shard)

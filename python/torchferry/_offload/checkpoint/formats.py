@@ -123,8 +123,8 @@ def _torch_contents(path: Path, file: _C.CheckpointFile) -> Contents:
     except Exception as error:  # unpickling a damaged file can raise anything
         raise ValueError(f"{path} is truncated or is not a state dict saved by torch: {error}") from error
     warn_caller(
-        f"{path} has a format from which single tensors cannot be read, so all of it stays in host memory. Save it "
-        "again as safetensors."
+        f"{path} has a format from which single tensors cannot be read, or a tensor that is not plain and dense, so "
+        "all of it stays in host memory. Save it again as safetensors."
     )
     return contents_of_mapping(state)
 
@@ -166,7 +166,13 @@ def _archive_contents(file: _C.CheckpointFile) -> Contents | None:
         ):
             return None
     try:
-        return contents_of_mapping(_require_mapping(_Archive(file, sizes).deferred(load_without_values(opened))), True)
+        state = load_without_values(opened)
+    except pickle.UnpicklingError:
+        raise
+    except Exception:  # as for a sparse tensor; if the file is damaged, loading it will say so
+        return None
+    try:
+        return contents_of_mapping(_require_mapping(_Archive(file, sizes).deferred(state)), True)
     except _NotPlainBytesError:
         return None
 
@@ -189,7 +195,8 @@ class _Archive:
         if id(value) not in self._seen and isinstance(value, dict | list | tuple | set):
             self._seen[id(value)] = value
             if isinstance(value, dict):
-                value.update({name: self.deferred(one, str(name)) for name, one in value.items()})
+                for name, one in list(value.items()):  # a Counter's `update` would add
+                    value[name] = self.deferred(one, str(name))
             elif type(value) is list:
                 value[:] = [self.deferred(one, key) for one in value]
             elif type(value) in (tuple, set):

@@ -172,14 +172,8 @@ class _Attempt:
                 source = recipe.before_cast()
                 tie = source.memory, source.like.storage_offset(), source.like.stride()
             stored = shared.setdefault((tie, keys, tensor.dtype, tensor.shape), Stored(name, recipe, tensor.dtype))
-            for other_name, other in found[1:]:
-                if other.memory is not recipe.memory and not _have_equal_bytes(
-                    stored, Stored(other_name, other, tensor.dtype)
-                ):
-                    raise ValueError(
-                        f"The model ties {other_name!r} to {name!r}, but the checkpoint has different values for them. "
-                        "Build it without that tie, as with tie_word_embeddings=False, or use from_pretrained."
-                    )
+            _require_equal(found, tensor.dtype)
+            _require_equal(_loaded_under_each_name(names[0].fills) if len(names) > 1 else [], tensor.dtype)
             matched[id(tensor)] = stored
         return matched
 
@@ -219,6 +213,26 @@ def _require_parameter(names: list[Target]) -> None:
     dtypes = [dtype for recipe in _recipes(names) for _, dtype in recipe.memory.keys]
     if tensor.is_floating_point() and dtypes and not any(one.is_floating_point for one in dtypes):
         raise ValueError(f"The checkpoint's {name!r} is {dtypes[0]}, but the model needs {tensor.dtype}.")
+
+
+def _loaded_under_each_name(fills: list[Recipe]) -> list[tuple[str, Recipe]]:
+    """A fill that is made from an earlier one is a hook's."""
+    loaded, seen = [], set[Hashable]()
+    for recipe in fills:
+        if (keys := recipe.memory.keys) and seen.isdisjoint(keys):
+            loaded.append((min(key for key, _ in keys), recipe))
+        seen |= keys
+    return loaded
+
+
+def _require_equal(tied: list[tuple[str, Recipe]], dtype: torch.dtype) -> None:
+    for name, recipe in tied[1:]:
+        first, other = Stored(*tied[0], dtype), Stored(name, recipe, dtype)
+        if recipe.memory is not tied[0][1].memory and not _have_equal_bytes(first, other):
+            raise ValueError(
+                f"The model ties {name!r} to {first.name!r}, but the checkpoint has different values for them. "
+                "Build it without that tie, as with tie_word_embeddings=False, or use from_pretrained."
+            )
 
 
 def _have_equal_bytes(one: Stored, other: Stored) -> bool:

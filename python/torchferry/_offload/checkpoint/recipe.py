@@ -10,6 +10,10 @@ from torchferry import _C
 
 Ranges = Sequence[_C.FileRange]
 
+# A result is computed anew for each use, so a loop that reuses its results would take exponential time at every read,
+# and a long chain would overflow the stack. Past these limits a result is computed once, and kept.
+_MOST_OPERATIONS_PER_KEY, _DEEPEST = 64, 200
+
 
 @dataclass(frozen=True, eq=False)
 class Storage:
@@ -19,6 +23,8 @@ class Storage:
     keys: frozenset[tuple[str, torch.dtype]]  # the keys and dtypes of the checkpoint's tensors that go into it
     ranges: Ranges = ()  # its bytes, if they lie in files just as they are
     cast_of: "tuple[Recipe, torch.dtype] | None" = None  # if it holds just that tensor, contiguous, in that dtype
+    operations: int = 0  # that a fill runs, where one that is used twice counts twice
+    depth: int = 0  # of those
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,15 +55,20 @@ class Recipe:
         def fill() -> torch.Tensor:
             return self.evaluate().to(dtype, copy=True, memory_format=torch.contiguous_format)
 
-        if like.dtype == dtype:
-            return Storage(fill, self.memory.keys, self.ranges())
-        return Storage(fill, self.memory.keys, cast_of=(self, dtype))
+        return (
+            computed(fill, [self], self.ranges()) if like.dtype == dtype else computed(fill, [self], (), (self, dtype))
+        )
 
     def evaluate(self) -> torch.Tensor:
         """Returns a CPU tensor that shares its memory with no other."""
+        like, cast = self.like, self.memory.cast_of
         if ranges := self._spanned_ranges():
-            return _read(ranges).view(self.like.dtype).as_strided(self.like.shape, self.like.stride())
-        return view_like(self.like, self.memory.fill())
+            return _read(ranges).view(like.dtype).as_strided(like.shape, like.stride())
+        is_part_of_cast = cast is not None and cast[1] == like.dtype and like.numel() < cast[0].like.numel()
+        if cast is not None and is_part_of_cast and like.is_contiguous() and (whole := cast[0].like).is_contiguous():
+            part = whole.as_strided(like.shape, like.stride(), whole.storage_offset() + like.storage_offset())
+            return Recipe(part, cast[0].memory).evaluate().to(like.dtype)
+        return view_like(like, self.memory.fill())
 
     def _spanned_ranges(self) -> Ranges:
         like = self.like
@@ -65,6 +76,26 @@ class Recipe:
             return ()
         span = 1 + sum((size - 1) * stride for size, stride in zip(like.shape, like.stride(), strict=True))
         return cut(self.memory.ranges, [int(like.storage_offset()) * like.itemsize, span * like.itemsize])[1]
+
+
+def computed(
+    fill: Callable[[], torch.Tensor],
+    inputs: Sequence[Recipe],
+    ranges: Ranges = (),
+    cast_of: tuple[Recipe, torch.dtype] | None = None,
+) -> Storage:
+    """The storage that one operation makes of `inputs`."""
+    keys = frozenset().union(*(one.memory.keys for one in inputs))
+    operations = 1 + sum(one.memory.operations for one in inputs)
+    depth = 1 + max((one.memory.depth for one in inputs), default=0)
+    memory = Storage(fill, keys, ranges, cast_of, operations, depth)
+    is_costly = operations > _MOST_OPERATIONS_PER_KEY * max(len(keys), len(inputs), 1) or depth > _DEEPEST
+    return held_in_memory(memory) if is_costly and not ranges else memory
+
+
+def held_in_memory(memory: Storage) -> Storage:
+    all_bytes = torch.empty(0, dtype=torch.uint8, device="cpu").set_(memory.fill().untyped_storage())
+    return Storage(all_bytes.clone, memory.keys)
 
 
 def view_like(like: torch.Tensor, owner: torch.Tensor) -> torch.Tensor:

@@ -3,18 +3,18 @@
 import contextlib
 import copy
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from torchferry import _C
-from torchferry._adapters.torch.modules import buffer_table, is_persistent, parameter_table
+from torchferry._adapters.torch.modules import buffer_table, child_table, is_persistent, parameter_table
 from torchferry._adapters.torch.state_dicts import has_extra_state, is_extra_state, load_state
 from torchferry._adapters.torch.tensors import IS_PARAMETER, tree_leaves, tree_map_only
-from torchferry._offload.checkpoint.deferred import DeferredTensor, defer
+from torchferry._offload.checkpoint.deferred import DeferredTensor, defer, is_dense
 from torchferry._offload.checkpoint.recipe import Recipe, Storage, copy_of
 
 _ABSENT = object()
@@ -45,10 +45,21 @@ class Target:
     is_buffer: bool
     recipe: Recipe | None = None  # if loading fills it
     is_replaced: bool = False  # by a tensor of another shape or dtype, which has its values already
+    fills: list[Recipe] = field(default_factory=list)  # that loading has copied into the tensor, under any name
 
     @property
     def table(self) -> dict[str, Any]:
         return (buffer_table if self.is_buffer else parameter_table)(self.module)
+
+
+class _Twin(NamedTuple):
+    tensor: DeferredTensor
+    first_memory: Storage
+    fills: list[Recipe]
+
+
+def _tables_of(module: nn.Module) -> tuple[Table, ...]:
+    return vars(module), parameter_table(module), buffer_table(module), child_table(module)
 
 
 def _with_values(value: Any) -> Any:
@@ -84,12 +95,15 @@ class Trial:
     """Afterwards the model has its own tensors again. All else that loading did stays until `undo`."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.targets = [
+        saved = [
             Target(name, module, attribute, tensor, is_buffer)
             for is_buffer, table_of in ((False, parameter_table), (True, buffer_table))
             for name, module, attribute, tensor in named_tensors(model, table_of)
             if not is_buffer or is_persistent(module, attribute)
         ]
+        # A sparse or quantized buffer cannot be deferred, and is loaded as it is.
+        self._loaded_at_once = [one for one in saved if one.is_buffer and not is_dense(one.tensor)]
+        self.targets = [one for one in saved if not one.is_buffer or is_dense(one.tensor)]
         self.unexpected: list[str] = []
         self.error: Exception | None = None
         self._model = model
@@ -97,21 +111,22 @@ class Trial:
 
     def run(self, state: dict[str, Any], versions: dict[str, Any] | None) -> None:
         modules = list(self._model.modules())
-        tables = [
-            table for module in modules for table in (vars(module), parameter_table(module), buffer_table(module))
-        ]
+        tables = [table for module in modules for table in _tables_of(module)]
         before = list(map(dict, tables))
-        twins: dict[tuple[int, str], tuple[DeferredTensor, Storage]] = {}
+        twins: dict[int, _Twin] = {}  # by the id of a tensor, so that tied ones share it
         missing: set[str] = set()
         unsaved = self._copy_unsaved(tables)
         for module in filter(has_extra_state, modules):
             with contextlib.suppress(Exception):  # it may have none until it is loaded
                 self.undo_steps.append(partial(module.set_extra_state, copy.deepcopy(module.get_extra_state())))
         try:
+            for target in self._loaded_at_once:
+                target.table[target.attribute] = target.tensor.clone()
             for target in self.targets:
-                if (place := (id(target.module), target.attribute)) not in twins:
-                    twin = target.table[target.attribute] = _deferred_twin(target)
-                    twins[place] = twin, twin.recipe.memory
+                if id(target.tensor) not in twins:
+                    twin = _deferred_twin(target)
+                    twins[id(target.tensor)] = _Twin(twin, twin.recipe.memory, twin.note_fills())
+                target.table[target.attribute], _, target.fills = twins[id(target.tensor)]
             given = {key: _with_values(one) if is_extra_state(key) else one for key, one in state.items()}
             result = load_state(self._model, given, versions)  # an override may return nothing
             self.unexpected = list(getattr(result, "unexpected_keys", ()))
@@ -125,6 +140,9 @@ class Trial:
                     self.undo_steps.append(partial(_write_back, table, name, tensor, values))
             for table, earlier in zip(tables, before, strict=True):
                 self._note_changes(table, earlier)
+            for module in set(self._model.modules()).difference(modules):  # that a hook has added
+                for table in reversed(_tables_of(module)):  # the first holds the others, which must stay the same dicts
+                    table.update({name: _with_values(one) for name, one in table.items()})
 
     def _copy_unsaved(self, tables: list[Table]) -> list[tuple[Table, str, torch.Tensor, torch.Tensor]]:
         """Each tensor that no state dict holds, with its place and its present values. A load hook may write to it."""
@@ -137,7 +155,7 @@ class Trial:
                     unsaved.append((table, name, one, one.clone()))
         return unsaved
 
-    def _put_back(self, twins: dict[tuple[int, str], tuple[DeferredTensor, Storage]], missing: set[str]) -> None:
+    def _put_back(self, twins: dict[int, _Twin], missing: set[str]) -> None:
         results = [target.table.get(target.attribute) for target in self.targets]
         for target, result in zip(self.targets, results, strict=True):
             if result is target.tensor:
@@ -148,7 +166,7 @@ class Trial:
             target.table[target.attribute] = target.tensor
             if not isinstance(result, DeferredTensor):
                 target.recipe = copy_of(result.detach, result)
-            elif (recipe := result.recipe).memory is not twins[id(target.module), target.attribute][1]:
+            elif (recipe := result.recipe).memory is not twins[id(target.tensor)].first_memory:
                 # A hook that changes a parameter which has no values does not give it any.
                 is_empty = target.tensor.is_meta and target.name in missing and not recipe.memory.keys
                 target.recipe = None if is_empty else recipe

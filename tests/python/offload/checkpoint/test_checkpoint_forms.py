@@ -1,5 +1,6 @@
 """A checkpoint gives what the model's own `load_state_dict` gives, in whatever form people save it."""
 
+import collections
 import copy
 import fcntl
 import json
@@ -76,6 +77,27 @@ class Grows(Layer):
         return super().forward(x) + self.seen.sum()
 
 
+class Counts(Shifted):
+    def __init__(self):
+        super().__init__()
+        self.shift = collections.Counter(by=torch.rand(1), times=[2])
+
+
+class Sparse(Layer):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mask", torch.rand(WIDTH, device="cpu").round().to_sparse())
+
+    def forward(self, x):
+        return super().forward(x) * self.mask.cpu().to_dense().to(x.device)
+
+
+class AddsAChild(Layer):
+    def __init__(self):
+        super().__init__()
+        self.register_load_state_dict_post_hook(lambda own, _: setattr(own, "linear", copy.deepcopy(own.linear)))
+
+
 def normed(apply):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -85,6 +107,9 @@ def normed(apply):
 # How a layer is built for saving, and for loading.
 LAYERS = {
     "extra state": (Shifted, Shifted),
+    "a counter": (Counts, Counts),
+    "a sparse buffer": (Sparse, Sparse),
+    "a replaced child": (Layer, AddsAChild),
     "hooks": (SavesHalves, SavesHalves),
     "a version": (Versioned, Versioned),
     "a buffer that grows": (lambda: Grows(5), Grows),
@@ -105,6 +130,51 @@ def test_the_models_own_loading_decides(tmp_path, kind):
     reference = Stack(layer=loading)
     reference.load_state_dict(torch.load(tmp_path / "weights.pt"))
     assert_agree(loaded(tmp_path / "weights.pt", loading), reference)
+
+
+@pytest.mark.parametrize("hooked", [[0], [1], [0, 1]])
+def test_a_hook_that_changes_a_tied_weight_changes_it_under_every_name(hooked):
+    def double(module, _):
+        module.linear.weight.data.mul_(2)
+
+    def build():
+        model = Stack(2)
+        model.layers[1].linear.weight = model.layers[0].linear.weight
+        for index in hooked:
+            model.layers[index].register_load_state_dict_post_hook(double)
+        return model
+
+    state, reference = build().state_dict(), build()
+    reference.load_state_dict(state)
+    assert_agree(ferry.offload(on_meta(build), DEVICE, budget=2 * BLOCK, checkpoint=state), reference)
+
+
+def test_a_child_that_a_hook_replaces_is_back_after_an_error():
+    model = Stack(layer=AddsAChild)
+    child = model.layers[0].linear
+    with pytest.raises(ValueError, match="does not fit"):
+        ferry.offload(model, DEVICE, checkpoint=Stack().state_dict() | {"layers.7.linear.bias": torch.zeros(1)})
+    assert model.layers[0].linear is child
+
+
+def test_a_models_own_load_state_dict_need_not_take_strict():
+    class Plain(Stack):
+        def load_state_dict(self, state):
+            super().load_state_dict(state)
+
+    reference = Stack()
+    assert_agree(ferry.offload(on_meta(Plain), DEVICE, checkpoint=reference.state_dict()), reference)
+
+
+def test_a_key_in_two_shards_gets_a_warning(tmp_path):
+    reference = Stack()
+    state, first = reference.state_dict(), "layers.0.linear.bias"
+    safetensors.save_file({first: state[first]}, tmp_path / "a.safetensors")
+    safetensors.save_file(state | {first: state[first] + 1}, tmp_path / "b.safetensors")
+    index = {"weight_map": dict.fromkeys(state, "b.safetensors") | {first: "a.safetensors"}}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.warns(UserWarning, match="Several shards"):
+        assert_agree(loaded(tmp_path), reference)
 
 
 def test_extra_state_returns_with_the_weights_and_after_an_error():

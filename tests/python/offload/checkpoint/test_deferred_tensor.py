@@ -30,6 +30,18 @@ def with_new_data(a, b):
     return a
 
 
+def reusing_its_results(a, b):
+    for _ in range(60):
+        a = a / a.norm() + b
+    return a
+
+
+def written_many_times(a, b):
+    for _ in range(1500):
+        a.add_(1)
+    return a
+
+
 SAME_BYTES = {
     "untouched": lambda a, b: a[...].to("cpu").contiguous(),
     "split": lambda a, b: a.chunk(2)[1].clone(),
@@ -51,6 +63,9 @@ OTHER_BYTES = {
     "scalar": lambda a, b: a.t().contiguous()[2, 3],
     "written": written_through_a_view,
     "new data": with_new_data,
+    "part of a cast": lambda a, b: a[1:].half()[1],
+    "reused results": reusing_its_results,
+    "a long chain": written_many_times,
 }
 
 
@@ -72,6 +87,11 @@ def test_a_recipe_gives_what_the_operations_would(tensors, name):
         torch.testing.assert_close(values, expected, rtol=0, atol=0)
         assert values.is_contiguous() and values.untyped_storage().nbytes() == values.nbytes
         values.zero_()
+
+
+def test_a_write_through_numpy_is_refused(tensors):
+    with pytest.raises(ValueError, match="read-only"):
+        tensors[1]["a"].numpy()[:] = 0
 
 
 def test_random_values_are_drawn_once(tensors):
