@@ -96,21 +96,25 @@ py::object lent(const WeightStreamer& streamer, size_t weight, py::handle type, 
   return checked(THPVariable_Wrap(streamer.lent(weight, for_writing), reinterpret_cast<PyTypeObject*>(type.ptr())));
 }
 
-// For each (tensor, weight, class): that weight in its slot, with the tensor's attributes other than `left_out`. It is
-// the tensor itself if the weight is None, or if the tensor requires grad, since the gradient must reach it.
-py::list lent_forms(const WeightStreamer& streamer, const py::list& members, py::handle left_out) {
+// For each (tensor, weight, class, value): that weight in its slot, with the tensor's attributes other than its value.
+// It is the tensor itself if the weight is None, if `torch.utils.swap_tensors` has given the tensor another value, or
+// if it requires grad, since the gradient must reach it.
+py::list lent_forms(const WeightStreamer& streamer, const py::list& members, py::handle value_name) {
   py::list forms;
   for (const py::handle member : members) {
     const py::handle tensor = PyTuple_GET_ITEM(member.ptr(), 0);
     const py::handle weight = PyTuple_GET_ITEM(member.ptr(), 1);
-    if (weight.is_none() || THPVariable_Unpack(tensor.ptr()).requires_grad()) {
+    const py::object own = checked(PyObject_GenericGetDict(tensor.ptr(), nullptr));
+    const py::handle value = PyDict_GetItem(own.ptr(), value_name.ptr());
+    if (weight.is_none() || !value || !value.equal(py::handle(PyTuple_GET_ITEM(member.ptr(), 3))) ||
+        THPVariable_Unpack(tensor.ptr()).requires_grad()) {
       forms.append(tensor);
       continue;
     }
     const py::object form = lent(streamer, weight.cast<size_t>(), PyTuple_GET_ITEM(member.ptr(), 2), false);
     const py::object attributes = checked(PyObject_GenericGetDict(form.ptr(), nullptr));
-    checked(PyDict_Update(attributes.ptr(), checked(PyObject_GenericGetDict(tensor.ptr(), nullptr)).ptr()));
-    checked(PyDict_DelItem(attributes.ptr(), left_out.ptr()));
+    checked(PyDict_Update(attributes.ptr(), own.ptr()));
+    checked(PyDict_DelItem(attributes.ptr(), value_name.ptr()));
     forms.append(form);
   }
   return forms;

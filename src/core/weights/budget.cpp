@@ -287,8 +287,9 @@ void spend_host_budget(std::span<const BudgetItem> weights, std::optional<size_t
   if (!budget) return;
   if (has_checkpoint(weights) && used - excused <= *budget) used = std::min(used, *budget);
   TORCH_CHECK_VALUE(used <= *budget, "host_budget is ", with_commas(*budget), " bytes, but ", with_commas(used),
-                    " bytes of streamed weights are in no checkpoint, so they cannot stay on disk. Raise it, or pass a "
-                    "checkpoint.");
+                    " bytes of streamed weights are in no checkpoint that they are read from, so they cannot stay on "
+                    "disk. Raise it, or "
+                    "save the model as it is now and load that with this host_budget.");
   plan.spare_host_bytes = keep_most_used(candidates, *budget - used);
   for (size_t index = 0; index < open.size(); ++index) open[index]->on_disk = !candidates[index].is_kept;
 }

@@ -246,8 +246,10 @@ std::optional<size_t> WeightScheduler::rows_per_piece(std::span<const size_t> un
     whole += store_->bytes_of(unit);
     row += store_->bytes_of(unit, 1);
   }
-  const size_t capacity = units.empty() || is_routed(units[0]) ? sizes_.expert_bytes : sizes_.dense_bytes;
-  if (whole <= capacity) return std::nullopt;
+  const bool is_dense = !units.empty() && !is_routed(units[0]);
+  const size_t capacity = is_dense ? sizes_.dense_bytes : sizes_.expert_bytes;
+  const size_t taken = is_dense && !tables_.empty() ? tables_[0].borrowed_beside(units) : 0;  // as by a matrix's bias
+  if (whole + taken <= capacity) return std::nullopt;
   return std::max(size_t{1}, capacity / 2 / row);
 }
 

@@ -93,6 +93,14 @@ void SlotTable::invalidate_used() {
   }
 }
 
+size_t SlotTable::borrowed_beside(std::span<const size_t> units) const {
+  size_t bytes = 0;
+  for (const Slot& slot : slots_) {
+    if (slot->borrowers > 0 && std::ranges::count(units, slot->unit) == 0) bytes += slot->bytes;
+  }
+  return bytes;
+}
+
 SlotTable::Slot SlotTable::standalone(size_t unit, Arena memory) {
   const size_t bytes = memory ? memory->nbytes() : 0;
   return make_slot(unit, std::move(memory), 0, bytes);

@@ -59,6 +59,9 @@ class SlotTable {
   // Invalidates every slot that has been lent, and is not now.
   void invalidate_used();
 
+  // The bytes of the borrowed slots, other than those of `units`.
+  size_t borrowed_beside(std::span<const size_t> units) const;
+
   void touch(WeightSlot& slot) { slot.last_use = ++clock_; }
 
   // A slot outside any table that covers all of `memory`, which is null on a device without a lane.

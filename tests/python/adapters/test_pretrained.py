@@ -215,6 +215,17 @@ def test_a_quantized_folder_streams_from_disk_or_host_memory(tmp_path, kind, hos
     torch.testing.assert_close(logits(ferry.restore(model)), expected, rtol=2e-2, atol=2e-2)
 
 
+@torch.compiler.set_stance("force_eager")
+@pytest.mark.filterwarnings("ignore:Merge lora module to 8-bit")
+def test_restore_brings_home_the_scales_of_merged_8_bit_weights(tmp_path):
+    save(tmp_path, config=transformers.LlamaConfig(**TEXT))
+    model = Causal.from_pretrained(tmp_path, quantization_config=QUANTIZATIONS["8 bits"](), device_map="cpu")
+    tuned = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))
+    merged = ferry.offload(tuned, DEVICE, train=True).merge_and_unload()
+    expected = logits(merged).cpu()
+    torch.testing.assert_close(logits(ferry.restore(tuned).get_base_model()), expected, rtol=2e-2, atol=2e-2)
+
+
 @pytest.mark.parametrize("kind", ["tied", "fused experts"])
 @pytest.mark.skipif(TRANSFORMERS.is_older_than("5.27"), reason="needs transformers 5.27")
 def test_an_adapter_is_merged_into_weights_on_disk_and_saved_shard_by_shard(tmp_path, kind, monkeypatch):

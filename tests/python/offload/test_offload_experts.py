@@ -112,14 +112,49 @@ def assert_same(models, *routes, device=DEVICE, **tolerance):
 
 
 @pytest.mark.parametrize("layers", [0.5, 3.0])
-@pytest.mark.parametrize("kept", [list(range(6)), [*range(EXPERTS), 0, 1]])
+@pytest.mark.parametrize("kept", [list(range(6)), [*range(EXPERTS), 0, 1], slice(8, None), slice(None, None, 2)])
 def test_experts_may_be_removed_or_added(layers, kept):
     models = pair(layers)
     for layer in (layer for model in models for layer in model.layers):
-        layer.experts.num_experts = len(kept)
         for weight in layer.experts.parameters():
-            weight.data = weight.data[kept].clone()
+            weight.data = weight.data[kept]
+        layer.experts.num_experts = len(weight)
     assert_same(models, [3, 5], [4, 3])
+
+
+def with_other_class(experts):
+    class Shifted(Stacked):
+        def forward(self, x, ids, weights):
+            return super().forward(x, ids + 1, weights)
+
+    experts.__class__ = Shifted
+
+
+def with_wrapped_forward(experts):
+    own = experts.forward
+    experts.forward = lambda x, ids, weights: 2 * own(x, ids + 1, weights)
+
+
+@pytest.mark.parametrize("layers", [0.5, 3.0])
+@pytest.mark.parametrize("change", [with_other_class, with_wrapped_forward])
+def test_experts_may_get_other_code(layers, change):
+    models = pair(layers)
+    for model in models:
+        change(model.layers[1].experts)
+    assert_same(models, [3, 5], [4, 3])
+
+
+def test_a_list_of_experts_may_hold_a_module_without_weights():
+    class WithDropout(Listed):
+        def __init__(self, config):
+            super().__init__(config)
+            self.dropout = nn.Dropout()
+
+        def __iter__(self):
+            return iter(list(super().__iter__())[:EXPERTS])
+
+    model, _ = pair(kind=WithDropout, layers=1.3)
+    assert [experts_moved(model, route) for route in ([3, 7], [7, 9])] == [2, 1]
 
 
 @pytest.mark.parametrize("kind", [Stacked, Listed])

@@ -102,6 +102,14 @@ def test_any_linear_layer_runs_in_pieces_as_a_last_resort():
         ferry.offload(model, DEVICE, budget=100)
 
 
+def test_a_matrix_that_fits_only_without_its_bias_runs_in_pieces():
+    resident, model = pair(Stack(2, lambda: nn.Linear(WIDTH, WIDTH)).requires_grad_(False), budget=BLOCK - 8)
+    x, before = torch.randn(1, WIDTH).to(DEVICE), allocated()
+    MODULE.reset_peak_memory_stats(DEVICE)
+    torch.testing.assert_close(model(x).cpu(), resident(x).cpu())
+    assert MODULE.max_memory_allocated(DEVICE) - before < BLOCK / 2
+
+
 @pytest.mark.filterwarnings("ignore:An offloaded model is compiled block by block")
 def test_a_compiled_model_may_have_both():
     torch.compiler.reset()

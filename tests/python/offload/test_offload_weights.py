@@ -192,6 +192,14 @@ def test_what_was_saved_keeps_its_values_when_data_is_set(save):
     assert_agree(model, reference)
 
 
+def test_torch_may_swap_two_weights():
+    model, reference = offloaded(Stack())
+    for one in (model, reference):
+        torch.utils.swap_tensors(one.layers[0].linear.weight, one.layers[5].linear.weight)
+    assert_agree(model, reference)
+    assert_agree(ferry.restore(model), reference)
+
+
 def test_data_can_be_exchanged_added_to_and_outlived():
     def change(model):
         first, second = (layer.linear.weight for layer in model.layers[:2])

@@ -52,7 +52,14 @@ class _StackedExperts:
     def __init__(self, block: RowBlock, attachment: Attachment, units: list[int]) -> None:
         self._module, self._count, self._attachment = block.module, block.rows, attachment
         self._units = [unit for unit in units if attachment.units[unit].access == _C.Access.EXPERTS]
-        self._planned_sizes = self._leading_sizes()
+        self._planned_sizes, self._planned_forward = self._leading_sizes(), type(self._module).forward
+
+    def _reads_rows_by_id(self) -> bool:
+        """A parametrization may compute each expert from all of them. Since the plan was made, the user may also have
+        given the module other code, or a view of a weight, whose rows have other numbers."""
+        values = (vars(tensor).get(parts.VALUE) for _, _, tensor in tensors_in(self._module, recurse=False))
+        has_views = any(value is not None and value.views for value in values)
+        return type(self._module).forward is self._planned_forward and not (has_views or is_parametrized(self._module))
 
     def _leading_sizes(self) -> dict[str, torch.Size]:
         return {name: tensor.shape[:1] for _, name, tensor in tensors_in(self._module, recurse=False)}
@@ -63,8 +70,7 @@ class _StackedExperts:
 
     def __call__(self, borrow: Borrow, args: Any, kwargs: Any) -> Any:
         streamer = self._attachment.streamer
-        # A parametrization may compute each expert from all of them.
-        routing = None if is_parametrized(self._module) else transformers.routing_of(self._module, args, kwargs)
+        routing = transformers.routing_of(self._module, args, kwargs) if self._reads_rows_by_id() else None
         if routing is None or streamer.has_lent(self._units):
             return borrow(None)
         hidden, ids, weights = routing
@@ -137,4 +143,4 @@ class _StackedExperts:
         vars(twin).update(attachment.own_attributes(self._module) | {transformers.EXPERT_COUNT: len(rows)})
         for table in TABLES:
             vars(twin)[table] = {name: narrowed(tensor) for name, tensor in vars(twin)[table].items()}
-        return twin.forward(*routing)
+        return type(twin).forward(twin, *routing)  # a wrapper of the user's has run already

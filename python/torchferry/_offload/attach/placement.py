@@ -131,11 +131,11 @@ def _values_to_restore(placeholder: OffloadedWeight, origin: torch.device, tied:
 
 
 def keep_ties(attachment: Attachment) -> None:
-    """Reads the weights that a parameter has been tied to through `data`, since their units may return before it."""
+    """Reads the weights that another parameter has got through `data` or a swap, since their units may return first."""
     for weight in attachment.weights:
-        if weight not in attachment.tied_values and any(
-            id(view) in attachment.placed for view in weight.views.values()
-        ):
+        is_tied = any(id(view) in attachment.placed for view in weight.views.values())
+        is_swapped = any(vars(one).get(parts.VALUE) != (weight, ()) for one in weight.placeholders)
+        if weight not in attachment.tied_values and (is_tied or is_swapped):
             attachment.tied_values[weight] = weight.read().clone()
 
 
@@ -212,4 +212,8 @@ def return_later_tensors(attachment: Attachment, entries: list[Entry], origin: t
         elif isinstance(tensor, OffloadedWeight):
             _Exchange(tensor, tensor.with_own_class(tensor.on_host().clone())).swap()
             forget_value(tensor)
+    with_parts = [site for site in sites if parts.splits(site.tensor, site.tensor.device)]
     _move_whole(sites, origin)
+    for site in with_parts:  # `Module.to` sets a parameter's data, and may leave its scales behind
+        for owner, attribute in list(parts.inner_parts(dict.get(*site.place))):
+            vars(owner)[attribute] = vars(owner)[attribute].to(origin)

@@ -204,7 +204,7 @@ def _place_tensors(attachment: Attachment, entries: list[Entry], plan: Plan, opt
         placements[entry].make_streamed(weight, are_on_disk[number])
         weight.revision_in_checkpoint = streamer.revision(index) if is_fresh else None
         for placeholder in weight.placeholders:
-            position = lent_with.add(Member(placeholder, index, weight.cls))
+            position = lent_with.add(Member(placeholder, index, weight.cls, vars(placeholder)[parts.VALUE]))
             attachment.positions[id(placeholder)] = lent_with.scope, position
     resident = (entry for entry in entries if entry.device == attachment.device and entry not in streamed)
     # Only now, since the weights may have been filling the device.

@@ -63,7 +63,7 @@ def find_experts(model: nn.Module, own: OwnEntries) -> Iterator[RowBlock]:
                 entries = [one for one in own(child) if has_rows(one, count) and _is_only_in(one, {child})]
                 found = [RowBlock(name, child, entries, Access.EXPERTS, count, child)]
             elif _is_list_of_experts(key, child, parent):
-                found = [_member(f"{name}.{index}", one, child, own) for index, one in child.named_children()]
+                found = [_member(f"{name}.{index}", one, child, own) for index, one in _with_weights(child).items()]
             else:
                 continue
             seen.update(child.modules())
@@ -80,9 +80,14 @@ def _is_only_in(entry: Entry, modules: set[nn.Module]) -> bool:
     return all(site.module in modules for site in entry.sites)
 
 
+def _with_weights(experts: nn.Module) -> dict[str, nn.Module]:
+    """The list may also hold a dropout or the like."""
+    return {key: child for key, child in experts.named_children() if next(child.parameters(), None) is not None}
+
+
 def _is_list_of_experts(name: str, module: nn.Module, parent: nn.Module) -> bool:
     """It has like elements, and either that name, or a router with an output for each beside it."""
-    members = list(module.children()) if isinstance(module, nn.ModuleList | nn.ModuleDict) else []
+    members = list(_with_weights(module).values()) if isinstance(module, nn.ModuleList | nn.ModuleDict) else []
     if len(members) < 2 or len(set(map(type, members))) > 1 or not is_callable(members[0]) or "shared" in name:
         return False
     routers = (child for key, child in parent.named_children() if "gat" in key or "rout" in key)

@@ -19,6 +19,7 @@ class Member(NamedTuple):
     tensor: torch.Tensor  # that a module holds, or a part of one
     weight: int | None  # its number in the streamer, unless it has no streamed values of its own
     cls: type[torch.Tensor]  # that it had before it was offloaded
+    value: object = None  # that it has while it stands for that weight
 
 
 class Unit:
