@@ -39,20 +39,20 @@ void CopyAhead::offer(std::span<const Leaf> leaves) {
   fork_guard_.require_own_process("This prefetch");
   Offer& offer = offers_.emplace_back();
   if (!can_copy()) return;
-  const auto sources = std::make_shared<EarlyCopy::Sources>();
-  sources->are_snapshots = true;
+  EarlyCopy::Sources sources;
+  sources.are_snapshots = true;
   QueuedDownloads downloads(*lane_, leaves.size());
   offer.part_of.reserve(leaves.size());
   for (const Leaf& leaf : leaves) {
     if (!is_plain_upload(leaf) || downloads.may_write(*leaf.tensor)) continue;
     try {
-      sources->parts.push_back(sources->add(snapshot_of(*leaf.tensor), leaf.dtype));
+      sources.parts.push_back(sources.add(snapshot_of(*leaf.tensor), leaf.dtype));
     } catch (const std::exception&) {
       continue;  // without memory for a snapshot, it crosses when it is taken
     }
-    offer.part_of.emplace(leaf.tensor->unsafeGetTensorImpl(), sources->parts.size() - 1);
+    offer.part_of.emplace(leaf.tensor->unsafeGetTensorImpl(), sources.parts.size() - 1);
   }
-  if (!sources->parts.empty()) offer.copy = EarlyCopy::start(*lane_, [sources] { return std::move(*sources); });
+  if (!sources.parts.empty()) offer.copy = EarlyCopy::start(*lane_, std::move(sources));
 }
 
 std::vector<at::Tensor> CopyAhead::take(std::span<const Leaf> leaves, bool exposed) {

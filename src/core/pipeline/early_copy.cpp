@@ -6,6 +6,13 @@
 #include "core/transfer/coalesce.h"
 
 namespace ferry::core {
+namespace {
+
+// So many bytes are staged at once, while they are in the cache. Their step may be over before a busy machine has given
+// the uploader a core.
+constexpr size_t kMostBytesOnCallersThread = size_t{4} << 20U;
+
+}  // namespace
 
 at::Tensor snapshot_of(const at::Tensor& tensor) {
   at::Tensor copy =
@@ -34,6 +41,21 @@ std::shared_ptr<EarlyCopy> EarlyCopy::start(Lane& lane, std::function<Sources()>
       self->sources_ = {};
     }
   });
+  return copy;
+}
+
+std::shared_ptr<EarlyCopy> EarlyCopy::start(Lane& lane, Sources sources) {
+  size_t bytes = 0;
+  for (const at::Tensor& tensor : sources.tensors) bytes += tensor.nbytes();
+  if (bytes > kMostBytesOnCallersThread) {
+    return start(lane, [kept = std::make_shared<Sources>(std::move(sources))] { return std::move(*kept); });
+  }
+  auto copy = std::make_shared<EarlyCopy>(lane);
+  try {
+    copy->upload(std::move(sources));
+  } catch (const c10::Error&) {  // Ctrl-C is no such error
+    copy->sources_ = {};
+  }
   return copy;
 }
 

@@ -51,6 +51,8 @@ class EarlyCopy {
   // Has the lane's uploader call `collect` and start the upload. Dropping the copy before then cancels it. A copy that
   // fails has no results, and the caller's own upload will meet the error again.
   static std::shared_ptr<EarlyCopy> start(Lane& lane, std::function<Sources()> collect);
+  // The same for sources that exist already. Small ones are uploaded by the calling thread.
+  static std::shared_ptr<EarlyCopy> start(Lane& lane, Sources sources);
 
   explicit EarlyCopy(Lane& lane) : lane_(lane) {}
 

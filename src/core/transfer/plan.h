@@ -60,7 +60,7 @@ struct Options {
   // For `place_inputs`, and for a batch that crosses when a loop takes it.
   static Options overlapped(bool packed) { return {.packed = packed, .side_stream = true}; }
 
-  // For a batch that is copied ahead of a loop, on a background thread.
+  // For a batch that is copied ahead of a loop.
   static Options early() { return {.packed = true, .deferred = true, .reads_ahead = true, .private_sources = true}; }
 
   // For a source that `prefetch` runs ahead. Only a background thread may wait for the link to read a pinned source.
