@@ -49,6 +49,8 @@ def run_program(options: argparse.Namespace, on_failure: Callable[[Exception], o
     try:
         if options.is_module:
             runpy.run_module(options.script, run_name="__main__", alter_sys=True)
+        elif options.script.endswith((".pyc", ".pyz", ".zip")):
+            runpy.run_path(options.script, run_name="__main__")
         else:
             _run_script(Path(options.script).absolute())
     except SystemExit as stop:

@@ -138,6 +138,20 @@ def test_a_loop_that_reads_each_result_needs_a_worker_to_hide_its_copies(workers
     assert "prefetch" in advice["line"] and ("num_workers=1" in advice["line"]) == (workers == 0)
 
 
+@pytest.mark.parametrize("inner", [lambda: range(32), lambda: DataLoader(range(2))])
+def test_a_batch_may_take_many_updates_or_a_loader_of_its_own(inner):
+    optimizer = torch.optim.SGD([torch.ones(1, device=DEVICE, requires_grad=True)])
+
+    def loop():
+        for batch in DataLoader(torch.rand(60, 4)):
+            for _ in inner():
+                optimizer.step()
+            loop_over([batch], LONG)
+
+    report = profile_of(loop)
+    assert report["seconds"]["compute"] * report["steps"] == pytest.approx(60 * LONG / 1e3, rel=0.1)
+
+
 def test_downloads_are_sent_to_a_sink():
     result = torch.ones(1000, device=DEVICE)
     ferry.sim.configure(bandwidth=400)

@@ -88,7 +88,8 @@ class Session:
         self._counts = Counts()  # so far in this step, except that the bytes are those before it
         self._thread = threading.get_ident()
         self._weights = _sampling_weights()
-        self._loaders: dict[int, Loader] = {}  # by the id of the dataset
+        self._loaders: dict[tuple[int, Frame | None], Loader] = {}  # by the id of the dataset, and the loop's line
+        self._loader_of: weakref.WeakKeyDictionary[Any, Loader | None] = weakref.WeakKeyDictionary()  # an iterator
         self._loader: Loader | None = None  # the latest
         self._epochs: weakref.WeakSet[Any] = weakref.WeakSet()  # the iterators that are under way
         self._loops: set[Line] = set()  # that have begun an epoch
@@ -141,7 +142,7 @@ class Session:
         if torch.compiler.is_compiling() or not self._is_loop_thread():
             return
         self._updates += 1
-        if self._updates > _FIRST_STEPS:  # this loop has no loader, although an earlier one had
+        if self._updates > _FIRST_STEPS and not self._epochs:  # this loop has no loader, although an earlier one had
             self._beat = Beat.OPTIMIZER
         self._next_step(Beat.OPTIMIZER)
 
@@ -151,9 +152,11 @@ class Session:
         if not self._is_loop_thread() or beat < (self._beat or 0):
             return
         # A few steps of a lower kind were part of the set-up, and so is the time before a new loop.
-        if beat != self._beat and (self._steps <= _FIRST_STEPS or self._beat == Beat.RESULT):
+        is_new_kind = beat != self._beat and beat not in self._found.beats
+        is_new_loop = loop is not None and loop not in self._loops
+        if is_new_kind and (self._steps <= _FIRST_STEPS or self._beat == Beat.RESULT):
             self._forget_steps()
-        elif beat != self._beat or (self._counts.steps == 0 and loop not in self._loops):
+        elif is_new_kind or (is_new_loop and self._counts.steps == 0):
             self._profile.end_step(False)
         else:
             self._end_step()
@@ -252,11 +255,13 @@ class Session:
             self._found.is_prefetched = True
             self._found.runs_ahead |= isinstance(iterator, run_ahead._Epoch)  # noqa: SLF001
             return
-        key = id(dataset := dataset_of(iterator))
-        if key not in self._loaders and len(self._loaders) < _MOST_LOADERS:
-            is_stream = isinstance(dataset, IterableDataset)
-            self._loaders[key] = Loader(workers_of(iterator), keeps_workers(iterator), is_stream, _callers()[0])
-        self._loader = self._loaders.get(key, self._loader)
+        if iterator not in self._loader_of:
+            dataset, line = dataset_of(iterator), _callers()[0]
+            loader = Loader(workers_of(iterator), keeps_workers(iterator), isinstance(dataset, IterableDataset), line)
+            if (id(dataset), line) in self._loaders or len(self._loaders) < _MOST_LOADERS:
+                self._loader = self._loaders.setdefault((id(dataset), line), loader)
+            self._loader_of[iterator] = self._loader
+        self._loader = self._loader_of[iterator]
 
     def _note_batch(self, batch: Any) -> None:
         try:
