@@ -6,6 +6,7 @@ and each parameter that comes out holds the recipe for its values. So no convers
 
 import functools
 import math
+import weakref
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -29,6 +30,7 @@ from torchferry._offload.checkpoint.recipe import (
     Ranges,
     Recipe,
     Storage,
+    Write,
     computed,
     copy_of,
     cut,
@@ -76,9 +78,18 @@ class DeferredTensor(torch.Tensor):
         return self.recipe.evaluate().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        values = self.recipe.evaluate().numpy(force=force)
-        values.flags.writeable = False  # a write would be lost
-        return values
+        """The array may be written to, so its memory is this tensor's, until it dies unchanged."""
+        shared, earlier = self._ferry_shared, self._ferry_shared.memory
+        values = earlier.fill()
+        held = shared.memory = held_in_memory(values, earlier.keys)
+
+        def release() -> None:
+            if shared.memory is held and torch.equal(held.fill(), held_in_memory(earlier.fill(), earlier.keys).fill()):
+                shared.memory = earlier
+
+        array = view_like(self._ferry_like, values).numpy(force=force)
+        weakref.finalize(array, release).atexit = False
+        return array
 
     def note_fills(self) -> list[Recipe]:
         """Returns a list that gets each tensor which is copied over this one from now on."""
@@ -243,12 +254,10 @@ def _write(operator: Any, call: Any, written: list[Any]) -> DeferredTensor:
     before = target.recipe
     recipes = tree_map_only(torch.Tensor, lambda one: before if one is target else _recipe_of(one), call)
 
-    def fill() -> torch.Tensor:
-        values = view_like(before.like, before.memory.fill())
+    def change(values: torch.Tensor) -> None:
         _run(operator, tree_map_only(Recipe, lambda one: values if one is before else one, recipes))
-        return values
 
-    memory = computed(fill, _recipes_in(recipes))
+    memory = computed(Write(before, change), _recipes_in(recipes))
     is_random = torch.Tag.nondeterministic_seeded in operator.tags  # every read must give the same numbers
-    target._ferry_shared.memory = held_in_memory(memory) if is_random else memory
+    target._ferry_shared.memory = held_in_memory(memory.fill(), memory.keys) if is_random else memory
     return target

@@ -154,7 +154,8 @@ class _Attempt:
         """Those that go into no tensor, and that no hook has taken."""
         contents, keys = self.reading.contents, self.reading.keys
         expected = {keys[name] for name in keys.keys() - self.trial.unexpected - self.reading.failures.keys()}
-        outside = contents.keys_outside(one.recipe for one in self.trial.targets if one.recipe)
+        used = (recipe for one in self.trial.targets if one.recipe for recipe in (one.recipe, *one.fills))
+        outside = contents.keys_outside(used)
         return [key for key in (*outside, *contents.objects) if key not in expected]
 
     def _share_ties(self, tensors: list[list[Target]]) -> dict[int, Stored]:
@@ -193,7 +194,7 @@ class _Attempt:
             return is_loaded.get(prefix, True)
 
         lacking = (names[0] for names in self.buffers if not _recipes(names) and not names[0].tensor.is_meta)
-        return [target for target in lacking if is_beside_loaded(target.name)]
+        return [target for target in (*lacking, *self.trial.missing_sparse_buffers) if is_beside_loaded(target.name)]
 
 
 def _recipes(names: list[Target]) -> list[Recipe]:

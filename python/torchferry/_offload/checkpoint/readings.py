@@ -87,11 +87,12 @@ def other_readings(model: nn.Module, contents: Contents) -> Iterator[Reading]:
 
 
 def _prefixes_of(key: str, names: dict[str, str]) -> Iterator[str]:
-    """Those without which the key is one of the model's names."""
-    rest = key
+    """Those without which the key is one of the model's names. A wrapper's part after a prefix makes no other."""
+    rest, found = key, None
     for _ in range(min(key.count("."), _LONGEST_PREFIX)):
         rest = rest.partition(".")[2]
-        if _unwrapped(rest) in names:
+        if (name := _unwrapped(rest)) in names and name != found:
+            found = name
             yield key.removesuffix(rest)
 
 

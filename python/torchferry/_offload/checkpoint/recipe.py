@@ -12,7 +12,7 @@ Ranges = Sequence[_C.FileRange]
 
 # A result is computed anew for each use, so a loop that reuses its results would take exponential time at every read,
 # and a long chain would overflow the stack. Past these limits a result is computed once, and kept.
-_MOST_OPERATIONS_PER_KEY, _DEEPEST = 64, 200
+_MOST_OPERATIONS_PER_INPUT, _DEEPEST = 256, 200
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +24,8 @@ class Storage:
     ranges: Ranges = ()  # its bytes, if they lie in files just as they are
     cast_of: "tuple[Recipe, torch.dtype] | None" = None  # if it holds just that tensor, contiguous, in that dtype
     operations: int = 0  # that a fill runs, where one that is used twice counts twice
-    depth: int = 0  # of those
+    depth: int = 0  # of their nesting
+    breadth: int = 1  # the most keys or inputs that any of them has
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,6 +79,23 @@ class Recipe:
         return cut(self.memory.ranges, [int(like.storage_offset()) * like.itemsize, span * like.itemsize])[1]
 
 
+@dataclass(frozen=True, eq=False)
+class Write:
+    """Fills a storage as it was `before`, and changes that tensor in it. A chain of these runs without recursion."""
+
+    before: Recipe
+    change: Callable[[torch.Tensor], object]
+
+    def __call__(self) -> torch.Tensor:
+        chain = [self]
+        while isinstance(fill := chain[-1].before.memory.fill, Write):
+            chain.append(fill)
+        owner = fill()
+        for write in reversed(chain):
+            write.change(view_like(write.before.like, owner))
+        return owner
+
+
 def computed(
     fill: Callable[[], torch.Tensor],
     inputs: Sequence[Recipe],
@@ -86,16 +104,20 @@ def computed(
 ) -> Storage:
     """The storage that one operation makes of `inputs`."""
     keys = frozenset().union(*(one.memory.keys for one in inputs))
+    if ranges:
+        return Storage(fill, keys, ranges, cast_of)
+    earlier = fill.before if isinstance(fill, Write) else None
     operations = 1 + sum(one.memory.operations for one in inputs)
-    depth = 1 + max((one.memory.depth for one in inputs), default=0)
-    memory = Storage(fill, keys, ranges, cast_of, operations, depth)
-    is_costly = operations > _MOST_OPERATIONS_PER_KEY * max(len(keys), len(inputs), 1) or depth > _DEEPEST
-    return held_in_memory(memory) if is_costly and not ranges else memory
+    depth = max((one.memory.depth + (one is not earlier) for one in inputs), default=0)
+    breadth = max(len(keys), len(inputs), *(one.memory.breadth for one in inputs))
+    if operations > _MOST_OPERATIONS_PER_INPUT * breadth or depth > _DEEPEST:
+        return held_in_memory(fill(), keys)
+    return Storage(fill, keys, ranges, cast_of, operations, depth, breadth)
 
 
-def held_in_memory(memory: Storage) -> Storage:
-    all_bytes = torch.empty(0, dtype=torch.uint8, device="cpu").set_(memory.fill().untyped_storage())
-    return Storage(all_bytes.clone, memory.keys)
+def held_in_memory(values: torch.Tensor, keys: frozenset[tuple[str, torch.dtype]]) -> Storage:
+    """The storage of `values`, with whatever it holds when it is read."""
+    return Storage(torch.empty(0, dtype=torch.uint8, device="cpu").set_(values.untyped_storage()).clone, keys)
 
 
 def view_like(like: torch.Tensor, owner: torch.Tensor) -> torch.Tensor:

@@ -54,6 +54,7 @@ class Target:
 
 class _Twin(NamedTuple):
     tensor: DeferredTensor
+    original: torch.Tensor
     first_memory: Storage
     fills: list[Recipe]
 
@@ -91,6 +92,11 @@ def _write_back(table: Table, name: str, tensor: torch.Tensor, values: torch.Ten
             one.data.copy_(values)
 
 
+def _restore_order(table: Table, names: list[str]) -> None:
+    for name in filter(table.__contains__, names):
+        table[name] = table.pop(name)
+
+
 class Trial:
     """Afterwards the model has its own tensors again. All else that loading did stays until `undo`."""
 
@@ -104,6 +110,7 @@ class Trial:
         # A sparse or quantized buffer cannot be deferred, and is loaded as it is.
         self._loaded_at_once = [one for one in saved if one.is_buffer and not is_dense(one.tensor)]
         self.targets = [one for one in saved if not one.is_buffer or is_dense(one.tensor)]
+        self.missing_sparse_buffers: list[Target] = []
         self.unexpected: list[str] = []
         self.error: Exception | None = None
         self._model = model
@@ -125,8 +132,8 @@ class Trial:
             for target in self.targets:
                 if id(target.tensor) not in twins:
                     twin = _deferred_twin(target)
-                    twins[id(target.tensor)] = _Twin(twin, twin.recipe.memory, twin.note_fills())
-                target.table[target.attribute], _, target.fills = twins[id(target.tensor)]
+                    twins[id(target.tensor)] = _Twin(twin, target.tensor, twin.recipe.memory, twin.note_fills())
+                target.table[target.attribute], *_, target.fills = twins[id(target.tensor)]
             given = {key: _with_values(one) if is_extra_state(key) else one for key, one in state.items()}
             result = load_state(self._model, given, versions)  # an override may return nothing
             self.unexpected = list(getattr(result, "unexpected_keys", ()))
@@ -135,14 +142,17 @@ class Trial:
             self.error = error
         finally:
             self._put_back(twins, missing)
+            self.missing_sparse_buffers = [one for one in self._loaded_at_once if one.name in missing]
             for table, name, tensor, values in unsaved:
                 if not torch.equal(tensor, values):
                     self.undo_steps.append(partial(_write_back, table, name, tensor, values))
             for table, earlier in zip(tables, before, strict=True):
                 self._note_changes(table, earlier)
+            originals = {id(twin.tensor): twin.original for twin in twins.values()}
             for module in set(self._model.modules()).difference(modules):  # that a hook has added
                 for table in reversed(_tables_of(module)):  # the first holds the others, which must stay the same dicts
-                    table.update({name: _with_values(one) for name, one in table.items()})
+                    for name, one in table.items():
+                        table[name] = originals[id(one)] if id(one) in originals else _with_values(one)
 
     def _copy_unsaved(self, tables: list[Table]) -> list[tuple[Table, str, torch.Tensor, torch.Tensor]]:
         """Each tensor that no state dict holds, with its place and its present values. A load hook may write to it."""
@@ -181,6 +191,8 @@ class Trial:
             self.undo_steps.append(undo)
             if name in table:
                 table[name] = _with_values(table[name])
+        if not earlier.keys() <= table.keys():  # the order of a module's children counts
+            self.undo_steps.append(partial(_restore_order, table, list(earlier)))
 
     def undo(self) -> None:
         for step in self.undo_steps:

@@ -205,6 +205,7 @@ def prefixed(prefix, state):
         lambda state: {"model_state_dict": prefixed("module.", state), "best": state},
         lambda state: {"run": {"model": prefixed("module._orig_mod.", state)}},
         lambda state: {"state_dict": prefixed("net.", state)},
+        lambda state: prefixed("model.module.", {name: one.double() for name, one in state.items()}),
         lambda state: {"state_dict": prefixed("model.diffusion_model.", state)},
         lambda state: {name.replace(".linear", "._orig_mod.linear"): one for name, one in state.items()},
     ],

@@ -42,6 +42,11 @@ def written_many_times(a, b):
     return a
 
 
+def written_through_numpy(a, b):
+    a[1].numpy()[:] *= 2
+    return a
+
+
 SAME_BYTES = {
     "untouched": lambda a, b: a[...].to("cpu").contiguous(),
     "split": lambda a, b: a.chunk(2)[1].clone(),
@@ -65,6 +70,7 @@ OTHER_BYTES = {
     "new data": with_new_data,
     "part of a cast": lambda a, b: a[1:].half()[1],
     "reused results": reusing_its_results,
+    "written through NumPy": written_through_numpy,
     "a long chain": written_many_times,
 }
 
@@ -89,9 +95,23 @@ def test_a_recipe_gives_what_the_operations_would(tensors, name):
         values.zero_()
 
 
-def test_a_write_through_numpy_is_refused(tensors):
-    with pytest.raises(ValueError, match="read-only"):
-        tensors[1]["a"].numpy()[:] = 0
+def test_reading_through_numpy_leaves_a_tensor_in_its_file(tensors):
+    real, deferred = tensors
+    assert deferred["a"].numpy().sum() == real["a"].numpy().sum()
+    assert deferred["a"].recipe.ranges()
+
+
+def test_many_parts_that_are_written_one_by_one_stay_in_their_file(tmp_path):
+    real = {str(index): torch.randn(2) for index in range(1200)}
+    save_file(real, tmp_path / "file")
+    contents = contents_of_file(tmp_path / "file")
+    fused = defer(contents.recipe("0")).new_zeros(len(real), 2)
+    for index, key in enumerate(real):
+        fused[index].copy_(defer(contents.recipe(key)))
+    assert torch.equal(fused.recipe.evaluate(), torch.stack(list(real.values())))
+    (tmp_path / "file").write_bytes(b"")
+    with pytest.raises(ValueError, match="has changed"):
+        fused.recipe.evaluate()
 
 
 def test_random_values_are_drawn_once(tensors):
