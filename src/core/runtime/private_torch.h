@@ -12,6 +12,7 @@
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <c10/util/thread_name.h>
 #include <torch/csrc/autograd/graph_task.h>
+#include <torch/headeronly/version.h>
 
 #include <cstring>
 #include <optional>
@@ -145,7 +146,17 @@ inline void forbid_data_access(c10::StorageImpl& storage, std::string reason) {
   storage.release_data_and_set_meta_custom_data_ptr_error_msg_(std::move(reason));
 }
 
+#if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 12
+// These releases cannot take that back. An explicit instantiation may name their private flag.
+inline void allow_data_access(c10::StorageImpl& storage);
+template <bool c10::StorageImpl::* kIsForbidden>
+struct DataAccess {
+  friend void allow_data_access(c10::StorageImpl& storage) { storage.*kIsForbidden = false; }
+};
+template struct DataAccess<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
+#else
 inline void allow_data_access(c10::StorageImpl& storage) { storage.clear_data_ptr_access_error_msg_(); }
+#endif
 
 // Whether Python code has a reference to the tensor. This may take the GIL.
 inline bool is_held_by_python(const c10::TensorImpl& tensor) {

@@ -62,6 +62,10 @@ class SimGuard final : public c10::impl::DeviceGuardImplInterface {
     return poll_stream(*machine, machine->stream(stream));
   }
 
+  // Torch 2.12's own would raise, and earlier releases have none to override.
+  // NOLINTNEXTLINE(modernize-use-override,clang-diagnostic-inconsistent-missing-override,readability-identifier-naming)
+  bool isStreamCapturing(const c10::Stream& /*stream*/) const { return false; }
+
   void synchronizeStream(const c10::Stream& stream) const override {
     Locked machine;
     synchronize_stream(machine, machine->stream(stream));
