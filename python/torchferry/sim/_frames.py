@@ -14,7 +14,6 @@ import torch
 from torchferry import _sim
 
 _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib") + os.sep, str(Path(__file__).parents[1]) + os.sep, "<frozen")
-_START = os.getcwd() + os.sep  # files beneath it are named as the user would type them
 _PLUMBING = (str(Path(torch.__file__).with_name("_tensor")), contextlib.__file__, *_LIBRARY_FOLDERS[1:])
 
 
@@ -24,7 +23,7 @@ class Frame(NamedTuple):
     function: str
 
     def __str__(self) -> str:
-        return f"{self.file.removeprefix(_START)}:{self.line} in {self.function}"
+        return f"{self.file}:{self.line} in {self.function}"
 
 
 Stack = tuple[Frame, ...]

@@ -31,14 +31,15 @@ def require_program(options: argparse.Namespace) -> None:
         options.parser.error(f"there is no file {options.script}")
 
 
-def _run_script(path: Path) -> None:
+def _run_script(script: str) -> None:
     """`runpy` would take its `__main__` away on return, although threads and exit handlers may still need it."""
+    path = Path(script).absolute()
     sys.path[0] = str(path.resolve().parent)
     # The classes in what a spawned child sends back are looked up under the second name.
     main = sys.modules["__main__"] = sys.modules["__mp_main__"] = types.ModuleType("__main__")
     loader = importlib.machinery.SourceFileLoader("__main__", str(path))
     vars(main).update(__file__=str(path), __loader__=loader, __cached__=None, __builtins__=builtins)
-    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(main))
+    exec(compile(path.read_bytes(), script, "exec", dont_inherit=True), vars(main))  # reports name it as typed
 
 
 def run_program(options: argparse.Namespace, on_failure: Callable[[Exception], object] = lambda _: None) -> int:
@@ -52,7 +53,7 @@ def run_program(options: argparse.Namespace, on_failure: Callable[[Exception], o
         elif options.script.endswith((".pyc", ".pyz", ".zip")):
             runpy.run_path(options.script, run_name="__main__")
         else:
-            _run_script(Path(options.script).absolute())
+            _run_script(options.script)
     except SystemExit as stop:
         if stop.code is None or isinstance(stop.code, int):
             return int(stop.code or 0)
