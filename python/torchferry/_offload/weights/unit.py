@@ -12,7 +12,9 @@ from torchferry._offload.weights import parts
 class Scope(threading.local):
     """Something that a thread is inside of. Compiled code reads it too, and is guarded on it."""
 
-    tensors: Any = None  # while it is closed
+    def __init__(self) -> None:
+        # None while it is closed. Older releases of dynamo would take a default in the class for every thread's value.
+        self.tensors: Any = None
 
 
 class Member(NamedTuple):
