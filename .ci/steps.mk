@@ -1,6 +1,7 @@
-# The steps of .ci/run, on a CUDA and a CPU build of two torch releases. A free core takes the next step that is ready.
+# The steps of .ci/run, on CUDA and CPU builds of several torch releases. A free core takes the next step that is ready.
 CUDA_TORCH := $(shell grep '^torch==' .ci/requirements.txt)
 CPU_TORCH := torch==2.13.0
+OLDEST_TORCH := torch==2.10.0
 # The minors on whose last CUDA release the wheel of `make wheel` is tested. It is built against their first.
 WHEEL_MINORS := 2.14 2.16
 
@@ -19,7 +20,7 @@ installed := --assume-old test-build --assume-old frameworks-build --assume-old 
 
 # The long steps come first, so that the cores finish together.
 cuda_suites := test test-frameworks lint test-processes test-cuda
-all: cuda-setup cpu-setup cpu-test-install cpu-sanitize-address cpu-sanitize-thread cpu-test-races cpu-tests
+all: cuda-setup cpu-setup oldest-torch cpu-test-install cpu-sanitize-address cpu-sanitize-thread cpu-test-races cpu-tests
 all: $(cuda_suites:%=cuda-%) cuda-gpu-rehearsal oldest $(WHEEL_MINORS:%=wheel-%) lint-workflows docs
 .PHONY: docs
 
@@ -40,6 +41,12 @@ $(cuda_suites:%=cuda-%): cuda-%: cuda-setup
 
 cuda-gpu-rehearsal: cuda-setup
 	$(step) $@ $(call cuda,$(CURDIR)/build/gpu-check/cmake) $(installed) gpu-rehearsal
+
+# Its environment is large, and no other step needs it.
+oldest-torch:
+	$(step) $@ $(make) WORK="$(work)/$@" TORCH=$(OLDEST_TORCH) test-cpp
+	$(step) $@-device env PYTHONDONTWRITEBYTECODE= "$(work)/$@/venv/bin/python" -m pytest -q tests/device --backend sim
+	rm -rf "$(work)/$@"
 
 docs lint-workflows:
 	$(step) $@ $(make) WORK="$(work)" $@
