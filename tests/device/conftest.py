@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+import multiprocessing
 
 import pytest
 
@@ -13,6 +14,9 @@ from backends import BACKENDS, MissingBackend  # noqa: E402
 from machine import Machine  # noqa: E402
 
 BACKEND = pytest.StashKey()
+
+# The tests give workers local functions, which Python 3.14's default way to start them cannot pickle.
+multiprocessing.set_start_method("fork", force=True)
 
 
 def pytest_addoption(parser):

@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import re
 import signal
@@ -13,6 +14,9 @@ from torchferry.sim import _cuda
 
 # A shell starts a background job with SIGINT ignored, and the tests of Ctrl-C need it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# The tests give workers local functions, which Python 3.14's default way to start them cannot pickle.
+multiprocessing.set_start_method("fork", force=True)
 
 # Registration lasts for the process, and must precede the first backward(). Under --cuda the devices exist already.
 if not _cuda.is_active():

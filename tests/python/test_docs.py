@@ -24,7 +24,7 @@ PAGES = [page for page in sorted({ROOT / "README.md", *ROOT.glob("docs/*.md")} -
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path):
     script = tmp_path / "page.py"
-    script.write_text(script_of(page))
+    script.write_text(f"import multiprocessing\nmultiprocessing.set_start_method('fork')\n{script_of(page)}")
     finished = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True, check=False)
     assert finished.returncode == 0, finished.stderr
 
