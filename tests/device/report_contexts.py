@@ -33,7 +33,8 @@ with ferry.Sink(lambda moved: None) as sink:
         sink.put(batch)
 report["prefetch and Sink"] = backend.contexts()
 
-for source in ([make(), sources, make()], torch.utils.data.DataLoader([make()] * 4, None, num_workers=1)):
+loader = torch.utils.data.DataLoader([make()] * 4, None, num_workers=1, multiprocessing_context="fork")
+for source in ([make(), sources, make()], loader):
     list(ferry.prefetch(source, device))
 report["copying ahead"] = backend.contexts()
 

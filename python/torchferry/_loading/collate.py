@@ -61,7 +61,8 @@ class _Collate:
     def __class__(self) -> type:
         """So that `isinstance` also finds the class of a collator that this wraps."""
         wrapped = self.__wrapped__
-        return _Collate if wrapped is None or inspect.isroutine(wrapped) else type(wrapped)
+        is_function = inspect.isfunction(wrapped) or inspect.ismethod(wrapped) or inspect.isbuiltin(wrapped)
+        return _Collate if wrapped is None or is_function else type(wrapped)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Collate, (self.__wrapped__, self._serial_number)

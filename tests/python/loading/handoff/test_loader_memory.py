@@ -225,6 +225,7 @@ def test_a_kept_label_holds_no_batch_where_a_part_of_a_file_cannot_be_freed(tmp_
     script = """if True:
         import time, torch, torchferry as ferry
         samples = [(torch.ones(1 << 20), torch.ones(10_000))] * 4
+        torch.multiprocessing.set_start_method("fork")
         loader = torch.utils.data.DataLoader(samples, None, num_workers=1, collate_fn=ferry.collate())
         labels = [label for _, label in loader]
         while "memfd:torchferry" in open("/proc/self/maps").read():
