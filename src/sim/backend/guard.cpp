@@ -1,5 +1,6 @@
 // Devices, streams and events, as c10 sees them.
 #include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <torch/headeronly/version.h>
 
 #include <algorithm>
 
@@ -62,9 +63,10 @@ class SimGuard final : public c10::impl::DeviceGuardImplInterface {
     return poll_stream(*machine, machine->stream(stream));
   }
 
-  // Torch 2.12's own would raise, and earlier releases have none to override.
-  // NOLINTNEXTLINE(modernize-use-override,clang-diagnostic-inconsistent-missing-override,readability-identifier-naming)
-  bool isStreamCapturing(const c10::Stream& /*stream*/) const { return false; }
+#if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 12
+  // The default of torch 2.12 raises.
+  bool isStreamCapturing(const c10::Stream& /*stream*/) const override { return false; }
+#endif
 
   void synchronizeStream(const c10::Stream& stream) const override {
     Locked machine;
