@@ -20,9 +20,12 @@ installed := --assume-old test-build --assume-old frameworks-build --assume-old 
 
 # The long steps come first, so that the cores finish together.
 cuda_suites := test test-frameworks lint test-processes test-cuda
-all: cuda-setup cpu-setup oldest-torch cpu-test-install cpu-sanitize-address cpu-sanitize-thread cpu-test-races cpu-tests
-all: $(cuda_suites:%=cuda-%) cuda-gpu-rehearsal oldest $(WHEEL_MINORS:%=wheel-%) lint-workflows docs
+all: cuda-setup cpu-setup cpu-sanitize-address cpu-sanitize-thread cpu-test-races cpu-tests
+all: $(cuda_suites:%=cuda-%) cuda-gpu-rehearsal $(WHEEL_MINORS:%=wheel-%) lint-workflows docs
 .PHONY: docs
+
+# The oldest releases and each way to install. These are a run of their own, to keep the main one under 50 minutes.
+compatibility: oldest-torch cpu-test-install oldest
 
 # What needs the machine to itself.
 timed:

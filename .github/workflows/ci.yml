@@ -12,6 +12,10 @@ jobs:
   ci:
     runs-on: ubuntu-24.04
     timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        target: [all, compatibility]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -22,7 +26,7 @@ jobs:
         run: sudo rm -rf /usr/share/dotnet /usr/local/lib/android
       - name: Install ccache and GoogleTest
         run: sudo apt-get update && sudo apt-get install -y ccache libgtest-dev
-      - run: .ci/run
+      - run: .ci/run ${{ matrix.target }}
         env:
           # Set this repository variable to PyTorch's index of CPU builds. Without it, both environments get CUDA builds.
           CPU_TORCH_INDEX: ${{ vars.CPU_TORCH_INDEX }}
