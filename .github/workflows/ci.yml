@@ -15,7 +15,8 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [all, compatibility]
+        # With no target, .ci/run also runs the steps that need the machine to themselves.
+        target: ["", compatibility]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
