@@ -9,7 +9,7 @@ WHEEL_MINORS := 2.14 2.16
 ACCEPTANCE := pretrained cuda_check same_results blocks experts diagnosis
 ACCEPTANCE_ON_FAKECUDA := background ordering offload options
 ACCEPTANCE_OF_WHEEL := loader training
-FAULTS := offload results weights engine frameworks checker loader budgets checkpoints diagnosis
+FAULTS := offload results weights engine frameworks checker loader budgets diagnosis
 
 work := $(CURDIR)/.ci/work
 shared := $(CURDIR)/../shared
@@ -99,6 +99,19 @@ all: $(FAULTS:%=faults-%) $(ACCEPTANCE:%=acceptance-%) $(ACCEPTANCE_ON_FAKECUDA:
 
 $(FAULTS:%=faults-%): faults-%: cuda-setup
 	$(outside) $@ ../faults/run $(python) ../faults/$*
+
+# This script has half a second to make a layer on `meta` and be refused. Torch 2.16 spends that long importing sympy
+# for the layer, so the script runs on 2.14. The rest of its folder runs on the newest torch.
+long_shape := checkpoint_long_shape_quadratic.py
+all: faults-checkpoints faults-long-shape
+
+faults-checkpoints: cuda-setup
+	rm -rf "$(work)/checkpoints" && cp -r --no-preserve=mode "$(shared)/faults/checkpoints" "$(work)"
+	rm "$(work)/checkpoints/$(long_shape)"
+	$(outside) $@ ../faults/run $(python) "$(work)/checkpoints"
+
+faults-long-shape: wheel-2.14
+	$(outside) $@ "$(work)/release/test-2.14/bin/python" ../faults/checkpoints/$(long_shape)
 
 $(ACCEPTANCE:%=acceptance-%): acceptance-%: cuda-setup
 	$(outside) $@ $(python) -m harness $*
