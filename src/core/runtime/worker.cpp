@@ -1,6 +1,7 @@
 #include "core/runtime/worker.h"
 
 #include <c10/util/thread_name.h>
+#include <pthread.h>
 
 #include <thread>
 
@@ -9,6 +10,9 @@
 
 namespace ferry::core {
 namespace {
+
+// A thread that polls uses less than one part in so many of a core.
+constexpr int kIdleRatio = 20;
 
 thread_local const Worker* current_worker = nullptr;
 
@@ -46,6 +50,21 @@ bool Worker::wait_for(uint64_t jobs, Clock::time_point deadline) {
   return wait_interruptibly(wait, deadline);
 }
 
+void Worker::wait_unless_stuck(Clock::duration patience) {
+  const uint64_t jobs = submitted();
+  for (Clock::duration used = processor_time(); !wait_for(jobs, Clock::now() + patience);) {
+    const Clock::duration before = std::exchange(used, processor_time());
+    if (used - before < patience / kIdleRatio) return;
+  }
+}
+
+Clock::duration Worker::processor_time() {
+  const std::scoped_lock lock(mutex_);
+  timespec time{};
+  if (processor_clock_) clock_gettime(*processor_clock_, &time);
+  return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
+}
+
 void Worker::stop() {
   const std::scoped_lock lock(mutex_);
   stopped_ = true;
@@ -58,6 +77,7 @@ void Worker::serve() {
   std::unique_lock lock(mutex_);
   if (std::exchange(has_thread_, true)) return;  // two callers ran `start` at once
   current_worker = this;
+  pthread_getcpuclockid(pthread_self(), &processor_clock_.emplace());
   c10::setThreadName(settings_.name);
   mark_background_thread();
   while (true) {

@@ -3,6 +3,7 @@
 #include <c10/core/Device.h>
 
 #include <condition_variable>
+#include <ctime>
 #include <deque>
 #include <mutex>
 #include <optional>
@@ -31,6 +32,8 @@ class Worker final : public Task, public std::enable_shared_from_this<Worker> {
   uint64_t submitted();
   // True once the first `jobs` have run and been destroyed. Ctrl-C interrupts the wait.
   bool wait_for(uint64_t jobs, Clock::time_point deadline = kNoDeadline);
+  // Waits for the jobs submitted so far, but gives up once the thread has been all but idle for `patience`.
+  void wait_unless_stuck(Clock::duration patience);
   // Ends the thread after the jobs that are queued.
   void stop();
   bool is_current_thread() const;
@@ -40,6 +43,7 @@ class Worker final : public Task, public std::enable_shared_from_this<Worker> {
 
  private:
   void serve();
+  Clock::duration processor_time();
 
   const Settings settings_;
   std::atomic<bool> started_{false};
@@ -48,6 +52,7 @@ class Worker final : public Task, public std::enable_shared_from_this<Worker> {
   std::deque<std::function<void()>> jobs_;
   uint64_t submitted_ = 0;
   uint64_t finished_ = 0;
+  std::optional<clockid_t> processor_clock_;  // of the thread
   bool has_thread_ = false;
   bool stopped_ = false;
 };

@@ -1,6 +1,7 @@
 #include "core/weights/checkpoint_file.h"
 
 #include <fcntl.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -102,6 +103,14 @@ int open_for_reading(const std::string& path) {
   }
 }
 
+// Each file of a checkpoint stays open. The usual soft limit of 1,024 must not stop that, nor the program's own files.
+void keep_descriptors_free(int latest) {
+  rlimit limit{};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0 || static_cast<rlim_t>(latest) < limit.rlim_cur / 2) return;
+  limit.rlim_cur = std::min(2 * limit.rlim_cur, limit.rlim_max);
+  setrlimit(RLIMIT_NOFILE, &limit);
+}
+
 std::string scratch_pattern() {
   const char* folder = std::getenv("TMPDIR");  // NOLINT(concurrency-mt-unsafe): as any library reads it
   return std::string(folder != nullptr && *folder != 0 ? folder : "/var/tmp") + "/torchferry-XXXXXX";
@@ -131,6 +140,7 @@ CheckpointFile::CheckpointFile(std::string path) : path_(std::move(path)), descr
     close(descriptor_);
     TORCH_CHECK_VALUE(false, path_, " is not a regular file.");
   }
+  keep_descriptors_free(descriptor_);
 }
 
 CheckpointFile::~CheckpointFile() { close(descriptor_); }

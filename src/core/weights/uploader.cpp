@@ -78,6 +78,7 @@ void UnitUploader::stop() {
   if (latest_.valid() && !worker_->is_current_thread()) latest_.wait_for(kPatienceWithReader);
 }
 
-void UnitUploader::finish_work() { worker_->wait_for(worker_->submitted(), Clock::now() + kPatienceWithReader); }
+// A reader that is still inside torch when the interpreter ends would abort the process.
+void UnitUploader::finish_work() { worker_->wait_unless_stuck(kPatienceWithReader); }
 
 }  // namespace ferry::core
