@@ -1,7 +1,14 @@
 #include "core/weights/operators.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/_reshape_alias_ops.h>
 #include <ATen/ops/_to_copy_ops.h>
+#include <ATen/ops/_unsafe_view_ops.h>
+#include <ATen/ops/alias_ops.h>
+#include <ATen/ops/as_strided_ops.h>
+#include <ATen/ops/view_as_complex_ops.h>
+#include <ATen/ops/view_as_real_ops.h>
+#include <ATen/ops/view_ops.h>
 #include <torch/library.h>
 
 #include "core/weights/streamer.h"
@@ -33,6 +40,39 @@ void observe_norm(const c10::OperatorHandle& norm, c10::DispatchKeySet keys, tor
   norm.redispatchBoxed(keys & c10::after_ADInplaceOrView_keyset, stack);
 }
 
+// Torch's own kernels for views are at the key above. Below this one the backend makes the view, and no Python runs.
+constexpr c10::DispatchKey kViewKey = c10::DispatchKey::BackendSelect;
+
+template <class Operator, class Schema = typename Operator::schema>
+struct ViewObserver;
+
+template <class Operator, class... Arguments>
+struct ViewObserver<Operator, at::Tensor(Arguments...)> {
+  static at::Tensor call(c10::DispatchKeySet keys, Arguments... arguments) {
+    constexpr c10::DispatchKeySet kBelow(c10::DispatchKeySet::FULL_AFTER, kViewKey);
+    return Window::watched_view(Operator::redispatch(keys & kBelow, std::forward<Arguments>(arguments)...));
+  }
+};
+
+template <class Operator>
+void observe_view(torch::Library& library, const char* name) {
+  library.impl(name, TORCH_FN(ViewObserver<Operator>::call));
+}
+
+// Torch makes its other views, such as slices and transposes, with these.
+void observe_views() {
+  auto library = std::make_shared<torch::Library>(torch::Library::IMPL, "aten", kViewKey, __FILE__, __LINE__);
+  observe_view<at::_ops::_reshape_alias>(*library, "_reshape_alias");
+  observe_view<at::_ops::_unsafe_view>(*library, "_unsafe_view");
+  observe_view<at::_ops::alias>(*library, "alias");
+  observe_view<at::_ops::as_strided>(*library, "as_strided");
+  observe_view<at::_ops::view>(*library, "view");
+  observe_view<at::_ops::view_dtype>(*library, "view.dtype");
+  observe_view<at::_ops::view_as_complex>(*library, "view_as_complex");
+  observe_view<at::_ops::view_as_real>(*library, "view_as_real");
+  leak(std::move(library));
+}
+
 }  // namespace
 
 void observe_operators() {
@@ -44,6 +84,7 @@ void observe_operators() {
       library->impl(name, torch::CppFunction::makeFromBoxedFunction<observe_norm>());
     }
     leak(std::move(library));
+    observe_views();
     return true;
   }();
 }

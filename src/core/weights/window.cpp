@@ -13,16 +13,20 @@ class WindowTensor final : public c10::TensorImpl {
   using TensorImpl::TensorImpl;
   using Copy = c10::intrusive_ptr<c10::TensorImpl>;
 
+  static Copy copy_of(const TensorImpl& other, const c10::VariableVersion& counter, bool allow_metadata_change) {
+    auto copy = c10::make_intrusive<WindowTensor>(VIEW, c10::Storage(other.storage()), other.key_set(), other.dtype());
+    copy_tensor_metadata(&other, copy.get(), counter, allow_metadata_change);
+    copy->refresh_numel();
+    return copy;
+  }
+
   Copy shallow_copy_and_detach(const c10::VariableVersion& counter, bool allow_metadata_change) const override {
     auto* window = dynamic_cast<Window*>(storage_.unsafeGetStorageImpl());
     if (window != nullptr && counter.unique()) window->watch(counter);  // it is a new one
     if (is_python_dispatch() || has_dispatch_modes()) {
       return TensorImpl::shallow_copy_and_detach(counter, allow_metadata_change);
     }
-    auto copy = c10::make_intrusive<WindowTensor>(VIEW, c10::Storage(storage_), key_set_, data_type_);
-    copy_tensor_metadata(this, copy.get(), counter, allow_metadata_change);
-    copy->refresh_numel();
-    return copy;
+    return copy_of(*this, counter, allow_metadata_change);
   }
 
   Copy shallow_copy_and_detach(c10::VariableVersion&& counter, bool allow_metadata_change) const override {
@@ -42,7 +46,20 @@ Window::Window(size_t weight, size_t bytes, c10::Device device, uint32_t version
 
 Window* Window::of(const at::Tensor& tensor) {
   if (!tensor.defined()) return nullptr;
-  return dynamic_cast<Window*>(tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl());
+  c10::StorageImpl* storage = tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
+  return storage == nullptr || storage->resizable() ? nullptr : dynamic_cast<Window*>(storage);  // most are resizable
+}
+
+at::Tensor Window::watched_view(at::Tensor view) {
+  Window* window = of(view);
+  if (window == nullptr) return view;
+  if (view.is_inference()) {  // as a view in another dtype is in inference mode, and then it would count no writes
+    at::Tensor counting = window->tensor(view, view.scalar_type(), view.key_set());
+    counting.unsafeGetTensorImpl()->set_storage_offset(view.storage_offset());
+    return counting;
+  }
+  const c10::TensorImpl& plain = *view.unsafeGetTensorImpl();
+  return at::Tensor(WindowTensor::copy_of(plain, plain.version_counter(), /*allow_metadata_change=*/true));
 }
 
 void Window::point_at(c10::DataPtr memory) {

@@ -48,6 +48,9 @@ class Window final : public c10::StorageImpl {
   // A tensor over the window, which reports its `data` aliases to it.
   at::Tensor tensor(const at::Tensor& like, at::ScalarType dtype, c10::DispatchKeySet keys);
 
+  // Returns a new view, which nothing else holds yet, as such a tensor if its storage is a window.
+  static at::Tensor watched_view(at::Tensor view);
+
   // For a write that no version counter sees.
   void note_write() { has_noted_write_ = true; }
   // Watches the counter of an alias that does not share the window's own.

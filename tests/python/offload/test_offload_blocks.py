@@ -325,6 +325,52 @@ def test_a_layer_may_keep_notes_on_its_weight_and_caches_by_its_version():
     assert_same_slope(models)
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda weight: weight[3],
+        lambda weight: weight[2:5, ::2],
+        lambda weight: weight.t(),
+        lambda weight: weight.view(-1),
+        lambda weight: weight.reshape(2, -1).permute(1, 0)[1:],
+        lambda weight: weight[...],
+        lambda weight: weight.diagonal(),
+        lambda weight: weight.chunk(2)[1].unsqueeze(0),
+        lambda weight: weight.unbind()[1],
+        lambda weight: weight.unfold(0, 2, 2),
+        lambda weight: weight[1:].view(torch.int32),
+        lambda weight: torch.view_as_complex(weight.view(-1, 2)).imag,
+        lambda weight: weight.data.t().detach(),
+    ],
+)
+def test_a_forward_may_write_through_the_data_of_a_view(view, mode):
+    class Writes(Layer):
+        def forward(self, x):
+            output = super().forward(x)
+            view(self.linear.weight).data.zero_()
+            return output
+
+    models, x = pair(Stack(4, Writes)), sample().to(DEVICE)
+    for _ in range(2):
+        with mode():
+            torch.testing.assert_close(*(model(x) for model in models))
+    torch.testing.assert_close(ferry.restore(models[0]).state_dict(), models[1].cpu().state_dict())
+
+
+def test_a_raw_write_counts_once_torch_is_told_of_it():
+    class Writes(Layer):
+        def forward(self, x):
+            weight = self.linear.weight
+            weight.numpy()[0] += 0.1
+            torch.autograd.graph.increment_version(weight)
+            return super().forward(x)
+
+    models, x = pair(Stack(4, Writes), device="cpu"), sample()
+    for _ in range(2):
+        torch.testing.assert_close(*(model(x) for model in models))
+
+
 def test_a_forward_may_store_its_weight_or_a_parameter_made_from_it():
     class Stores(Layer):
         def forward(self, x):
