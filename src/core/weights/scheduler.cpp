@@ -42,7 +42,8 @@ WeightScheduler::WeightScheduler(c10::Device device, StoreSpec spec)
       uploader_(lane == nullptr ? nullptr : std::make_shared<UnitUploader>(*lane, store_)),
       windows_(device, lane, *store_),
       order_(2 * store_->unit_count()),
-      revisions_(store_->unit_count(), 0) {
+      revisions_(store_->unit_count(), 0),
+      copies_checked_(store_->unit_count(), 0) {
   for (size_t unit = 0; unit < store_->unit_count(); ++unit) {
     may_load_ahead_.push_back(store_->unit(unit).access != Access::Lookup);
     if (is_routed(unit) && store_->unit(unit).cache == first_of_cache_.size()) first_of_cache_.push_back(unit);
@@ -144,6 +145,7 @@ void WeightScheduler::lend(std::span<const size_t> units, Pass pass, WeightLoan&
   Lock held = lock();
   TORCH_CHECK(lane == nullptr || !lane->is_capturing(), kCapturedModel);
   if (pass == Pass::None) reload_shared(held);
+  write_changed_copies(held, units, pass);
   if (!loan.wanted.is_piece) {
     if (pass != Pass::Backward) wait_for_outdated(held, units, loan);
     refuse_overwritten(units);
@@ -494,7 +496,8 @@ void WeightScheduler::load_ahead() {
 at::Tensor WeightScheduler::read_rows(size_t weight, const Rows& rows) {
   const EngineOperatorsGuard unseen;
   const c10::InferenceMode versioned(false);
-  const Lock held = lock();
+  Lock held = lock();
+  write_changed_copy(held, weight);
   const at::Tensor values = apply_casts(store_->read_rows(weight, rows), store_->weight(weight).casts);
   bytes_read_ += values.nbytes();
   return values;
@@ -508,27 +511,63 @@ WeightScheduler::Traffic WeightScheduler::traffic() {
 
 at::Tensor WeightScheduler::read(size_t weight) {
   const c10::InferenceMode versioned(false);
-  const Lock held = lock();
+  Lock held = lock();
+  write_changed_copy(held, weight);
   return apply_casts(store_->read(weight), store_->weight(weight).casts);
 }
 
+// The tensor counts its writes on the weight's version counter, so that autograd sees them.
 at::Tensor WeightScheduler::share(size_t weight) {
   const EngineOperatorsGuard unseen;
+  const c10::InferenceMode versioned(false);
   Lock held = lock();
-  if (!store_->weight(weight).is_on_disk()) {
-    prepare_to_change(held, weight);
-    if (!store_->weight(weight).casts.empty()) windows_.retire(weight);
-    shared_units_.insert(store_->weight(weight).unit);
-  }
+  c10::Storage memory = shared_memory(held, weight);
+  const WeightStore::Weight& stored = store_->weight(weight);
+  at::Tensor tensor = shaped_like(stored.like, stored.dtype(), std::move(memory), kHostKeys);
+  tensor.unsafeGetTensorImpl()->set_version_counter(stored.like.unsafeGetTensorImpl()->version_counter());
+  return tensor;
+}
+
+c10::Storage WeightScheduler::shared_memory(Lock& lock, size_t weight) {
+  if (c10::Storage copy = copies_.held(weight)) return copy;
+  write_changed_copy(lock, weight);
+  const WeightStore::Weight& stored = store_->weight(weight);
+  if (stored.is_on_disk()) return copies_.add(weight, apply_casts(store_->read(weight), stored.casts));
+  prepare_to_change(lock, weight);
+  if (!stored.casts.empty()) windows_.retire(weight);
+  shared_units_.insert(stored.unit);
   return store_->share(weight);
+}
+
+// Note [Shared weights]
+void WeightScheduler::write_changed_copy(Lock& lock, size_t weight) {
+  const at::Tensor values = copies_.changes(weight);
+  if (!values.defined()) return;
+  const EngineOperatorsGuard unseen;
+  write_values(lock, weight, values, /*from_its_window=*/false);
+}
+
+// A pass looks at a unit once, since a matrix in pieces is lent many times. A unit that is running keeps its values.
+void WeightScheduler::write_changed_copies(Lock& lock, std::span<const size_t> units, Pass pass) {
+  if (copies_.empty()) return;
+  for (const size_t unit : units) {
+    if (windows_.slot_of(unit) || (pass != Pass::None && copies_checked_[unit] == generation_)) continue;
+    for (const WeightStore::Weight& weight : store_->weights_of(unit)) write_changed_copy(lock, weight.index);
+    copies_checked_[unit] = generation_;
+  }
 }
 
 void WeightScheduler::write(size_t weight, const at::Tensor& values, bool from_its_window) {
   Lock held = lock();
+  write_values(held, weight, values, from_its_window);
+}
+
+void WeightScheduler::write_values(Lock& lock, size_t weight, const at::Tensor& values, bool from_its_window) {
   const bool has_casts = !store_->weight(weight).casts.empty();
-  prepare_to_write(held, weight, /*slot_has_values=*/from_its_window && !has_casts);
+  prepare_to_write(lock, weight, /*slot_has_values=*/from_its_window && !has_casts);
   if (has_casts) windows_.retire(weight);
   store_->write(weight, values, store_->weight(weight).dtype());
+  copies_.update(weight, values);
 }
 
 void WeightScheduler::replace(size_t weight, const at::Tensor& values) {
@@ -537,6 +576,7 @@ void WeightScheduler::replace(size_t weight, const at::Tensor& values) {
   windows_.retire(weight);
   store_->unshare(weight);
   store_->write(weight, values, values.scalar_type());
+  copies_.forget(weight);
 }
 
 void WeightScheduler::prepare_to_change(Lock& lock, size_t weight) {
@@ -555,6 +595,8 @@ void WeightScheduler::prepare_to_write(Lock& lock, size_t weight, bool slot_has_
 Casts WeightScheduler::cast(size_t weight, at::ScalarType dtype) {
   Lock held = lock();
   const WeightStore::Weight& stored = store_->weight(weight);
+  write_changed_copy(held, weight);
+  copies_.forget(weight);
   store_->count_cast(weight);
   if (stored.shared) {
     prepare_to_change(held, weight);
@@ -591,7 +633,8 @@ std::optional<std::pair<FileRange, at::ScalarType>> WeightScheduler::place_in_sc
 }
 
 WeightStore::KeptIn WeightScheduler::kept_in(size_t weight) {
-  const Lock held = lock();
+  Lock held = lock();
+  write_changed_copy(held, weight);
   return store_->kept_in(weight);
 }
 

@@ -4,6 +4,7 @@
 
 #include "core/weights/call_order.h"
 #include "core/weights/loan.h"
+#include "core/weights/shared_copies.h"
 
 namespace ferry::core {
 
@@ -27,6 +28,7 @@ struct LoanEnd {
 //   weight stream: [copy block 3 from its slab, queued behind block 1's kernels]
 //   host:          the forward has returned; write to block 3's tensor
 // So while a unit is shared, its loads copy it through staging before the call returns, and each forward loads it anew.
+// A weight on disk has no memory to share. Its holder gets a copy, whose changes are written before the weight is used.
 //
 // Note [Routed experts]
 // A call that names its experts gets a slot of the weights' full shape, in which only those rows are filled. So the
@@ -72,7 +74,7 @@ class WeightScheduler {
   at::Tensor read(size_t weight);
   // A copy of some of its rows, which count as moved.
   at::Tensor read_rows(size_t weight, const Rows& rows);
-  // As WeightStore's. The host waits for the loads in flight.
+  // A CPU tensor for a state dict: a write to it or to the weight reaches both. The host waits for the loads in flight.
   at::Tensor share(size_t weight);
   // Copies a CPU tensor into a weight. The host waits for the loads in flight.
   void write(size_t weight, const at::Tensor& values, bool from_its_window = false);
@@ -107,6 +109,10 @@ class WeightScheduler {
   void wait_for_loads(Lock& lock);
   void prepare_to_change(Lock& lock, size_t weight);
   void prepare_to_write(Lock& lock, size_t weight, bool slot_has_values);
+  void write_values(Lock& lock, size_t weight, const at::Tensor& values, bool from_its_window);
+  void write_changed_copy(Lock& lock, size_t weight);
+  void write_changed_copies(Lock& lock, std::span<const size_t> units, Pass pass);
+  c10::Storage shared_memory(Lock& lock, size_t weight);
   void drop_slot_of(size_t unit);
   void reload_shared(Lock& lock);
   void release_host_memory();
@@ -154,6 +160,8 @@ class WeightScheduler {
   size_t bytes_read_ = 0;    // that no load has moved
   uint64_t generation_ = 0;  // advances when a forward begins, and when it ends
   std::set<size_t> shared_units_;
+  SharedCopies copies_;
+  std::vector<uint64_t> copies_checked_;    // per unit, the generation in which a loan last looked at its copies
   std::vector<std::thread::id> borrowers_;  // one for each open loan
 };
 

@@ -268,7 +268,6 @@ void WeightStore::write(size_t index, const at::Tensor& values, at::ScalarType d
   }
   if (was_on_disk && like.nbytes() > spare_host_bytes_) {
     write_to_scratch(target, source.to(dtype));
-    target.shared.reset();
     target.like = like;
     target.casts.clear();
     return lay_out(units_[target.unit]);
@@ -314,28 +313,21 @@ void WeightStore::cast(size_t index, at::ScalarType dtype) {
   if (dtype != target.dtype()) target.casts.push_back(dtype);
 }
 
-// The tensor counts its writes on the weight's version counter, so that autograd sees them.
-at::Tensor WeightStore::share(size_t index) {
+c10::Storage WeightStore::share(size_t index) {
   Weight& target = weights_[weight(index).index];
-  if (target.is_on_disk() && target.shared_version != target.like._version()) target.shared.reset();
-  if (const c10::Storage storage(target.shared ? target.shared->lock() : nullptr); storage) {
-    return with_version_of(target.like, shaped_like(target.like, target.dtype(), storage, kHostKeys));
-  }
-  if (!target.is_on_disk()) {
-    if (!target.casts.empty()) write(index, apply_casts(read(index), target.casts), target.dtype());
-    const bool spans_slabs = target.start % slab_bytes_ + target.like.nbytes() > slab_bytes_;
-    if (!target.own && spans_slabs) target.own = make_arena(nullptr, read(index).storage());
-  }
+  if (c10::Storage storage(target.shared ? target.shared->lock() : nullptr); storage) return storage;
+  if (!target.casts.empty()) write(index, apply_casts(read(index), target.casts), target.dtype());
+  const bool spans_slabs = target.start % slab_bytes_ + target.like.nbytes() > slab_bytes_;
+  if (!target.own && spans_slabs) target.own = make_arena(nullptr, read(index).storage());
   has_shared_ = true;
-  target.shared_version = target.like._version();
-  const at::Tensor values = apply_casts(read(index), target.casts);
-  target.shared = values.storage().getWeakStorageImpl();
-  return with_version_of(target.like, values.variable_data());
+  c10::Storage storage = read(index).storage();
+  target.shared = storage.getWeakStorageImpl();
+  return storage;
 }
 
 void WeightStore::unshare(size_t index) {
   Weight& target = weights_[weight(index).index];
-  if (is_alive(target.shared) && !target.is_on_disk()) {
+  if (is_alive(target.shared)) {
     Arena own = make_arena(nullptr, read(index).clone().storage());
     if (!target.own) target.holder_of_room = target.shared;
     target.own = std::move(own);

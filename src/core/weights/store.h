@@ -71,7 +71,6 @@ class WeightStore {
     WeakStorage shared{};          // what `share` gave out
     WeakStorage holder_of_room{};  // what `share` gave out earlier, and still has the old values in the slabs
     bool is_in_scratch = false;    // so `ranges` has its changed bytes, in the order of `like`
-    uint32_t shared_version = 0;
     uint64_t writes = 0;
     uint64_t cast_count = 0;
 
@@ -125,10 +124,9 @@ class WeightStore {
   // Changes the dtype that users see, and leaves the stored bytes as they are. The weight is not shared.
   void cast(size_t index, at::ScalarType dtype);
 
-  // A CPU tensor that is the weight's memory, so that a write to either reaches both. For a weight on disk it is a
-  // copy. While it lives, further calls give the same memory.
-  at::Tensor share(size_t index);
-  // Leaves the memory to the tensor from `share`, if that is alive, and moves the weight. NumPy may know the address.
+  // The memory of a weight that is not on disk, with its casts done. While that lives, further calls give the same.
+  c10::Storage share(size_t index);
+  // Leaves the memory from `share` to its holder, if there is one, and moves the weight. NumPy may know the address.
   void unshare(size_t index);
   bool is_shared(size_t unit) const;
   // Moves weights back into the slabs, if only sharing had taken them out.

@@ -123,6 +123,10 @@ class Program:
         if self.draw.random() < 0.5:
             self.model.load_state_dict({name: 0.9 * tensor for name, tensor in state.items()})
 
+    def write_to_the_state_dict(self):
+        for state in self.held or [self.model.state_dict()]:
+            self.draw.choice([tensor for tensor in state.values() if tensor.ndim == 2]).data.mul_(0.5)
+
     def cast(self):
         self.model.to(self.draw.choice([torch.float32, torch.float64]))
 
@@ -131,7 +135,7 @@ class Program:
 
     def run(self):
         calls = [self.infer, self.train, self.train, self.train_on_another_stream]
-        calls += [self.write, self.save_and_load, self.cast, self.switch_mode]
+        calls += [self.write, self.save_and_load, self.write_to_the_state_dict, self.cast, self.switch_mode]
         for call in self.draw.choices(calls, k=8):
             call()
         return self.seen
