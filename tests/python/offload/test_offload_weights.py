@@ -1,8 +1,8 @@
 """Models that do unusual things with their weights still compute with the right ones."""
 
 import copy
-import weakref
 import warnings
+import weakref
 
 import pytest
 import torch
