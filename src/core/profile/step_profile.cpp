@@ -23,10 +23,11 @@ constexpr std::array<std::string_view, 8> kWaitingOperators{"aten::_local_scalar
                                                             "aten::unique_dim",
                                                             "aten::unique_consecutive",
                                                             "aten::bincount"};
-constexpr std::array<std::pair<std::string_view, double StepTimes::*>, 5> kTransferScopes{
+constexpr std::array<std::pair<std::string_view, double StepTimes::*>, 6> kTransferScopes{
     {{"ferry::upload", &StepTimes::uploads},
      {"ferry::land", &StepTimes::uploads},
      {"ferry::download", &StepTimes::downloads},
+     {"ferry::wait_for_download", &StepTimes::downloads},
      {"ferry::peer", &StepTimes::between_devices},
      {"ferry::wait_for_weights", &StepTimes::weights}}};
 
@@ -121,6 +122,7 @@ std::unique_ptr<StepProfile::Operator> StepProfile::enter(const at::RecordFuncti
   if (is_engines) {
     entered->explains = name != "ferry::flatten" && name != "ferry::rebuild";  // those run the user's own `to`
     for (const auto& [scope, phase] : kTransferScopes) own = name == scope ? phase : own;
+    entered->waits = own == &StepTimes::downloads;
   } else if (is_copy && inputs[0].toTensor().device() != inputs[1].toTensor().device()) {
     const at::Tensor& to = inputs[0].toTensor();
     const at::Tensor& from = inputs[1].toTensor();

@@ -186,6 +186,7 @@ bool Flight::is_done() {
 
 bool Flight::wait_until(Clock::time_point deadline) {
   if (downloads_end_by({})) return true;
+  const ProfilerScope scope("ferry::wait_for_download");
   count_host_wait();
   return wait_interruptibly([this](Clock::time_point soon) { return downloads_end_by(soon); }, deadline);
 }
@@ -196,8 +197,8 @@ bool Flight::downloads_end_by(Clock::time_point deadline) {
 }
 
 std::vector<at::Tensor> Flight::land(size_t& current_leaf) {
-  const ProfilerScope scope("ferry::land");
   wait_until(kNoDeadline);
+  const ProfilerScope scope("ferry::land");
   for (const auto& download : downloads_) download->check(current_leaf);
   order_on_current_stream(on_home_stream_);
   if (upload_) land_upload({results_, current_leaf});

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset
 import torchferry as ferry
 from torchferry._tools.profile.report import describe, make_report
 from torchferry._tools.profile.session import Session
+from torchferry.sim._testing import busy
 
 DEVICE = "sim:0"
 STEPS = 8
@@ -211,6 +212,24 @@ def test_an_error_that_is_raised_while_a_wait_is_noted_reaches_the_program(monke
 
     with pytest.raises(SystemExit):
         profile_of(loop)
+
+
+def wait_for_a_download(tensor):
+    with busy(DEVICE), pytest.raises(TimeoutError):
+        ferry.to_async(tensor, "cpu").result(timeout=0.001)
+
+
+@pytest.mark.parametrize("download", [lambda tensor: ferry.to(tensor, "cpu"), wait_for_a_download])
+def test_a_download_by_the_engine_is_a_wait_too(download):
+    result = torch.ones(4, device=DEVICE)
+
+    def loop():
+        for _ in DataLoader(range(STEPS)):
+            download(result + 1)
+
+    (wait,) = profile_of(loop)["waits"]
+    assert "test_profile.py" in wait["line"]
+    assert wait["count"] == 1
 
 
 def test_a_wait_has_the_users_line_and_the_librarys():
