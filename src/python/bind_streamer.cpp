@@ -234,7 +234,7 @@ void bind_streamer(py::module_& module) {
       .def("open", of_scheduler(&WeightScheduler::open), without_gil)
       .def("close", of_scheduler(&WeightScheduler::close), without_gil)
       .def("share", of_scheduler(&WeightScheduler::share), without_gil)
-      .def("revision", of_scheduler(&WeightScheduler::revision), without_gil)
+      .def("revision", of_scheduler(&WeightScheduler::revision), py::arg(), py::arg() = py::none(), without_gil)
       .def("kept_in", of_scheduler(&WeightScheduler::kept_in), without_gil)
       .def("discard_before", of_scheduler(&WeightScheduler::discard_before), without_gil)
       .def("place_in_scratch", of_scheduler(&WeightScheduler::place_in_scratch), without_gil)

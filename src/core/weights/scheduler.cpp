@@ -42,8 +42,7 @@ WeightScheduler::WeightScheduler(c10::Device device, StoreSpec spec)
       uploader_(lane == nullptr ? nullptr : std::make_shared<UnitUploader>(*lane, store_)),
       windows_(device, lane, *store_),
       order_(2 * store_->unit_count()),
-      revisions_(store_->unit_count(), 0),
-      copies_checked_(store_->unit_count(), 0) {
+      revisions_(store_->unit_count(), 0) {
   for (size_t unit = 0; unit < store_->unit_count(); ++unit) {
     may_load_ahead_.push_back(store_->unit(unit).access != Access::Lookup);
     if (is_routed(unit) && store_->unit(unit).cache == first_of_cache_.size()) first_of_cache_.push_back(unit);
@@ -83,9 +82,15 @@ WeightScheduler::Lock WeightScheduler::lock() {
 }
 
 // Note [Whose pool]: the weight stream writes this memory, and each loan records its own stream on it.
-Arena WeightScheduler::allocate_slots(size_t bytes) const {
+Arena WeightScheduler::allocate_slots(size_t bytes, bool for_experts) const {
   const c10::StreamGuard guard(lane->weight_stream);
-  return make_arena(lane, allocate_device(*lane, bytes));
+  Arena memory = make_arena(lane, allocate_device(*lane, bytes));
+  if (for_experts && bytes > 0) {
+    // A module may multiply the experts that it has not asked for by zero, which a stray NaN would survive.
+    const c10::InferenceMode raw;
+    flat_alias({*memory, lane->keys}, bytes).zero_();
+  }
+  return memory;
 }
 
 size_t WeightScheduler::open(const SlotSizes& sizes) {
@@ -94,16 +99,9 @@ size_t WeightScheduler::open(const SlotSizes& sizes) {
   sizes_ = sizes;
   const size_t cache_bytes = RowSender::bytes_for(*store_, sizes.cached_experts);
   if (lane != nullptr) {
-    const Arena for_experts = allocate_slots(sizes.expert_bytes / kAlignment * kAlignment);
-    if (for_experts->nbytes() > 0) {
-      // A module may multiply the experts that it has not asked for by zero, which a stray NaN would survive.
-      const c10::StreamGuard guard(lane->weight_stream);
-      const c10::InferenceMode raw;
-      flat_alias({*for_experts, lane->keys}, for_experts->nbytes()).zero_();
-    }
     std::vector<SlotTable> tables;
     tables.emplace_back(allocate_slots(sizes.dense_bytes / kAlignment * kAlignment));
-    tables.emplace_back(for_experts);
+    tables.emplace_back(allocate_slots(sizes.expert_bytes / kAlignment * kAlignment, /*for_experts=*/true));
     uploader_->set_caches(sizes.cached_experts, allocate_slots(cache_bytes));
     tables_ = std::move(tables);
   }
@@ -144,8 +142,8 @@ void WeightScheduler::lend(std::span<const size_t> units, Pass pass, WeightLoan&
   const EngineOperatorsGuard unseen;
   Lock held = lock();
   TORCH_CHECK(lane == nullptr || !lane->is_capturing(), kCapturedModel);
-  if (pass == Pass::None) reload_shared(held);
-  write_changed_copies(held, units, pass);
+  if (pass == Pass::None) fold_unshared(held);
+  refresh_shared(held, units, pass, loan);
   if (!loan.wanted.is_piece) {
     if (pass != Pass::Backward) wait_for_outdated(held, units, loan);
     refuse_overwritten(units);
@@ -331,7 +329,7 @@ bool WeightScheduler::try_borrow(std::span<const size_t> units, bool may_overflo
       const size_t bytes = has_rows ? store_->bytes_of(unit, selection.rows->size()) : store_->bytes_of(unit);
       slot = table_of(unit).claim(unit, bytes, wanted);
       if (!slot && !may_overflow) return false;
-      if (!slot) slot = SlotTable::standalone(unit, allocate_slots(bytes));
+      if (!slot) slot = SlotTable::standalone(unit, allocate_slots(bytes, is_routed(unit)));
       start_load(*slot, selection);
     }
     ++slot->borrowers;
@@ -415,7 +413,7 @@ void WeightScheduler::begin_forward() {
   const EngineOperatorsGuard unseen;
   Lock held = lock();
   ++generation_;
-  reload_shared(held);
+  fold_unshared(held);
 }
 
 void WeightScheduler::end_forward(bool whole) {
@@ -435,9 +433,8 @@ void WeightScheduler::end_forward(bool whole) {
   ++generation_;
 }
 
-// Note [Shared weights]
-void WeightScheduler::reload_shared(Lock& lock) {
-  for (const size_t unit : shared_units_) drop_slot_of(unit);
+// Units whose state dicts are gone are loaded straight from the slabs again.
+void WeightScheduler::fold_unshared(Lock& lock) {
   const auto is_shared = [&](size_t unit) { return store_->is_shared(unit); };
   if (std::ranges::all_of(shared_units_, is_shared)) return;
   wait_for_loads(lock);
@@ -482,6 +479,8 @@ void WeightScheduler::load_ahead() {
     bool& is_table_full = is_full[is_routed(unit) ? 1 : 0];
     if (sooner[unit] || is_table_full || !may_load_ahead_[unit]) continue;
     sooner[unit] = true;
+    is_table_full = shared_units_.contains(unit);  // Note [Shared weights]
+    if (is_table_full) continue;
     SlotTable& table = table_of(unit);
     if (const SlotTable::Slot found = table.find(unit)) {
       is_table_full = found->was_lent && !has_seen_backward_;  // `end_forward` may yet have to load it again
@@ -497,7 +496,7 @@ at::Tensor WeightScheduler::read_rows(size_t weight, const Rows& rows) {
   const EngineOperatorsGuard unseen;
   const c10::InferenceMode versioned(false);
   Lock held = lock();
-  write_changed_copy(held, weight);
+  write_changed_copy(held, weight, rows);
   const at::Tensor values = apply_casts(store_->read_rows(weight, rows), store_->weight(weight).casts);
   bytes_read_ += values.nbytes();
   return values;
@@ -532,7 +531,9 @@ c10::Storage WeightScheduler::shared_memory(Lock& lock, size_t weight) {
   if (c10::Storage copy = copies_.held(weight)) return copy;
   write_changed_copy(lock, weight);
   const WeightStore::Weight& stored = store_->weight(weight);
-  if (stored.is_on_disk()) return copies_.add(weight, apply_casts(store_->read(weight), stored.casts));
+  if (stored.is_on_disk()) {
+    return copies_.add(weight, apply_casts(store_->read(weight), stored.casts), store_->unit(stored.unit).rows);
+  }
   prepare_to_change(lock, weight);
   if (!stored.casts.empty()) windows_.retire(weight);
   shared_units_.insert(stored.unit);
@@ -540,26 +541,29 @@ c10::Storage WeightScheduler::shared_memory(Lock& lock, size_t weight) {
 }
 
 // Note [Shared weights]
-void WeightScheduler::write_changed_copy(Lock& lock, size_t weight) {
-  const at::Tensor values = copies_.changes(weight);
-  if (!values.defined()) return;
+void WeightScheduler::write_changed_copy(Lock& lock, size_t weight, const std::optional<Rows>& rows) {
+  if (!copies_.is_changed(weight, rows)) return;
   const EngineOperatorsGuard unseen;
-  write_values(lock, weight, values, /*from_its_window=*/false);
+  wait_for_loads(lock);  // now, so that the lock is kept from reading the copy to writing it
+  copies_.flush(weight, [&](const at::Tensor& values) { write_values(lock, weight, values, false); });
 }
 
-// A pass looks at a unit once, since a matrix in pieces is lent many times. A unit that is running keeps its values.
-void WeightScheduler::write_changed_copies(Lock& lock, std::span<const size_t> units, Pass pass) {
-  if (copies_.empty()) return;
+// Note [Shared weights]. A loan that must join an open one gets that one's values.
+void WeightScheduler::refresh_shared(Lock& lock, std::span<const size_t> units, Pass pass, const WeightLoan& loan) {
+  if (copies_.empty() && shared_units_.empty()) return;
   for (const size_t unit : units) {
-    if (windows_.slot_of(unit) || (pass != Pass::None && copies_checked_[unit] == generation_)) continue;
-    for (const WeightStore::Weight& weight : store_->weights_of(unit)) write_changed_copy(lock, weight.index);
-    copies_checked_[unit] = generation_;
+    if (pass == Pass::Backward ? windows_.slot_of(unit) != nullptr : windows_.is_shown_to(unit, loan.borrower))
+      continue;
+    const RowSelection selection = selection_of(unit, loan);
+    for (const WeightStore::Weight& one : store_->weights_of(unit)) write_changed_copy(lock, one.index, selection.rows);
+    if (shared_units_.contains(unit)) drop_slot_of(unit);
   }
 }
 
 void WeightScheduler::write(size_t weight, const at::Tensor& values, bool from_its_window) {
   Lock held = lock();
   write_values(held, weight, values, from_its_window);
+  if (copies_.has(weight)) copies_.update(weight, apply_casts(store_->read(weight), store_->weight(weight).casts));
 }
 
 void WeightScheduler::write_values(Lock& lock, size_t weight, const at::Tensor& values, bool from_its_window) {
@@ -567,7 +571,6 @@ void WeightScheduler::write_values(Lock& lock, size_t weight, const at::Tensor& 
   prepare_to_write(lock, weight, /*slot_has_values=*/from_its_window && !has_casts);
   if (has_casts) windows_.retire(weight);
   store_->write(weight, values, store_->weight(weight).dtype());
-  copies_.update(weight, values);
 }
 
 void WeightScheduler::replace(size_t weight, const at::Tensor& values) {
@@ -614,8 +617,9 @@ Casts WeightScheduler::cast(size_t weight, at::ScalarType dtype) {
   return stored.casts;
 }
 
-uint64_t WeightScheduler::revision(size_t weight) {
-  const Lock held = lock();
+uint64_t WeightScheduler::revision(size_t weight, const std::optional<Rows>& rows) {
+  Lock held = lock();
+  write_changed_copy(held, weight, rows);
   return store_->weight(weight).revision() + store_->weight(weight).cast_count;
 }
 

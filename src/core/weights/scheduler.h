@@ -27,7 +27,7 @@ struct LoanEnd {
 // A state dict's tensors are the store's own memory, and their holder may write to them at any time, unseen:
 //   weight stream: [copy block 3 from its slab, queued behind block 1's kernels]
 //   host:          the forward has returned; write to block 3's tensor
-// So while a unit is shared, its loads copy it through staging before the call returns, and each forward loads it anew.
+// So while a unit is shared, it is not loaded ahead. Each loan loads it anew, through staging.
 // A weight on disk has no memory to share. Its holder gets a copy, whose changes are written before the weight is used.
 //
 // Note [Routed experts]
@@ -82,8 +82,8 @@ class WeightScheduler {
   void replace(size_t weight, const at::Tensor& values);
   // Returns all of the weight's casts. Unless it is lent, its stored dtype may change instead.
   Casts cast(size_t weight, at::ScalarType dtype);
-  // A number that moves whenever the weight is written to or cast.
-  uint64_t revision(size_t weight);
+  // A number that moves whenever the weight is cast or written to. With `rows`, a write to others may show later.
+  uint64_t revision(size_t weight, const std::optional<Rows>& rows = {});
   // As WeightStore's, in place of the first `write`.
   void load(size_t weight);
   // For a weight on disk that has been changed: its bytes and their dtype, before its casts.
@@ -110,11 +110,11 @@ class WeightScheduler {
   void prepare_to_change(Lock& lock, size_t weight);
   void prepare_to_write(Lock& lock, size_t weight, bool slot_has_values);
   void write_values(Lock& lock, size_t weight, const at::Tensor& values, bool from_its_window);
-  void write_changed_copy(Lock& lock, size_t weight);
-  void write_changed_copies(Lock& lock, std::span<const size_t> units, Pass pass);
+  void write_changed_copy(Lock& lock, size_t weight, const std::optional<Rows>& rows = {});
+  void refresh_shared(Lock& lock, std::span<const size_t> units, Pass pass, const WeightLoan& loan);
   c10::Storage shared_memory(Lock& lock, size_t weight);
   void drop_slot_of(size_t unit);
-  void reload_shared(Lock& lock);
+  void fold_unshared(Lock& lock);
   void release_host_memory();
   bool is_routed(size_t unit) const { return store_->unit(unit).access == Access::Experts; }
   SlotTable& table_of(size_t unit) { return tables_[is_routed(unit) ? 1 : 0]; }
@@ -134,7 +134,7 @@ class WeightScheduler {
   void observe(std::span<const size_t> units, Pass pass, const WeightLoan& loan);
   size_t mirrored(size_t call) const { return 2 * store_->unit_count() - 1 - call; }
   void load_ahead();
-  Arena allocate_slots(size_t bytes) const;
+  Arena allocate_slots(size_t bytes, bool for_experts = false) const;
 
   const std::shared_ptr<WeightStore> store_;
   const std::shared_ptr<UnitUploader> uploader_;
@@ -161,7 +161,6 @@ class WeightScheduler {
   uint64_t generation_ = 0;  // advances when a forward begins, and when it ends
   std::set<size_t> shared_units_;
   SharedCopies copies_;
-  std::vector<uint64_t> copies_checked_;    // per unit, the generation in which a loan last looked at its copies
   std::vector<std::thread::id> borrowers_;  // one for each open loan
 };
 

@@ -2,26 +2,36 @@
 
 #include <c10/core/InferenceMode.h>
 
+#include <algorithm>
 #include <mutex>
 #include <string_view>
 
 #include "core/runtime/process.h"
 
 namespace ferry::core {
-namespace {
-
-size_t digest_of(const at::Tensor& values) {
-  return std::hash<std::string_view>()({static_cast<const char*>(values.const_data_ptr()), values.nbytes()});
-}
-
-}  // namespace
 
 struct SharedCopies::Copy {
-  bool is_changed() const { return values.defined() && digest_of(values) != digest; }
+  size_t digest_of(const at::Tensor& tensor, size_t row) const {
+    const size_t bytes = tensor.nbytes() / digests.size();
+    return std::hash<std::string_view>()({static_cast<const char*>(tensor.const_data_ptr()) + row * bytes, bytes});
+  }
+  void take_digests(const at::Tensor& stored) {
+    for (size_t row = 0; row < digests.size(); ++row) digests[row] = digest_of(stored, row);
+  }
+  bool differs_at(size_t row) const { return row < digests.size() && digest_of(values, row) != digests[row]; }
+  bool differs_in(const Rows& rows) const {
+    return std::ranges::any_of(rows, [this](size_t row) { return differs_at(row); });
+  }
+  bool differs() const {
+    for (size_t row = 0; values.defined() && row < digests.size(); ++row) {
+      if (differs_at(row)) return true;
+    }
+    return false;
+  }
 
   std::mutex mutex;   // since any thread may drop the holder's memory
   at::Tensor values;  // undefined once it has been dropped unchanged
-  size_t digest = 0;
+  std::vector<size_t> digests;
   bool is_held = true;
   c10::weak_intrusive_ptr<c10::StorageImpl> held{c10::intrusive_ptr<c10::StorageImpl>()};
 };
@@ -34,7 +44,7 @@ struct SharedCopies::Holder {
     if (!copy || is_exiting()) return;
     const std::scoped_lock lock(copy->mutex);
     copy->is_held = false;
-    if (!copy->is_changed()) copy->values.reset();
+    if (!copy->differs()) copy->values.reset();
   }
 
   c10::Storage memory;
@@ -42,10 +52,11 @@ struct SharedCopies::Holder {
   ForkGuard fork_guard{};
 };
 
-c10::Storage SharedCopies::add(size_t weight, const at::Tensor& values) {
+c10::Storage SharedCopies::add(size_t weight, const at::Tensor& values, size_t rows) {
   auto copy = std::make_shared<Copy>();
   copy->values = values;
-  copy->digest = digest_of(values);
+  copy->digests.resize(rows);
+  copy->take_digests(values);
   c10::DataPtr memory(values.mutable_data_ptr(), new Holder{values.storage(), copy}, Holder::release, at::kCPU);
   c10::Storage storage(c10::Storage::use_byte_size_t(), values.nbytes(), std::move(memory));
   copy->held = storage.getWeakStorageImpl();
@@ -62,28 +73,41 @@ c10::Storage SharedCopies::held(size_t weight) const {
   return found->second->is_held ? storage : c10::Storage();
 }
 
-at::Tensor SharedCopies::changes(size_t weight) {
+bool SharedCopies::is_changed(size_t weight, const std::optional<Rows>& rows) {
   const auto found = copies_.find(weight);
-  if (found == copies_.end()) return {};
+  if (found == copies_.end()) return false;
   const std::shared_ptr<Copy> copy = found->second;
   const std::scoped_lock lock(copy->mutex);
-  if (copy->is_changed()) return copy->values;
-  if (!copy->is_held) copies_.erase(found);
-  return {};
+  if (copy->is_held) return rows ? copy->differs_in(*rows) : copy->differs();
+  if (copy->differs()) return true;
+  copies_.erase(found);
+  return false;
 }
 
-void SharedCopies::update(size_t weight, const at::Tensor& values) {
+// `write` may take the GIL, which a thread that drops the copy holds. So it runs without the copy's lock.
+void SharedCopies::flush(size_t weight, c10::function_ref<void(const at::Tensor&)> write) {
   const auto found = copies_.find(weight);
   if (found == copies_.end()) return;
   const std::shared_ptr<Copy> copy = found->second;
+  std::unique_lock lock(copy->mutex);
+  const at::Tensor values = copy->values;
+  if (!values.defined()) return;
+  const at::Tensor snapshot = copy->is_held ? values.clone() : values;
+  lock.unlock();
+  write(snapshot);
+  lock.lock();
+  copy->values = values;
+  copy->take_digests(snapshot);
+  if (!copy->is_held && !copy->differs()) copies_.erase(weight);
+}
+
+void SharedCopies::update(size_t weight, const at::Tensor& values) {
+  const std::shared_ptr<Copy> copy = copies_.at(weight);
   const std::scoped_lock lock(copy->mutex);
-  if (!copy->is_held) {
-    copies_.erase(found);
-    return;
-  }
+  if (!copy->is_held) return forget(weight);
   const c10::InferenceMode raw;
-  if (values.const_data_ptr() != copy->values.const_data_ptr()) copy->values.copy_(values);
-  copy->digest = digest_of(copy->values);
+  copy->values.copy_(values);
+  copy->take_digests(values);
 }
 
 }  // namespace ferry::core

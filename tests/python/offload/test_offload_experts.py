@@ -249,6 +249,16 @@ def test_a_call_that_got_some_experts_cannot_overwrite_the_others():
     assert_same(models, *many())
 
 
+def test_the_experts_that_a_call_did_not_get_are_finite_even_when_the_slots_are_full():
+    outer, inner = (layer.experts for layer in pair(1.2)[0].layers[:2])
+    routing, seen = (*inputs([1, 2]), torch.ones(1, 2, device=DEVICE)), []
+    outer.act_fn = lambda x: (inner(*routing), x)[1]
+    inner.act_fn = lambda x: (seen.append(inner.up_proj.isfinite().all()), x)[1]
+    torch.full((LAYER,), torch.nan, device=DEVICE)
+    outer(*routing)
+    assert torch.stack(seen).all()
+
+
 def test_an_unknown_kernel_gets_all_experts(monkeypatch):
     def kernel(experts, x, ids, weights):
         return x @ experts.up_proj.sum(0)

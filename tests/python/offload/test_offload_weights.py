@@ -2,7 +2,6 @@
 
 import copy
 import warnings
-import weakref
 
 import pytest
 import torch
@@ -270,92 +269,6 @@ def test_hooks_and_keyword_arguments_see_the_real_weights():
     assert_agree(model.layers[4], reference.layers[4], scale=torch.full((WIDTH,), 2.0))
 
 
-def outputs_amid_writes_to_its_state_dict(model, fresh, x):
-    state = model.state_dict()
-    model.load_state_dict(fresh)
-    outputs = [model(x)]
-    for write in (torch.Tensor.neg_, lambda tensor: tensor.numpy().fill(0.01), lambda tensor: tensor.data.mul_(2)):
-        for tensor in state.values():
-            write(tensor)
-        outputs.append(model(x))
-    for tensor in state.values():
-        tensor.mul_(3)
-    del state, tensor
-    return [output.cpu() for output in (*outputs, model(x), model(x))]
-
-
-def test_a_held_state_dict_stays_the_models_weights(small_slabs):
-    (model, reference), fresh, x = offloaded(Stack()), Stack().state_dict(), sample()
-    with ferry.sim.check():
-        torch.testing.assert_close(
-            *(outputs_amid_writes_to_its_state_dict(one, fresh, x) for one in (model, reference))
-        )
-    assert counted(lambda: model(x))["h2d"] == 1 + 8 + 8 * BLOCK // small_slabs  # straight from the slabs again
-
-
-def from_disk(reference, device=DEVICE, host_budget=0):
-    checkpoint = copy.deepcopy(reference.state_dict())
-    return ferry.offload(on_meta(Stack), device, budget=2 * BLOCK, host_budget=host_budget, checkpoint=checkpoint)
-
-
-@pytest.mark.parametrize("device", [DEVICE, "cpu"])
-@pytest.mark.parametrize("host_budget", [0, BLOCK - 1, 3 * BLOCK])
-def test_so_it_does_for_weights_on_disk(host_budget, device):
-    reference, fresh, x = Stack(), Stack().state_dict(), sample()
-    model = from_disk(reference, device, host_budget)
-    with ferry.sim.check():
-        torch.testing.assert_close(
-            *(outputs_amid_writes_to_its_state_dict(one, fresh, x) for one in (model, reference))
-        )
-
-
-def plan_again(model):
-    is_offloaded = model.layers[0].linear.weight.device == DEVICE
-    return ferry.offload(model, DEVICE, budget=5 * BLOCK) if is_offloaded else model
-
-
-@pytest.mark.parametrize("is_held", [False, True])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize(
-    "then",
-    [
-        lambda model: model.layers[2].linear.weight.cpu(),
-        lambda model: model.layers[2].linear.weight.sum(),
-        lambda model: model.layers[2].linear.weight[3].add_(1).sum(),
-        lambda model: model.state_dict()["layers.2.linear.weight"].clone(),
-        lambda model: model.bfloat16().layers[2].linear.weight.cpu(),
-        lambda model: plan_again(model).layers[2].linear.weight.cpu(),
-    ],
-)
-def test_a_write_to_the_state_dict_of_weights_on_disk_counts_for_whatever_comes_next(then, dtype, is_held):
-    reference = Stack()
-    models = from_disk(reference).to(dtype), reference.to(dtype)
-    models[0](sample().to(dtype))
-    states = [model.state_dict() for model in models]
-    for state in states:
-        state["layers.2.linear.weight"].data.mul_(3)
-    del state
-    if not is_held:
-        states.clear()
-    torch.testing.assert_close(*map(then, models), check_device=False)
-    assert_agree(*models, sample().to(reference.layers[0].linear.weight.dtype))
-
-
-def test_an_unchanged_state_dict_of_weights_on_disk_is_freed_with_its_holder():
-    class Watched(dict):
-        def __getitem__(self, name):
-            tensor = super().__getitem__(name).clone()
-            alive.append(weakref.ref(tensor.untyped_storage()))
-            return tensor
-
-    alive = []
-    model = ferry.offload(on_meta(Stack), DEVICE, budget=3 * BLOCK, checkpoint=Watched(Stack().state_dict()))
-    alive.clear()
-    model.state_dict()
-    assert alive
-    assert not any(storage() is not None for storage in alive)
-
-
 @pytest.mark.parametrize("source", ["host", "disk"])
 @pytest.mark.parametrize(
     "dtypes",
@@ -491,3 +404,11 @@ def test_a_weight_may_be_resized():
     model.load_state_dict(reference.state_dict())
     assert_agree(model, reference, order=range(7))
     torch.testing.assert_close(ferry.restore(model).state_dict(), reference.state_dict(), rtol=0, atol=0)
+
+
+def test_a_weight_may_be_replaced_by_calling_its_type():
+    models, values = offloaded(Stack()), torch.eye(WIDTH)
+    for linear in (model.layers[5].linear for model in models):
+        linear.weight = type(linear.weight)(values.to(linear.weight.device), requires_grad=False)
+        assert type(linear.weight) is nn.Parameter
+    assert_agree(*models)

@@ -112,7 +112,7 @@ class _StackedExperts:
 
     def _run_piece(self, rows: list[int], *routing: torch.Tensor) -> torch.Tensor:
         def revisions() -> list[int]:
-            return [weight.streamer.revision(weight.index) for weight in self._weights()]
+            return [weight.streamer.revision(weight.index, rows) for weight in self._weights()]
 
         def run(*routing: torch.Tensor) -> Any:
             if revisions() != first:

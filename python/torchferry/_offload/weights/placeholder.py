@@ -43,6 +43,10 @@ class OffloadedWeight(torch.Tensor):
     _ferry_class: type[torch.Tensor] | None = None  # the user's subclass, if the weight has one
     __torch_function__ = NO_TORCH_FUNCTION
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """Libraries make the replacement for a parameter by calling its type."""
+        return (cls._ferry_class or nn.Parameter)(*args, **kwargs)
+
     @property
     def data(self) -> torch.Tensor:
         """As in torch, it has a version counter of its own."""
