@@ -1,5 +1,7 @@
 #include <torch/csrc/autograd/python_variable.h>
 
+#include <unordered_map>
+
 #include "core/handoff/inbox.h"
 #include "core/handoff/loader_watch.h"
 #include "core/handoff/segment_cache.h"
@@ -12,9 +14,6 @@ using core::BatchWriter;
 
 // Below this, copying takes less time than letting go of the GIL and getting it back may.
 constexpr size_t kBytesWorthTheGil = size_t{1} << 20;
-
-// From this size on, a copy takes about as long as torch needs to pass a descriptor.
-constexpr size_t kBytesWorthADescriptor = size_t{1} << 20;
 
 // Raises RecursionError where Python's own recursion would.
 struct RecursionGuard {
@@ -64,14 +63,23 @@ py::object collate(BatchWriter& writer, py::handle samples, py::handle default_c
   return batch;
 }
 
+// Torch tells shared memory by its deleter, so one answer serves all tensors with the same.
+bool is_in_shared_memory(py::handle tensor) {
+  static auto* const by_deleter = new std::unordered_map<c10::DeleterFnPtr, bool>;
+  const c10::DeleterFnPtr deleter = THPVariable_Unpack(tensor.ptr()).storage().data_ptr().get_deleter();
+  if (const auto known = by_deleter->find(deleter); known != by_deleter->end()) return known->second;
+  const bool is_shared = tensor.attr("is_shared")().cast<bool>();
+  by_deleter->emplace(deleter, is_shared);
+  return is_shared;
+}
+
 // A pickler's `persistent_id`: the index of a tensor that the writer takes, and None for any other object. The pickler
 // calls it for every object, so it does without pybind11's dispatch. `self` is a capsule with the writer.
 PyObject* persistent_id(PyObject* self, PyObject* object) {
   try {
     if (!is_exactly_tensor(object) || !core::can_hand_off(THPVariable_Unpack(object))) Py_RETURN_NONE;
     // Torch passes a tensor that is shared already without a copy, and both processes then see each other's writes.
-    const bool is_large = THPVariable_Unpack(object).nbytes() >= kBytesWorthADescriptor;
-    if (is_large && py::handle(object).attr("is_shared")().cast<bool>()) Py_RETURN_NONE;
+    if (is_in_shared_memory(object)) Py_RETURN_NONE;
     auto& writer = **static_cast<std::shared_ptr<BatchWriter>*>(PyCapsule_GetPointer(self, nullptr));
     return PyLong_FromSize_t(writer.add(THPVariable_Unpack(object)));
   } catch (const std::exception&) {

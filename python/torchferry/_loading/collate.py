@@ -1,9 +1,11 @@
 """The `collate_fn` that sends batches through shared memory."""
 
+import copy
 import functools
 import inspect
 import itertools
 import os
+import threading
 import warnings
 import weakref
 from collections.abc import Callable
@@ -23,22 +25,25 @@ _serial_numbers = itertools.count()
 class _Collate:
     """Stands in for the function that it wraps, attributes included."""
 
+    __slots__ = ("__weakref__", "__wrapped__", "_serial_number")
     __wrapped__: CollateFn | None
     _serial_number: int  # tells apart the workers of two loaders that have the same seed
 
     def __init__(self, collate_fn: CollateFn | None, serial_number: int | None = None) -> None:
-        vars(self)["__wrapped__"] = collate_fn
-        vars(self)["_serial_number"] = next(_serial_numbers) if serial_number is None else serial_number
+        object.__setattr__(self, "__wrapped__", collate_fn)
+        object.__setattr__(self, "_serial_number", next(_serial_numbers) if serial_number is None else serial_number)
         weakref.finalize(self, _C.release_closed_segments).atexit = False  # usually just after its workers have ended
 
-    def __call__(self, samples: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         fetcher, receiver = current_collate_call()
         is_outermost = getattr(fetcher, "collate_fn", None) is self
         collate_fn = self.__wrapped__
         if collate_fn is None:
             collate_fn = default_convert if is_outermost and not fetcher.auto_collation else default_collate
-        if (worker := get_worker_info()) is None:
-            return collate_fn(samples)
+        worker = get_worker_info()
+        # A worker that is a thread, as MONAI can make them, shares the loop's memory and pickles nothing.
+        if worker is None or threading.current_thread() is not threading.main_thread():
+            return collate_fn(*args, **kwargs)
         # Only a worker's queue turns a ticket back into a batch. Any other caller must get the batch itself.
         if not is_outermost:
             warnings.warn(
@@ -54,8 +59,8 @@ class _Collate:
             )
         elif _can_share(os.getpid()):
             loader = hash((worker.seed - worker.id, self._serial_number)) % (1 << 64)
-            return handoff.send(collate_fn, samples, loader, worker.id, worker.num_workers)
-        return collate_fn(samples)
+            return handoff.send(collate_fn, args[0], loader, worker.id, worker.num_workers)
+        return collate_fn(*args, **kwargs)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -63,6 +68,13 @@ class _Collate:
         wrapped = self.__wrapped__
         is_function = inspect.isfunction(wrapped) or inspect.ismethod(wrapped) or inspect.isbuiltin(wrapped)
         return _Collate if wrapped is None or is_function else type(wrapped)
+
+    @property
+    def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
+        return getattr(self.__wrapped__, "__dict__", {})
+
+    def __copy__(self) -> "_Collate":
+        return _Collate(copy.copy(self.__wrapped__))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Collate, (self.__wrapped__, self._serial_number)
@@ -74,6 +86,9 @@ class _Collate:
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self.__wrapped__, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self.__wrapped__, name)
 
     def __repr__(self) -> str:
         return f"torchferry.collate({self.__wrapped__!r})"

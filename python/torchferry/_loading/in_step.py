@@ -2,8 +2,10 @@
 
 import time
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any
+
+from torch.utils.data import DataLoader
 
 from torchferry import _C
 from torchferry._loading.workers import HandOff, has_private_batches
@@ -41,6 +43,20 @@ class _Epoch(Iterator[Any]):
         self._mover.clear()
 
     __del__ = close
+
+
+class _LoaderEpoch(_Epoch):
+    """It has a length, as a DataLoader's own iterator has."""
+
+    def __init__(self, loader: Sized, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._loader = loader
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __bool__(self) -> bool:
+        return True
 
 
 class _ListEpoch(_Epoch):
@@ -83,7 +99,8 @@ class InStep:
             epoch: _Epoch = _ListEpoch(source, mover, self._totals, self._depth)
         else:
             _C.listen_for_announcements()
-            epoch = _Epoch(self._hand_off.iterate(source), mover, self._totals, not has_private_batches(source))
+            arguments = self._hand_off.iterate(source), mover, self._totals, not has_private_batches(source)
+            epoch = _LoaderEpoch(source, *arguments) if isinstance(source, DataLoader) else _Epoch(*arguments)
         self._epochs.add(epoch)
         return epoch
 

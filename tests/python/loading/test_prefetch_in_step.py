@@ -19,6 +19,10 @@ def uploads_since(before):
     return ferry.sim.counters()["h2d"] - before
 
 
+def test_an_epoch_of_a_loader_has_its_length():
+    assert len(iter(ferry.prefetch(torch.utils.data.DataLoader(range(5), 2), DEVICE))) == 3
+
+
 def test_the_source_advances_once_per_step_on_the_loops_thread():
     log = []
 

@@ -1,7 +1,11 @@
 """A batch that was handed off is the batch that the loader gives without torchferry."""
 
 import collections
+import copy
 import dataclasses
+import multiprocessing.context
+import queue
+import threading
 import types
 
 import numpy as np
@@ -91,6 +95,17 @@ def test_a_view_of_a_large_table_brings_only_its_own_elements():
     row, column, corner = through_worker(lambda: (table[5], table[:, 5], table[:9, :7].T))
     assert [view.untyped_storage().nbytes() for view in (row, column, corner)] == [4000, 4000, 252]
     assert_same([row, column, corner], [table[5].clone(), table[:, 5].clone(), table[:9, :7].T.clone()])
+
+
+@pytest.mark.parametrize("strategy", ["file_descriptor", "file_system"])
+def test_a_view_of_shared_memory_stays_one(strategy, request):
+    earlier = torch.multiprocessing.get_sharing_strategy()
+    request.addfinalizer(lambda: torch.multiprocessing.set_sharing_strategy(earlier))
+    torch.multiprocessing.set_sharing_strategy(strategy)
+    labels = grid(8).share_memory_()
+    view, other = through_worker(lambda: (labels[2:4], grid(2)))
+    labels.neg_()
+    assert view.tolist() == [-2, -3] and not other.is_shared()
 
 
 def test_received_tensors_are_ordinary(tmp_path):
@@ -193,6 +208,37 @@ def test_the_wrapper_has_its_functions_attributes_and_refuses_what_is_no_functio
     assert padded.length == wrapper.length == 8 and ferry.collate(wrapper) is wrapper
     with pytest.raises(TypeError, match="callable"):
         ferry.collate("pad")
+
+
+def test_the_wrapper_is_copied_changed_and_called_as_its_collator_is():
+    class Padder:
+        def __call__(self, samples, extra=0):
+            return len(samples) + self.length + extra
+
+    wrapper = ferry.collate(Padder())
+    vars(wrapper).update(length=8)
+    other = copy.copy(wrapper)
+    other.length = 1
+    assert (wrapper([0], extra=10), other(samples=[0])) == (19, 2)
+    del other.length
+    assert vars(other) == {}
+
+
+class ThreadContext(multiprocessing.context.SpawnContext):
+    class Process(threading.Thread):
+        pid = property(id)
+
+    class Queue(queue.Queue):
+        close = cancel_join_thread = staticmethod(lambda: None)
+
+
+def test_workers_that_are_threads_give_their_batches(monkeypatch):
+    monkeypatch.setattr(torch.utils.data._utils.worker, "_worker_info", None)
+    for name in ("_set_worker_signal_handlers", "_set_worker_pids", "_remove_worker_pids"):
+        monkeypatch.setattr(torch.utils.data._utils.signal_handling, name, lambda *_: None)
+    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
+    loader = DataLoader(grid(4), 2, num_workers=1, multiprocessing_context=ThreadContext(), collate_fn=ferry.collate())
+    assert [batch.tolist() for batch in loader] == [[0, 1], [2, 3]]
 
 
 def test_a_batch_that_cannot_be_pickled_is_an_error_and_no_hang():
