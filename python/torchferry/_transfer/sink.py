@@ -56,7 +56,7 @@ class Sink:
         register_exit_handler("Sink")
 
     def put(self, obj: Any, *args: Any) -> None:
-        """Snapshot `obj`, and queue its write. If this raises, `obj` was not accepted.
+        """Snapshot `obj`, and queue its write. `args` are passed as they are. If this raises, nothing was accepted.
 
         If the snapshots would take more than a small share of the device's free memory, this waits for the download.
         """
@@ -76,4 +76,9 @@ class Sink:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self.close()
+        try:
+            self.close()
+        except Exception as failure:
+            if error is not None and error is not failure:
+                failure.__context__ = error  # Python does not chain an error that was raised on another thread
+            raise

@@ -63,6 +63,13 @@ def test_put_waits_at_its_depth():
     assert len(accepted) == 3
 
 
+def test_a_failed_write_does_not_hide_the_loops_own_error():
+    with pytest.raises(ZeroDivisionError) as raised, ferry.Sink(lambda value: 1 / value) as sink:
+        sink.put(0)
+        raise KeyError("in the loop")
+    assert isinstance(raised.value.__context__, KeyError)
+
+
 def test_a_failure_is_raised_once_and_later_writes_still_run():
     gate, written = threading.Event(), []
     sink = ferry.Sink(lambda value: gate.wait(20) and written.append(1 / value))
