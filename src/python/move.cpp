@@ -11,6 +11,16 @@
 
 namespace ferry::python {
 
+// A snapshot of some attributes of `owner`.
+struct Move::Attributes {
+  Attributes(py::object owner, const py::dict& values, Request staying)
+      : owner(std::move(owner)), request(std::move(staying)), move(values, request) {}
+
+  py::object owner;
+  Request request;
+  Move move;
+};
+
 Move::Move(py::handle object, const Request& request, FindResults find_results) : request_(request) {
   flatten(object, request, tree_);
   move_foreign_tensors();
@@ -91,6 +101,7 @@ void Move::move_foreign_tensors() {
     leaf.already_moved = true;
     if (moved.is_none() || moved.is(tree_.edges[slot.edge].value)) continue;
     if (THPVariable_Check(moved.ptr())) leaf.tensor = &THPVariable_Unpack(moved.ptr());
+    if (request_.preserve && request_.preserves_attributes) preserve_attributes(tree_.edges[slot.edge].value, moved);
     slot.result = std::move(moved);
   }
   if (!request_.options.deferred) return;
@@ -98,6 +109,24 @@ void Move::move_foreign_tensors() {
     if (slot.foreign) add_inner_tensors(slot.result ? slot.result : tree_.edges[slot.edge].value);
   }
   for (const at::Tensor& inner : inner_tensors_) tree_.leaves.push_back({.tensor = &inner, .already_moved = true});
+}
+
+// A subclass often gives its result the source's very attributes, which the source may go on to change.
+void Move::preserve_attributes(py::handle source, const py::object& moved) {
+  const py::handle ours = instance_dict(moved.ptr());
+  const py::handle theirs = instance_dict(source.ptr());
+  if (!ours || !theirs) return;
+  const py::dict common;
+  for (const auto& [name, value] : py::reinterpret_borrow<py::dict>(ours)) {
+    if (!is_scalar(Py_TYPE(value.ptr())) && value.ptr() == PyDict_GetItem(theirs.ptr(), name.ptr()))
+      common[name] = value;
+  }
+  if (common.empty()) return;
+  Request staying = request_;
+  staying.skip_keys = checked(PyFrozenSet_New(common.ptr()));
+  staying.preserves_attributes = false;  // an attribute may lead back to its tensor
+  if (ours.is(theirs)) checked(PyObject_GenericSetDict(moved.ptr(), checked(PyDict_Copy(ours.ptr())).ptr(), nullptr));
+  attributes_.push_back(std::make_unique<Attributes>(moved, common, std::move(staying)));
 }
 
 // A wrapper subclass has no memory of its own, so it is the tensors inside that must be handed to another stream.
@@ -185,6 +214,10 @@ void Move::wrap(std::vector<at::Tensor>& results) {
 
 py::object Move::finish(std::vector<at::Tensor>* landed) {
   call_own_to();
+  for (; !attributes_.empty(); attributes_.pop_back()) {
+    Attributes& kept = *attributes_.back();
+    for (const auto& [name, value] : py::dict(kept.move.finish())) set_attribute(kept.owner, name, value);
+  }
   for (size_t current_leaf = core::kNoLeaf; !staying_.empty(); staying_.pop_front())
     staying_.front().land(current_leaf);
   if (flight_ && !flight_->has_landed()) {

@@ -34,12 +34,15 @@ class Move {
   void order_on_current_stream(std::span<const at::Tensor> landed);
 
  private:
+  struct Attributes;
+
   bool needs_engine() const;
   void move_foreign_tensors();
   void use_results(FindResults find_results);
   void hold_tensors_that_stay();
   py::object call_users_to(c10::function_ref<py::object()> call) const;
   py::object call_tensor_to(const TensorSlot& slot, const core::Leaf& leaf) const;
+  void preserve_attributes(py::handle source, const py::object& moved);
   void add_inner_tensors(py::handle wrapper);
   void wrap(std::vector<at::Tensor>& results);
   uint32_t edge_of(size_t leaf) const;
@@ -48,6 +51,7 @@ class Move {
   Tree tree_;
   std::optional<core::Flight> flight_;
   std::forward_list<core::Flight> staying_;  // one per device; they copy nothing
+  std::vector<std::unique_ptr<Attributes>> attributes_;
   std::vector<at::Tensor> results_;
   std::vector<at::Tensor> inner_tensors_;  // leaves beyond those of the tree
   size_t next_own_to_ = 0;                 // the nodes before it have had their `to` called

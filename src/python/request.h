@@ -39,6 +39,7 @@ struct Request {
   // If set, values that do not move are copied too, since their source may change them. It is asked about each object
   // that the walk does not enter, and answers as an opener does, or False if it cannot make a copy.
   py::object preserve;
+  bool preserves_attributes = true;  // of the tensors that their own class moves
   bool for_sink = false;  // an own `to` is called on a copy, and the tensors in what `preserve` opens move too
   // False passes over the objects that only the user's code could open, and warns of nothing.
   bool runs_user_code = true;

@@ -49,20 +49,32 @@ def _open_lazy_stack(stack: Any, target: torch.device | None, snapshot: bool) ->
     return Opened(list(stack.tensordicts), build)
 
 
+def _open_non_tensor(result: Any, snapshot: bool, is_stale: bool) -> Opened:
+    def build(copied: list[Any]) -> Any:
+        result._non_tensordict.update(zip(["data"], copied, strict=False))
+        return result
+
+    return Opened([result.data] if snapshot else [], build, is_stale or snapshot, result.data)
+
+
 def _open_tensorclass(batch: Any, target: torch.device | None, snapshot: bool) -> Answer:
     device = target or batch.device
     if batch._is_non_tensor:  # such as a string among the entries
-        return Opened([], lambda _: batch.empty(device=device), batch.device != device)
+        return _open_non_tensor(batch.empty(device=device), snapshot, batch.device != device)
     opener = _opener_for(type(batch._tensordict))
     inner = None if opener is None else opener(batch._tensordict, target, snapshot)
     if not isinstance(inner, Opened):
         return Handling.OWN_TO
     cls, others, build_inner = type(batch), dict(batch._non_tensordict), inner.build
+    children, count = inner.children, len(inner.children)
+    if snapshot and isinstance(children, dict):  # the other fields are copied too
+        children = children | {(cls, name): value for name, value in others.items()}
 
     def build(moved: list[Any]) -> Any:
-        return cls._from_tensordict(build_inner(moved), others, safe=False)
+        fields = others | dict(zip(others, moved[count:], strict=False))
+        return cls._from_tensordict(build_inner(moved[:count]), fields, safe=False)
 
-    return Opened(inner.children, build, batch.device != device, others)
+    return Opened(children, build, batch.device != device, others)
 
 
 def _opener_for(cls: type) -> Opener | None:

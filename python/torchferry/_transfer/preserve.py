@@ -3,6 +3,7 @@
 import array
 import copy
 import functools
+import sys
 import types
 from typing import Any, Literal
 
@@ -16,8 +17,9 @@ _CONSTANTS = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleT
 
 @functools.lru_cache(maxsize=256)
 def _is_constant(cls: Any) -> bool:
-    """By Python's convention, an object that is hashed by its value never changes."""
-    has_hash_by_value = cls.__hash__ is not None and cls.__hash__ is not object.__hash__
+    """Standard classes that are hashed by value never change. Others may hash a key, and change the rest."""
+    is_standard = getattr(cls.__hash__, "__module__", "builtins").partition(".")[0] in sys.stdlib_module_names
+    has_hash_by_value = is_standard and cls.__hash__ not in (None, object.__hash__)
     if cls is memoryview or (cls.__module__ == "numpy" and hasattr(cls, "__setitem__")):
         return False  # a view, as a row of a structured array is
     return has_hash_by_value or cls in (object, types.EllipsisType) or issubclass(cls, _CONSTANTS)

@@ -79,7 +79,8 @@ class Walker {
       return;
     }
     if (info.may_hide_tensors && request_.moves && !staying_) warn_if_tensors_stay_behind(tree_, edge, request_.device);
-    if (answer && !answer.is_none()) warn_if_not_preserved(tree_, edge, may_hold_data(info.python_type()));
+    const bool registering_helps = info.may_hide_tensors || info.kind == Kind::OwnTo;
+    if (answer && !answer.is_none()) warn_if_not_preserved(tree_, edge, registering_helps);
   }
 
   // Has a value that does not move copied where it is, if the request asks for that.

@@ -1,11 +1,15 @@
 #include "python/walk/match.h"
 
+#include <torch/csrc/autograd/python_variable.h>
+
 #include <cmath>
 
 namespace ferry::python {
 namespace {
 
 bool is_nan(py::handle value) { return PyFloat_Check(value.ptr()) && std::isnan(PyFloat_AS_DOUBLE(value.ptr())); }
+
+bool is_wrapper(py::handle tensor) { return THPVariable_Unpack(tensor.ptr()).key_set().has(c10::DispatchKey::Python); }
 
 // False also where that cannot be told.
 bool is_same_value(py::handle first, py::handle second, int depth = 0) {
@@ -68,6 +72,7 @@ class Matcher {
       matches.leaves.push_back(source_.leaves[ours.index]);
       matches.leaves.back().out = out_.leaves[theirs.index].tensor;
       matches.edges.push_back(edge);
+      if (source_.tensors[ours.index].info->kind == Kind::ForeignTensor) match_attributes(edge, out_edge);
       return true;
     }
     const Node& node = source_.nodes[ours.index];
@@ -81,6 +86,30 @@ class Matcher {
                       path_to(source_, edge), ")");
     for (const bool attributes : {false, true}) match_edges({source_, node, attributes}, {out_, out_node, attributes});
     return true;
+  }
+
+  // Of a tensor that its own class moves. That may move an attribute too, so one that may hold tensors is not replaced.
+  // A wrapper's attributes are left to its own `copy_`.
+  void match_attributes(uint32_t edge, uint32_t out_edge) {
+    const py::handle tensor = source_.edges[edge].value;
+    const py::handle out = out_.edges[out_edge].value;
+    if (is_wrapper(tensor) || is_wrapper(out)) return;
+    const py::dict attributes = checked(PyObject_GenericGetDict(tensor.ptr(), nullptr)).attr("copy")();
+    const py::dict earlier = checked(PyObject_GenericGetDict(out.ptr(), nullptr)).attr("copy")();
+    const bool has_own_to = source_.tensors[source_.edges[edge].target.index].info->overrides_to;
+    const auto require = [&](bool holds, py::handle name) {
+      TORCH_CHECK_VALUE(holds, "out has another value at ", path_to(source_, edge), ".", std::string(py::str(name)),
+                        ", which torchferry cannot replace. Describe the class with torchferry.register");
+    };
+    for (const auto& [name, value] : earlier) require(attributes.contains(name), name);
+    for (const auto& [name, value] : attributes) {
+      if (is_scalar(Py_TYPE(value.ptr())) || !(has_own_to || THPVariable_Check(value.ptr()))) {
+        matches.assignments.push_back(
+            {out, py::reinterpret_borrow<py::object>(name), attributes[name], /*is_attribute=*/true});
+      } else {
+        require(is_same_value(value, PyDict_GetItem(earlier.ptr(), name.ptr())), name);
+      }
+    }
   }
 
   void match_edges(Edges edges, Edges out_edges) {
@@ -115,7 +144,7 @@ class Matcher {
   // batch's.
   void assign(Edges edges, uint32_t edge, Edges out_edges, uint32_t out_edge) {
     const Node& holder = out_edges.node;
-    const py::handle value = source_.edges[edge].value;
+    const py::object& value = source_.edges[edge].value;
     const bool exists = out_edge != Tree::kNoEdge;
     if (exists && value.is(out_.edges[out_edge].value)) return;
     const py::handle container = out_.edges[holder.edge].value;

@@ -10,7 +10,7 @@ struct Matches {
   struct Assignment {
     py::handle container;
     py::object key;
-    py::handle value;
+    py::object value;
     bool is_attribute;
   };
 

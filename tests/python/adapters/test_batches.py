@@ -150,6 +150,25 @@ def test_prefetch_snapshots_a_batch_that_is_refilled(make, device):
     assert [x_of(batch).max().item() for batch in list(ferry.prefetch(source(), device, thread=True))] == [0, 1, 2, 3]
 
 
+def test_a_snapshot_copies_the_values_that_are_no_tensors():
+    def source():
+        names = set()
+        batch = Step(torch.rand(4), rollout().set_non_tensor("task", names), names, batch_size=[4])
+        for step in range(3):
+            names.add(step)
+            yield batch
+
+    batches = list(ferry.prefetch(source(), DEVICE, thread=False))
+    assert [(max(batch.task), max(batch.rest["task"])) for batch in batches] == [(0, 0), (1, 1), (2, 2)]
+
+
+def test_out_refuses_a_tensordict_with_other_text():
+    static = ferry.to(rollout(), DEVICE)
+    ferry.to(rollout(), DEVICE, out=static)
+    with pytest.raises(ValueError, match="task"):
+        ferry.to(rollout().set("task", "push"), DEVICE, out=static)
+
+
 @pytest.mark.parametrize("make", [graph, rollout])
 def test_keys_select_what_is_skipped_and_cast_and_a_transfer_keeps_no_source(make):
     batch = make()
@@ -186,6 +205,7 @@ def test_a_meta_tensor_gets_metadata_of_its_own():
         assert len(scan.applied_operations) == 1 and torch.equal(moved.cpu(), scan)
 
 
+@pytest.mark.filterwarnings("ignore:torchferry cannot take a snapshot")
 @pytest.mark.parametrize("move", [MOVERS["to"], MOVERS["prefetch"]])
 def test_omegaconfs_values_are_not_evaluated(move):
     settings = OmegaConf.create({"required": "???", "broken": "${nowhere}", "list": ["${oc.env:NO_SUCH_VARIABLE}"]})

@@ -72,6 +72,31 @@ def test_a_value_that_out_cannot_take_is_an_error_before_anything_is_written(mak
     assert tensor.tolist() == [2, 3, 4, 5]
 
 
+class Described(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        result = super().__torch_function__(func, types, args, kwargs)
+        if isinstance(result, cls):
+            vars(result).update(vars(args[0]))
+        return result
+
+
+def test_a_subclass_with_its_own_functions_gets_the_new_attributes_or_raises():
+    def make(step, **attributes):
+        tensor = numbers(2, step).as_subclass(Described)
+        vars(tensor).update(attributes)
+        return [tensor]
+
+    static = ferry.to(make(1, ids=[1], scale=numbers()), DEVICE)
+    ferry.to(make(2, ids=[2], scale=numbers(), note="new"), DEVICE, out=static)
+    assert (static[0].tolist(), static[0].ids, static[0].note) == ([2, 3], [2], "new")
+    with pytest.raises(ValueError, match=r"batch\[0\]\.scale"):
+        ferry.to(make(3, ids=[3], scale=-numbers(), note=""), DEVICE, out=static)
+    with pytest.raises(ValueError, match=r"batch\[0\]\.note"):
+        ferry.to(make(3, ids=[3], scale=numbers()), DEVICE, out=static)
+    assert (static[0].tolist(), static[0].ids) == ([2, 3], [2])
+
+
 @pytest.mark.parametrize(("source", "target"), [("cpu", DEVICE), (DEVICE, "cpu"), (DEVICE, DEVICE), ("cpu", "cpu")])
 @pytest.mark.parametrize("rows", [3, LARGE])
 def test_any_strides_on_either_side_and_casts(source, target, rows):

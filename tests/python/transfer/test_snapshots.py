@@ -6,6 +6,7 @@ import enum
 import pathlib
 import threading
 import types
+import uuid
 import warnings
 
 import numpy
@@ -42,8 +43,17 @@ class Tagged(torch.Tensor):
     pass
 
 
-def tagged():
-    tensor = numbers().as_subclass(Tagged)
+class PassesTagsOn(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        result = super().__torch_function__(func, types, args, kwargs)
+        if isinstance(result, cls):
+            vars(result).update(vars(args[0]))
+        return result
+
+
+def tagged(cls=Tagged):
+    tensor = numbers().as_subclass(cls)
     tensor.tags = [0]
     return tensor
 
@@ -58,6 +68,11 @@ BUFFERS = {
     "set": (set, set.add, max),
     "image": (lambda: Image.new("L", (1, 1)), lambda v, n: v.putpixel((0, 0), n), lambda v: v.getpixel((0, 0))),
     "attribute of a tensor": (tagged, lambda value, n: value.tags.append(n), lambda value: value.tags[-1]),
+    "passed-on attribute": (
+        lambda: tagged(PassesTagsOn),
+        lambda v, n: v.tags.append(n),
+        lambda v: v.tags[-1],
+    ),
 }
 
 
@@ -112,7 +127,7 @@ def test_a_key_value_cache_may_be_reused(deliver, kind):
 @every_way
 def test_constants_pass_as_they_are(deliver):
     constants = [pathlib.Path(), datetime.date.min, enum.Enum("Split", "A").A, torch.half, DEVICE, len, int, 1j]
-    constants += [numpy.float32(1), range(2), frozenset(), object(), slice(1), ..., numbers]
+    constants += [numpy.float32(1), range(2), frozenset(), object(), slice(1), ..., numbers, uuid.uuid4()]
     (delivered,) = deliver([constants])
     assert all(got is given for got, given in zip(delivered, constants, strict=True))
 
@@ -130,6 +145,26 @@ def test_what_cannot_be_copied_gets_one_warning_with_its_path_and_register_prote
     assert "the Meter at batch['meter']" in str(warning.message)
     ferry.register(Meter)
     assert [batch.total for batch in deliver(meter for meter.total in range(3))] == [0, 1, 2]
+
+
+@every_way
+def test_tensors_among_the_attributes_that_a_class_passes_on_are_copied_where_they_are(deliver):
+    tensor = tagged(PassesTagsOn)
+    tensor.mask, tensor.itself = torch.zeros(2, device=torch.device(DEVICE.type, 2)), tensor
+    source = (tensor.mask.fill_(step) is None or tensor for step in range(3))
+    with MODULE.stream(MODULE.Stream(tensor.mask.device)):
+        masks = [(got.mask.tolist(), got.mask.device) for got in deliver(source)]
+    assert masks == [([step, step], tensor.mask.device) for step in range(3)]
+
+
+@every_way
+def test_an_object_that_is_hashed_by_a_key_is_no_constant(deliver):
+    class Record:
+        def __hash__(self):
+            return 7
+
+    with pytest.warns(UserWarning, match="snapshot of the Record"):
+        deliver([Record()])
 
 
 def test_an_own_to_of_a_source_that_is_run_ahead_gets_a_warning():
