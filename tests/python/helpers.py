@@ -75,3 +75,12 @@ def run_script(source, *arguments, timeout=200):
     prelude += "ferry.sim.enable(devices=4)\n" if TYPE == "sim" else ""
     command = [sys.executable, "-c", prelude + textwrap.dedent(source), *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=timeout, check=False)
+
+
+class PassesAttributesOn(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        result = super().__torch_function__(func, types, args, kwargs)
+        if isinstance(result, cls):
+            vars(result).update(vars(args[0]))
+        return result

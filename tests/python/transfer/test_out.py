@@ -6,7 +6,7 @@ import dataclasses
 import numpy
 import pytest
 import torch
-from helpers import DEVICE, LARGE, counted, numbers
+from helpers import DEVICE, LARGE, PassesAttributesOn, counted, numbers
 from torch.nn.utils.rnn import PackedSequence
 
 import torchferry as ferry
@@ -72,18 +72,9 @@ def test_a_value_that_out_cannot_take_is_an_error_before_anything_is_written(mak
     assert tensor.tolist() == [2, 3, 4, 5]
 
 
-class Described(torch.Tensor):
-    @classmethod
-    def __torch_function__(cls, func, types, args=(), kwargs=None):
-        result = super().__torch_function__(func, types, args, kwargs)
-        if isinstance(result, cls):
-            vars(result).update(vars(args[0]))
-        return result
-
-
 def test_a_subclass_with_its_own_functions_gets_the_new_attributes_or_raises():
     def make(step, **attributes):
-        tensor = numbers(2, step).as_subclass(Described)
+        tensor = numbers(2, step).as_subclass(PassesAttributesOn)
         vars(tensor).update(attributes)
         return [tensor]
 

@@ -12,7 +12,7 @@ import warnings
 import numpy
 import pytest
 import torch
-from helpers import DEVICE, MODULE, numbers
+from helpers import DEVICE, MODULE, PassesAttributesOn, numbers
 from PIL import Image
 
 import torchferry as ferry
@@ -43,15 +43,6 @@ class Tagged(torch.Tensor):
     pass
 
 
-class PassesTagsOn(torch.Tensor):
-    @classmethod
-    def __torch_function__(cls, func, types, args=(), kwargs=None):
-        result = super().__torch_function__(func, types, args, kwargs)
-        if isinstance(result, cls):
-            vars(result).update(vars(args[0]))
-        return result
-
-
 def tagged(cls=Tagged):
     tensor = numbers().as_subclass(cls)
     tensor.tags = [0]
@@ -69,7 +60,7 @@ BUFFERS = {
     "image": (lambda: Image.new("L", (1, 1)), lambda v, n: v.putpixel((0, 0), n), lambda v: v.getpixel((0, 0))),
     "attribute of a tensor": (tagged, lambda value, n: value.tags.append(n), lambda value: value.tags[-1]),
     "passed-on attribute": (
-        lambda: tagged(PassesTagsOn),
+        lambda: tagged(PassesAttributesOn),
         lambda v, n: v.tags.append(n),
         lambda v: v.tags[-1],
     ),
@@ -149,7 +140,7 @@ def test_what_cannot_be_copied_gets_one_warning_with_its_path_and_register_prote
 
 @every_way
 def test_tensors_among_the_attributes_that_a_class_passes_on_are_copied_where_they_are(deliver):
-    tensor = tagged(PassesTagsOn)
+    tensor = tagged(PassesAttributesOn)
     tensor.mask, tensor.itself = torch.zeros(2, device=torch.device(DEVICE.type, 2)), tensor
     source = (tensor.mask.fill_(step) is None or tensor for step in range(3))
     with MODULE.stream(MODULE.Stream(tensor.mask.device)):
