@@ -1,7 +1,5 @@
 #include <torch/csrc/autograd/python_variable.h>
 
-#include <unordered_map>
-
 #include "core/handoff/inbox.h"
 #include "core/handoff/loader_watch.h"
 #include "core/handoff/segment_cache.h"
@@ -14,6 +12,9 @@ using core::BatchWriter;
 
 // Below this, copying takes less time than letting go of the GIL and getting it back may.
 constexpr size_t kBytesWorthTheGil = size_t{1} << 20;
+
+// From this size on, a copy takes about as long as torch needs to pass a descriptor.
+constexpr size_t kBytesWorthADescriptor = size_t{1} << 20;
 
 // Raises RecursionError where Python's own recursion would.
 struct RecursionGuard {
@@ -63,14 +64,13 @@ py::object collate(BatchWriter& writer, py::handle samples, py::handle default_c
   return batch;
 }
 
-// Torch tells shared memory by its deleter, so one answer serves all tensors with the same.
-bool is_in_shared_memory(py::handle tensor) {
-  static auto* const by_deleter = new std::unordered_map<c10::DeleterFnPtr, bool>;
-  const c10::DeleterFnPtr deleter = THPVariable_Unpack(tensor.ptr()).storage().data_ptr().get_deleter();
-  if (const auto known = by_deleter->find(deleter); known != by_deleter->end()) return known->second;
-  const bool is_shared = tensor.attr("is_shared")().cast<bool>();
-  by_deleter->emplace(deleter, is_shared);
-  return is_shared;
+// Torch passes a tensor that is shared already without a copy, and both processes then see each other's writes. That is
+// slow for a small one, so it is kept for those that the program itself has shared with its workers. Spawning shares
+// all of a dataset's tensors, and many a collate function stacks into shared memory.
+bool stays_shared(py::handle object) {
+  const at::Tensor& tensor = THPVariable_Unpack(object.ptr());
+  if (tensor.nbytes() >= kBytesWorthADescriptor) return object.attr("is_shared")().cast<bool>();
+  return core::was_shared_before_fork(tensor.storage());
 }
 
 // A pickler's `persistent_id`: the index of a tensor that the writer takes, and None for any other object. The pickler
@@ -78,8 +78,7 @@ bool is_in_shared_memory(py::handle tensor) {
 PyObject* persistent_id(PyObject* self, PyObject* object) {
   try {
     if (!is_exactly_tensor(object) || !core::can_hand_off(THPVariable_Unpack(object))) Py_RETURN_NONE;
-    // Torch passes a tensor that is shared already without a copy, and both processes then see each other's writes.
-    if (is_in_shared_memory(object)) Py_RETURN_NONE;
+    if (stays_shared(object)) Py_RETURN_NONE;
     auto& writer = **static_cast<std::shared_ptr<BatchWriter>*>(PyCapsule_GetPointer(self, nullptr));
     return PyLong_FromSize_t(writer.add(THPVariable_Unpack(object)));
   } catch (const std::exception&) {

@@ -11,14 +11,15 @@
 
 namespace ferry::python {
 
-// A snapshot of some attributes of `owner`.
-struct Move::Attributes {
-  Attributes(py::object owner, const py::dict& values, Request staying)
-      : owner(std::move(owner)), request(std::move(staying)), move(values, request) {}
+// It shows in the path of a warning.
+constexpr const char* kAttributesKey = "<the attributes of its tensors>";
 
-  py::object owner;
-  Request request;
-  Move move;
+// A snapshot of the attributes of tensors that their own class has moved.
+struct Move::Attributes {
+  py::list owners;
+  py::list values;  // a dict for each owner
+  std::optional<Request> request;
+  std::unique_ptr<Move> move;
 };
 
 Move::Move(py::handle object, const Request& request, FindResults find_results) : request_(request) {
@@ -101,9 +102,10 @@ void Move::move_foreign_tensors() {
     leaf.already_moved = true;
     if (moved.is_none() || moved.is(tree_.edges[slot.edge].value)) continue;
     if (THPVariable_Check(moved.ptr())) leaf.tensor = &THPVariable_Unpack(moved.ptr());
-    if (request_.preserve && request_.preserves_attributes) preserve_attributes(tree_.edges[slot.edge].value, moved);
+    if (request_.preserve && request_.preserves_attributes) collect_attributes(tree_.edges[slot.edge].value, moved);
     slot.result = std::move(moved);
   }
+  if (attributes_) snapshot_attributes();
   if (!request_.options.deferred) return;
   for (const TensorSlot& slot : tree_.tensors) {
     if (slot.foreign) add_inner_tensors(slot.result ? slot.result : tree_.edges[slot.edge].value);
@@ -111,22 +113,39 @@ void Move::move_foreign_tensors() {
   for (const at::Tensor& inner : inner_tensors_) tree_.leaves.push_back({.tensor = &inner, .already_moved = true});
 }
 
-// A subclass often gives its result the source's very attributes, which the source may go on to change.
-void Move::preserve_attributes(py::handle source, const py::object& moved) {
+// A subclass often gives its result the source's very attributes, or shallow copies, and the source may change them.
+void Move::collect_attributes(py::handle source, const py::object& moved) {
   const py::handle ours = instance_dict(moved.ptr());
   const py::handle theirs = instance_dict(source.ptr());
   if (!ours || !theirs) return;
-  const py::dict common;
+  const py::dict values;
   for (const auto& [name, value] : py::reinterpret_borrow<py::dict>(ours)) {
-    if (!is_scalar(Py_TYPE(value.ptr())) && value.ptr() == PyDict_GetItem(theirs.ptr(), name.ptr()))
-      common[name] = value;
+    const bool is_container = PyDict_Check(value.ptr()) || PyList_Check(value.ptr()) || PyTuple_Check(value.ptr());
+    const bool is_passed_on = value.ptr() == PyDict_GetItem(theirs.ptr(), name.ptr());
+    if (is_container || (is_passed_on && !is_scalar(Py_TYPE(value.ptr())))) values[name] = value;
   }
-  if (common.empty()) return;
-  Request staying = request_;
-  staying.skip_keys = checked(PyFrozenSet_New(common.ptr()));
-  staying.preserves_attributes = false;  // an attribute may lead back to its tensor
+  if (values.empty()) return;
   if (ours.is(theirs)) checked(PyObject_GenericSetDict(moved.ptr(), checked(PyDict_Copy(ours.ptr())).ptr(), nullptr));
-  attributes_.push_back(std::make_unique<Attributes>(moved, common, std::move(staying)));
+  if (!attributes_) attributes_ = std::make_unique<Attributes>();
+  attributes_->owners.append(moved);
+  attributes_->values.append(values);
+}
+
+// They are copied as values under `skip_keys` are.
+void Move::snapshot_attributes() {
+  Request& staying = attributes_->request.emplace(request_);
+  staying.skip_keys = checked(PyFrozenSet_New(py::make_tuple(kAttributesKey).ptr()));
+  staying.preserves_attributes = false;  // an attribute may lead back to its tensor
+  attributes_->move = std::make_unique<Move>(py::dict(py::arg(kAttributesKey) = attributes_->values), staying);
+}
+
+void Move::assign_attributes() {
+  const py::list copies = attributes_->move->finish()[kAttributesKey];
+  for (size_t index = 0; index < copies.size(); ++index) {
+    for (const auto& [name, value] : py::dict(copies[index]))
+      set_attribute(py::object(attributes_->owners[index]), name, value);
+  }
+  attributes_.reset();
 }
 
 // A wrapper subclass has no memory of its own, so it is the tensors inside that must be handed to another stream.
@@ -214,10 +233,7 @@ void Move::wrap(std::vector<at::Tensor>& results) {
 
 py::object Move::finish(std::vector<at::Tensor>* landed) {
   call_own_to();
-  for (; !attributes_.empty(); attributes_.pop_back()) {
-    Attributes& kept = *attributes_.back();
-    for (const auto& [name, value] : py::dict(kept.move.finish())) set_attribute(kept.owner, name, value);
-  }
+  if (attributes_) assign_attributes();
   for (size_t current_leaf = core::kNoLeaf; !staying_.empty(); staying_.pop_front())
     staying_.front().land(current_leaf);
   if (flight_ && !flight_->has_landed()) {
@@ -258,7 +274,11 @@ void move_into(py::handle object, py::handle out, const Request& request) {
   Tree outs;
   flatten(object, request, sources);
   flatten(out, request, outs);
-  const Matches matches = match_trees(sources, outs);
+  const Matches matches = match_trees(sources, outs, [&](py::handle tensor, at::ScalarType dtype) {
+    Request alone = request;
+    alone.dtype = dtype;
+    return move_now(tensor, alone);
+  });
   size_t current_leaf = core::kNoLeaf;
   try {
     const WithoutGil released;

@@ -42,7 +42,9 @@ class Move {
   void hold_tensors_that_stay();
   py::object call_users_to(c10::function_ref<py::object()> call) const;
   py::object call_tensor_to(const TensorSlot& slot, const core::Leaf& leaf) const;
-  void preserve_attributes(py::handle source, const py::object& moved);
+  void collect_attributes(py::handle source, const py::object& moved);
+  void snapshot_attributes();
+  void assign_attributes();
   void add_inner_tensors(py::handle wrapper);
   void wrap(std::vector<at::Tensor>& results);
   uint32_t edge_of(size_t leaf) const;
@@ -51,7 +53,7 @@ class Move {
   Tree tree_;
   std::optional<core::Flight> flight_;
   std::forward_list<core::Flight> staying_;  // one per device; they copy nothing
-  std::vector<std::unique_ptr<Attributes>> attributes_;
+  std::unique_ptr<Attributes> attributes_;
   std::vector<at::Tensor> results_;
   std::vector<at::Tensor> inner_tensors_;  // leaves beyond those of the tree
   size_t next_own_to_ = 0;                 // the nodes before it have had their `to` called

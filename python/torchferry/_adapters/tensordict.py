@@ -49,32 +49,27 @@ def _open_lazy_stack(stack: Any, target: torch.device | None, snapshot: bool) ->
     return Opened(list(stack.tensordicts), build)
 
 
-def _open_non_tensor(result: Any, snapshot: bool, is_stale: bool) -> Opened:
-    def build(copied: list[Any]) -> Any:
-        result._non_tensordict.update(zip(["data"], copied, strict=False))
-        return result
-
-    return Opened([result.data] if snapshot else [], build, is_stale or snapshot, result.data)
-
-
 def _open_tensorclass(batch: Any, target: torch.device | None, snapshot: bool) -> Answer:
     device = target or batch.device
     if batch._is_non_tensor:  # such as a string among the entries
-        return _open_non_tensor(batch.empty(device=device), snapshot, batch.device != device)
+
+        def build_entry(kept: list[Any]) -> Any:
+            result = batch.empty(device=device)
+            result._non_tensordict["data"] = kept[0]
+            return result
+
+        return Opened([], build_entry, batch.device != device, kept={"data": batch.data})
     opener = _opener_for(type(batch._tensordict))
     inner = None if opener is None else opener(batch._tensordict, target, snapshot)
     if not isinstance(inner, Opened):
         return Handling.OWN_TO
-    cls, others, build_inner = type(batch), dict(batch._non_tensordict), inner.build
-    children, count = inner.children, len(inner.children)
-    if snapshot and isinstance(children, dict):  # the other fields are copied too
-        children = children | {(cls, name): value for name, value in others.items()}
+    cls, others, build_inner, count = type(batch), dict(batch._non_tensordict), inner.build, len(inner.children)
 
     def build(moved: list[Any]) -> Any:
-        fields = others | dict(zip(others, moved[count:], strict=False))
+        fields = dict(zip(others, moved[count:], strict=True))
         return cls._from_tensordict(build_inner(moved[:count]), fields, safe=False)
 
-    return Opened(children, build, batch.device != device, others)
+    return Opened(inner.children, build, batch.device != device, others, kept=others)
 
 
 def _opener_for(cls: type) -> Opener | None:

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from torchferry import _C
 from torchferry._loading.workers import HandOff, has_private_batches
@@ -46,7 +46,7 @@ class _Epoch(Iterator[Any]):
 
 
 class _LoaderEpoch(_Epoch):
-    """It has a length, as a DataLoader's own iterator has."""
+    """It has a length, as the iterator of a DataLoader over a map-style dataset has."""
 
     def __init__(self, loader: Sized, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -100,7 +100,8 @@ class InStep:
         else:
             _C.listen_for_announcements()
             arguments = self._hand_off.iterate(source), mover, self._totals, not has_private_batches(source)
-            epoch = _LoaderEpoch(source, *arguments) if isinstance(source, DataLoader) else _Epoch(*arguments)
+            is_sized = isinstance(source, DataLoader) and not isinstance(vars(source).get("dataset"), IterableDataset)
+            epoch = _LoaderEpoch(source, *arguments) if is_sized else _Epoch(*arguments)
         self._epochs.add(epoch)
         return epoch
 

@@ -17,6 +17,7 @@ class Opened(NamedTuple):
     build: Build  # makes the result from the moved children
     is_stale: bool = False  # it is rebuilt even if no child moves
     constants: Any = None  # what else `build` takes from the object, in which an `out` must agree with it
+    kept: dict[str, Any] | None = None  # values that stay, but that a snapshot copies; `build` gets them last
 
 
 Answer = Opened | Literal[Handling.OWN_TO] | None

@@ -1,5 +1,5 @@
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import Any
 
@@ -7,6 +7,12 @@ from torchferry import _C
 from torchferry._support.arguments import DType, SkipKeys, at_least
 from torchferry._transfer.exit import register_exit_handler
 from torchferry._transfer.preserve import preserve
+
+
+def _chain_of(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__context__
 
 
 class Sink:
@@ -79,6 +85,8 @@ class Sink:
         try:
             self.close()
         except Exception as failure:
-            if error is not None and error is not failure:
-                failure.__context__ = error  # Python does not chain an error that was raised on another thread
+            # Python does not chain an error that was raised on another thread.
+            *_, first = _chain_of(failure)
+            if all(first is not other for other in _chain_of(error)):
+                first.__context__ = error
             raise

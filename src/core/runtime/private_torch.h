@@ -2,6 +2,7 @@
 // torch breaks the build.
 #pragma once
 
+#include <ATen/MapAllocator.h>
 #include <ATen/ThreadLocalState.h>
 #include <ATen/core/CachingHostAllocator.h>
 #include <ATen/ops/_foreach_copy_ops.h>
@@ -13,6 +14,7 @@
 #include <c10/util/thread_name.h>
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/headeronly/version.h>
+#include <unistd.h>
 
 #include <cstring>
 #include <optional>
@@ -30,6 +32,13 @@ inline bool has_backend(c10::DeviceType type) { return c10::impl::hasDeviceGuard
 inline const Backend& backend_of(c10::DeviceType type) { return *c10::impl::getDeviceGuardImpl(type); }
 
 using ExcludeDispatchKeyGuard = c10::impl::ExcludeDispatchKeyGuard;
+
+// Whether `share_memory_` was called on it in a process that this one was forked from. Torch names the file after that.
+inline bool was_shared_before_fork(const c10::Storage& storage) {
+  const at::MapAllocator* file = at::MapAllocator::fromDataPtr(storage.data_ptr());
+  const std::string_view name = file == nullptr ? "" : file->filename();
+  return name.starts_with("/torch_") && !name.starts_with(c10::str("/torch_", getpid(), "_"));
+}
 
 // Hides the thread's dispatch modes, tracers and function transforms while it lives.
 class NoDispatchModesGuard {

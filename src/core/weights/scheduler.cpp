@@ -410,10 +410,16 @@ void WeightScheduler::explain(std::span<const size_t> units, const std::string& 
 }
 
 void WeightScheduler::begin_forward() {
+  const bool has_grad_mode = c10::GradMode::is_enabled();
   const EngineOperatorsGuard unseen;
   Lock held = lock();
   ++generation_;
   fold_unshared(held);
+  // A write to an expert that only a later call is routed to would then look to autograd like one after this forward.
+  for (size_t unit = 0; has_grad_mode && !copies_.empty() && unit < store_->unit_count(); ++unit) {
+    if (!is_routed(unit)) continue;
+    for (const WeightStore::Weight& one : store_->weights_of(unit)) write_changed_copy(held, one.index);
+  }
 }
 
 void WeightScheduler::end_forward(bool whole) {
@@ -563,7 +569,9 @@ void WeightScheduler::refresh_shared(Lock& lock, std::span<const size_t> units, 
 void WeightScheduler::write(size_t weight, const at::Tensor& values, bool from_its_window) {
   Lock held = lock();
   write_values(held, weight, values, from_its_window);
-  if (copies_.has(weight)) copies_.update(weight, apply_casts(store_->read(weight), store_->weight(weight).casts));
+  const c10::Storage copy = copies_.held(weight);
+  if (!copy) return copies_.forget(weight);
+  copies_.update(weight, apply_casts(store_->read(weight), store_->weight(weight).casts));
 }
 
 void WeightScheduler::write_values(Lock& lock, size_t weight, const at::Tensor& values, bool from_its_window) {

@@ -104,7 +104,6 @@ void SharedCopies::flush(size_t weight, c10::function_ref<void(const at::Tensor&
 void SharedCopies::update(size_t weight, const at::Tensor& values) {
   const std::shared_ptr<Copy> copy = copies_.at(weight);
   const std::scoped_lock lock(copy->mutex);
-  if (!copy->is_held) return forget(weight);
   const c10::InferenceMode raw;
   copy->values.copy_(values);
   copy->take_digests(values);

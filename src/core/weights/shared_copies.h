@@ -17,7 +17,6 @@ namespace ferry::core {
 class SharedCopies {
  public:
   bool empty() const { return copies_.empty(); }
-  bool has(size_t weight) const { return copies_.contains(weight); }
   // Takes over `values`, a dense CPU tensor of so many rows, and returns the memory for its holder.
   c10::Storage add(size_t weight, const at::Tensor& values, size_t rows);
   // The same memory again, or null if nothing holds it.
@@ -26,7 +25,7 @@ class SharedCopies {
   bool is_changed(size_t weight, const std::optional<Rows>& rows);
   // Has `write` put the copy's values into the store. What the holder writes meanwhile counts as the next change.
   void flush(size_t weight, c10::function_ref<void(const at::Tensor&)> write);
-  // Gives the copy the values that the store has now.
+  // Gives a copy that is held the values that the store has now.
   void update(size_t weight, const at::Tensor& values);
   // Leaves the copy to its holder.
   void forget(size_t weight) { copies_.erase(weight); }

@@ -82,9 +82,11 @@ void add_children(Tree& tree, Node& node) {
     TORCH_CHECK_VALUE(tree.edges.size() < Tree::kNoEdge, "The batch has too many items");
     return static_cast<uint32_t>(tree.edges.size());
   };
+  const py::object kept = node.kind == Kind::Opened ? py::tuple(node.context)[4] : py::object();
   node.first_item = position();
   add_items(tree, node, object);
   node.first_attribute = position();
+  if (kept && !kept.is_none()) add_pairs(tree, kept.attr("items")());
   if (node.info->has_attributes && node.kind != Kind::OwnTo && node.kind != Kind::Opened) {
     for_each_attribute(object, *node.info, [&tree](PyObject* key, PyObject* value) { add_edge(tree, key, value); });
     node.is_own_dict = instance_dict(object.ptr()) == object.ptr();

@@ -91,6 +91,11 @@ class Walker {
     staying_ = was_staying;
   }
 
+  void keep_attributes(uint32_t node, int depth) {
+    for (uint32_t edge = tree_.nodes[node].first_attribute; edge < tree_.nodes[node].end; ++edge)
+      keep_as_it_is(edge, depth);
+  }
+
   // An object that is cast in one place and not in another must move twice, so the dtype is part of its identity. It
   // goes in the top byte, which addresses do not use. Whether the object stays goes in the lowest bit.
   uint64_t identity(PyObject* object, at::ScalarType dtype) const {
@@ -166,14 +171,17 @@ class Walker {
     if (kind == Kind::TensorSubclass) {
       tree_.edges[first].target = {Target::Is::Tensor, static_cast<uint32_t>(tree_.tensors.size())};
       add_tensor(first, info, dtype, /*foreign=*/false);
-      for (uint32_t attribute = first + 1; attribute < tree_.nodes[index].end; ++attribute)
-        keep_as_it_is(attribute, depth + 1);
+      keep_attributes(index, depth + 1);
     } else if (is_container) {
       const uint32_t end = tree_.nodes[index].first_attribute;
       const bool is_builtin = &info == builtin_class(info.python_type());
       const bool keyed = kind != Kind::Tuple || policy_.names_are_keys;
       for (uint32_t item = first; item < end; ++item) follow(item, dtype, keyed, is_builtin, depth + 1);
-      if (end < tree_.nodes[index].end || kind == Kind::Mapping) visit_attributes(index, dtype, depth + 1);
+      if (kind == Kind::Opened) {
+        keep_attributes(index, depth + 1);
+      } else if (end < tree_.nodes[index].end || kind == Kind::Mapping) {
+        visit_attributes(index, dtype, depth + 1);
+      }
     }
     close(tree_.nodes[index], is_container);
     tree_.bottom_up.push_back(index);

@@ -9,6 +9,11 @@ namespace {
 
 bool is_nan(py::handle value) { return PyFloat_Check(value.ptr()) && std::isnan(PyFloat_AS_DOUBLE(value.ptr())); }
 
+py::dict attributes_of(py::handle object) {
+  return checked(PyObject_GenericGetDict(object.ptr(), nullptr)).attr("copy")();
+}
+
+// Its attributes are left to its own `copy_`.
 bool is_wrapper(py::handle tensor) { return THPVariable_Unpack(tensor.ptr()).key_set().has(c10::DispatchKey::Python); }
 
 // False also where that cannot be told.
@@ -37,7 +42,7 @@ bool is_same_value(py::handle first, py::handle second, int depth = 0) {
 
 class Matcher {
  public:
-  Matcher(const Tree& source, const Tree& out) : source_(source), out_(out) {}
+  Matcher(const Tree& source, const Tree& out, MoveTensor move) : source_(source), out_(out), move_(move) {}
 
   void match_roots() {
     if (!match_movables(0, 0)) require_same_value(0, 0);
@@ -84,32 +89,42 @@ class Matcher {
     TORCH_CHECK_VALUE(is_same_value(node.constants, out_node.constants), "The ", describe(out_.edges[out_edge]),
                       " in out differs from the batch's in more than its tensors, and cannot be changed (at ",
                       path_to(source_, edge), ")");
-    for (const bool attributes : {false, true}) match_edges({source_, node, attributes}, {out_, out_node, attributes});
+    match_edges({source_, node, false}, {out_, out_node, false});
+    if (node.kind != Kind::Opened) match_edges({source_, node, true}, {out_, out_node, true});
     return true;
   }
 
-  // Of a tensor that its own class moves. That may move an attribute too, so one that may hold tensors is not replaced.
-  // A wrapper's attributes are left to its own `copy_`.
+  // Only a tensor's class knows which attributes its result has. So the tensor is moved, and `out` is made like that.
   void match_attributes(uint32_t edge, uint32_t out_edge) {
     const py::handle tensor = source_.edges[edge].value;
     const py::handle out = out_.edges[out_edge].value;
-    if (is_wrapper(tensor) || is_wrapper(out)) return;
-    const py::dict attributes = checked(PyObject_GenericGetDict(tensor.ptr(), nullptr)).attr("copy")();
-    const py::dict earlier = checked(PyObject_GenericGetDict(out.ptr(), nullptr)).attr("copy")();
-    const bool has_own_to = source_.tensors[source_.edges[edge].target.index].info->overrides_to;
-    const auto require = [&](bool holds, py::handle name) {
-      TORCH_CHECK_VALUE(holds, "out has another value at ", path_to(source_, edge), ".", std::string(py::str(name)),
-                        ", which torchferry cannot replace. Describe the class with torchferry.register");
-    };
-    for (const auto& [name, value] : earlier) require(attributes.contains(name), name);
+    const py::dict given = attributes_of(tensor);
+    const py::dict earlier = attributes_of(out);
+    if (is_wrapper(tensor) || Py_TYPE(tensor.ptr()) != Py_TYPE(out.ptr()) || (given.empty() && earlier.empty())) return;
+    const py::object moved = matches.moved.emplace_back(move_(tensor, matches.leaves.back().dtype));
+    if (!THPVariable_Check(moved.ptr())) return;
+    matches.leaves.back().tensor = &THPVariable_Unpack(moved.ptr());
+    const py::dict attributes = attributes_of(moved);
+    for (const auto& [name, value] : earlier) {
+      TORCH_CHECK_VALUE(attributes.contains(name), "out has a value at ", path_to(out_, out_edge), ".",
+                        std::string(py::str(name)), ", where the batch has none");
+    }
     for (const auto& [name, value] : attributes) {
-      if (is_scalar(Py_TYPE(value.ptr())) || !(has_own_to || THPVariable_Check(value.ptr()))) {
+      PyObject* place = PyDict_GetItem(earlier.ptr(), name.ptr());
+      const auto has_moved_with_it = [&](PyObject* attribute) {
+        return attribute != nullptr && THPVariable_Check(attribute) &&
+               THPVariable_Unpack(attribute).device() == THPVariable_Unpack(out.ptr()).device();
+      };
+      const bool is_passed_on = value.ptr() == PyDict_GetItem(given.ptr(), name.ptr());
+      if (!is_passed_on && has_moved_with_it(value.ptr()) && has_moved_with_it(place)) {
+        matches.leaves.push_back({.tensor = &THPVariable_Unpack(value.ptr()), .out = &THPVariable_Unpack(place)});
+        matches.edges.push_back(edge);
+      } else {
         matches.assignments.push_back(
             {out, py::reinterpret_borrow<py::object>(name), attributes[name], /*is_attribute=*/true});
-      } else {
-        require(is_same_value(value, PyDict_GetItem(earlier.ptr(), name.ptr())), name);
       }
     }
+    matches.moved.insert(matches.moved.end(), {attributes, earlier});
   }
 
   void match_edges(Edges edges, Edges out_edges) {
@@ -167,6 +182,7 @@ class Matcher {
 
   const Tree& source_;
   const Tree& out_;
+  MoveTensor move_;
 };
 
 }  // namespace
@@ -184,8 +200,8 @@ void Matches::assign() const {
   }
 }
 
-Matches match_trees(const Tree& source, const Tree& out) {
-  Matcher matcher(source, out);
+Matches match_trees(const Tree& source, const Tree& out, MoveTensor move) {
+  Matcher matcher(source, out, move);
   matcher.match_roots();
   return std::move(matcher.matches);
 }

@@ -60,7 +60,11 @@ class Builder {
 
   py::object build(const Node& node) const {
     const ClassInfo& info = *node.info;
-    if (node.kind == Kind::Opened) return node.context(sequence(node, &PyList_Type));
+    if (node.kind == Kind::Opened) {
+      py::list parts = sequence(node, &PyList_Type);
+      for (const Edge& kept : attributes(node)) parts.append(value_of(kept));
+      return node.context(parts);
+    }
     if (node.kind == Kind::TensorSubclass) return with_attributes(node, value_of(items(node)[0]));
     if (node.kind == Kind::Mapping && (node.hides_items || info.native == nullptr))
       return mapping_with_hidden_items(node);

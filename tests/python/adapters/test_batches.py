@@ -162,6 +162,21 @@ def test_a_snapshot_copies_the_values_that_are_no_tensors():
     assert [(max(batch.task), max(batch.rest["task"])) for batch in batches] == [(0, 0), (1, 1), (2, 2)]
 
 
+def test_a_snapshot_moves_nothing_among_the_values_that_are_no_tensors():
+    module = torch.nn.Linear(1, 1)
+    batch = rollout().set_non_tensor("task", {"module": module, "goal": torch.ones(1)})
+    with pytest.warns(UserWarning, match="snapshot of the Linear"):
+        (moved,) = ferry.prefetch([batch], DEVICE, thread=False, dtype=torch.half)
+    assert module.weight.is_cpu and describe(moved["task"]["goal"]) == describe(torch.ones(1))
+
+
+def test_a_snapshot_of_a_meta_tensor_has_an_affine_of_its_own():
+    scan = MetaTensor(torch.rand(1, 4, 4), affine=torch.eye(4))
+    (moved,) = ferry.prefetch([scan], DEVICE, thread=False)
+    scan.affine.mul_(3)
+    assert moved.affine[0, 0] == 1
+
+
 def test_out_refuses_a_tensordict_with_other_text():
     static = ferry.to(rollout(), DEVICE)
     ferry.to(rollout(), DEVICE, out=static)

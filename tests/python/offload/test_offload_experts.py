@@ -239,6 +239,19 @@ def test_the_cache_does_not_outlive_a_change(change):
     assert_same(models, [3, 7], rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("layers", [0.5, 3.0])
+def test_a_write_to_an_expert_on_disk_counts_from_the_next_forward_even_if_a_later_one_routes_to_it(layers):
+    def gradient(model):
+        state = model.double().state_dict()
+        state["layers.1.experts.up_proj"][13].mul_(2)
+        x = torch.ones(4, WIDTH, dtype=torch.double, device=DEVICE, requires_grad=True)
+        routes = [[0, 1]] * 4, [[0, 1], [2, 3], [4, 5], [12, 13]]
+        with torch.enable_grad():
+            return torch.autograd.grad(sum(model(x, inputs(*one)[1]).sum() for one in routes), x)[0].cpu()
+
+    torch.testing.assert_close(*map(gradient, pair(layers, on_disk=True, host_budget=0, train=True)))
+
+
 def test_a_call_that_got_some_experts_cannot_overwrite_the_others():
     models = pair()
     experts = models[0].layers[0].experts

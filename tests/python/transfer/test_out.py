@@ -78,14 +78,34 @@ def test_a_subclass_with_its_own_functions_gets_the_new_attributes_or_raises():
         vars(tensor).update(attributes)
         return [tensor]
 
-    static = ferry.to(make(1, ids=[1], scale=numbers()), DEVICE)
-    ferry.to(make(2, ids=[2], scale=numbers(), note="new"), DEVICE, out=static)
-    assert (static[0].tolist(), static[0].ids, static[0].note) == ([2, 3], [2], "new")
-    with pytest.raises(ValueError, match=r"batch\[0\]\.scale"):
-        ferry.to(make(3, ids=[3], scale=-numbers(), note=""), DEVICE, out=static)
+    first = make(1, ids=[1], table=numbers(2, 1).to(DEVICE))
+    static = ferry.to(first, DEVICE)
+    ferry.to(make(2, ids=[2], table=numbers(2, 7).to(DEVICE), note="new"), DEVICE, out=static)
+    assert (static[0].tolist(), static[0].ids, static[0].table.tolist(), static[0].note) == ([2, 3], [2], [7, 8], "new")
+    assert first[0].table.tolist() == [1, 2]
     with pytest.raises(ValueError, match=r"batch\[0\]\.note"):
-        ferry.to(make(3, ids=[3], scale=numbers()), DEVICE, out=static)
+        ferry.to(make(3, ids=[3], table=numbers()), DEVICE, out=static)
     assert (static[0].tolist(), static[0].ids) == ([2, 3], [2])
+
+
+def test_a_subclass_with_its_own_to_decides_its_attributes_and_the_tensors_that_it_moves_are_filled():
+    class Masked(torch.Tensor):
+        def to(self, *args, **kwargs):
+            result = self.as_subclass(torch.Tensor).to(*args, **kwargs).as_subclass(Masked)
+            result.mask, result.where = self.mask.to(*args, **kwargs), result.device
+            return result
+
+    def make(step):
+        tensor = numbers(2, step).as_subclass(Masked)
+        tensor.mask, tensor.dropped = numbers(2, -step), step
+        return tensor
+
+    static = ferry.to(make(1), DEVICE)
+    mask = static.mask
+    with ferry.sim.check():
+        ferry.to(make(5), DEVICE, out=static)
+    assert (static.tolist(), mask.tolist()) == ([5, 6], [-5, -4])
+    assert static.mask is mask and static.where == DEVICE and not hasattr(static, "dropped")
 
 
 @pytest.mark.parametrize(("source", "target"), [("cpu", DEVICE), (DEVICE, "cpu"), (DEVICE, DEVICE), ("cpu", "cpu")])

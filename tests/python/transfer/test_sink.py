@@ -63,11 +63,18 @@ def test_put_waits_at_its_depth():
     assert len(accepted) == 3
 
 
-def test_a_failed_write_does_not_hide_the_loops_own_error():
-    with pytest.raises(ZeroDivisionError) as raised, ferry.Sink(lambda value: 1 / value) as sink:
+def test_a_failed_write_hides_neither_its_own_cause_nor_the_loops_error():
+    def write(value):
+        try:
+            return 1 / value
+        finally:
+            raise OSError("in the write")
+
+    with pytest.raises(OSError, match="in the write") as raised, ferry.Sink(write) as sink:
         sink.put(0)
         raise KeyError("in the loop")
-    assert isinstance(raised.value.__context__, KeyError)
+    cause = raised.value.__context__
+    assert (type(cause), type(cause.__context__)) == (ZeroDivisionError, KeyError)
 
 
 def test_a_failure_is_raised_once_and_later_writes_still_run():

@@ -149,6 +149,15 @@ def test_tensors_among_the_attributes_that_a_class_passes_on_are_copied_where_th
 
 
 @every_way
+def test_an_attribute_that_several_tensors_have_is_copied_once(deliver):
+    tensors, table = [tagged(PassesAttributesOn) for _ in range(3)], numbers()
+    for tensor in tensors:
+        tensor.table = table
+    (got,) = deliver([tensors])
+    assert got[0].table is got[2].table is not table
+
+
+@every_way
 def test_an_object_that_is_hashed_by_a_key_is_no_constant(deliver):
     class Record:
         def __hash__(self):

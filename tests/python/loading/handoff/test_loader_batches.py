@@ -97,15 +97,12 @@ def test_a_view_of_a_large_table_brings_only_its_own_elements():
     assert_same([row, column, corner], [table[5].clone(), table[:, 5].clone(), table[:9, :7].T.clone()])
 
 
-@pytest.mark.parametrize("strategy", ["file_descriptor", "file_system"])
-def test_a_view_of_shared_memory_stays_one(strategy, request):
-    earlier = torch.multiprocessing.get_sharing_strategy()
-    request.addfinalizer(lambda: torch.multiprocessing.set_sharing_strategy(earlier))
-    torch.multiprocessing.set_sharing_strategy(strategy)
+def test_a_view_of_what_the_program_has_shared_stays_one(tmp_path):
     labels = grid(8).share_memory_()
-    view, other = through_worker(lambda: (labels[2:4], grid(2)))
+    mapped = torch.from_file(str(tmp_path / "rows"), shared=True, size=8)
+    view, *copies = through_worker(lambda: (labels[2:4], grid(2).share_memory_(), mapped[:2]))
     labels.neg_()
-    assert view.tolist() == [-2, -3] and not other.is_shared()
+    assert view.tolist() == [-2, -3] and not any(one.is_shared() for one in copies)
 
 
 def test_received_tensors_are_ordinary(tmp_path):
