@@ -143,6 +143,7 @@ def test_tensors_among_the_attributes_that_a_class_passes_on_are_copied_where_th
     tensor = tagged(PassesAttributesOn)
     tensor.mask, tensor.itself = torch.zeros(2, device=torch.device(DEVICE.type, 2)), tensor
     source = (tensor.mask.fill_(step) is None or tensor for step in range(3))
+    MODULE.synchronize(tensor.mask.device)
     with MODULE.stream(MODULE.Stream(tensor.mask.device)):
         masks = [(got.mask.tolist(), got.mask.device) for got in deliver(source)]
     assert masks == [([step, step], tensor.mask.device) for step in range(3)]
