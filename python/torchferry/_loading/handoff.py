@@ -120,18 +120,21 @@ def may_have_received_since(count: int) -> bool:
 
 def _collate_into(writer: _C.BatchWriter, collate_fn: Callable[[Any], Any], samples: Any) -> Any:
     """Has `default_collate` stack straight into the writer's memory, also where a custom function calls it."""
-    if default_collate_fn_map.get(torch.Tensor) is not collate_tensor_fn:  # the user has a function of their own
+    if default_collate_fn_map.get(torch.Tensor) is collate_tensor_fn:
+        Patches().set(default_collate_fn_map, torch.Tensor, _stack)  # for the rest of the worker's life
+    if default_collate_fn_map.get(torch.Tensor) is not _stack:  # the user has a function of their own
         return collate_fn(samples)
-    with Patches() as patches:
-        patches.set(default_collate_fn_map, torch.Tensor, _stack)
-        patches.set(_current, "writer", writer)
+    try:
+        _current.writer = writer
         if collate_fn is default_collate and not any(issubclass(dict, kind) for kind in default_collate_fn_map):
             return writer.collate(samples, default_collate)
         return collate_fn(samples)
+    finally:
+        _current.writer = None
 
 
 def _stack(samples: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
-    """Torch's function for tensors, but into the batch that this thread is collating. A user may keep a reference."""
+    """Torch's function for tensors, but into the batch that this thread is collating, if there is one."""
     writer = getattr(_current, "writer", None)
     if writer is None:
         return collate_tensor_fn(samples)
