@@ -99,7 +99,9 @@ def _ways_to_copy_ahead(found: Findings, does_so: bool, hand_off: float, hidden:
         text = "Give the loader a worker, so that its batches can be copied ahead."
         yield hidden, text, worker if does_so else f"{worker}\n{prefetching}"
     elif not does_so:
-        yield hand_off + hidden, "Hand batches over in shared memory, and copy them ahead.", prefetching
+        with_workers = "Hand batches over in shared memory, and copy them ahead."
+        text = with_workers if loader.workers else "Copy each batch beside the compute that is still queued."
+        yield hand_off + hidden, text, prefetching
     elif loader.workers and not found.has_hand_off:
         yield hand_off, "Give the loader the hand-off.", "DataLoader(..., collate_fn=ferry.collate(your_function))"
 
@@ -113,7 +115,7 @@ def _changes_to_workers(found: Findings, loader: Loader, loading: float, step: f
     if loading <= _LEAST_LOADING:
         return
     workers, cores = loader.workers, len(os.sched_getaffinity(0))
-    which = f"the loader that is iterated at {loader.line}" if loader.line else "the loader"
+    which = f"the loader (iterated at {loader.line})" if loader.line else "the loader"
     # No number of workers has an epoch's first batch ready.
     starting = loading * loader.first_seconds / loader.seconds if workers and loader.seconds else 0
     if not loader.keeps_workers:

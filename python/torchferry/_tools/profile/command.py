@@ -18,7 +18,8 @@ from torchferry.sim._program import add_program_arguments, require_program, run_
 _NOTHING = (
     "torchferry profile: nothing was measured. It needs two steps that use an accelerator, on the main thread. A step "
     "is a batch from a loader, a step of an optimizer, a forward of an offloaded model, or a line that reads a result. "
-    'Without a GPU, call torchferry.sim.enable() first and use the device "sim:0".'
+    'Without a GPU, call torchferry.sim.enable() first and use the device "sim:0", or run a CUDA program as it is: '
+    "python -m torchferry check --cuda --devices 1 -m torchferry profile script.py"
 )
 
 
