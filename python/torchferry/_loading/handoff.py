@@ -15,7 +15,6 @@ from torch.utils.data import default_collate
 
 from torchferry import _C
 from torchferry._adapters.torch.data import collate_tensor_fn, default_collate_fn_map, reduce_tensor_subclass
-from torchferry._support.patches import Patches
 
 batches_received = 0
 _receiving_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
@@ -121,7 +120,7 @@ def may_have_received_since(count: int) -> bool:
 def _collate_into(writer: _C.BatchWriter, collate_fn: Callable[[Any], Any], samples: Any) -> Any:
     """Has `default_collate` stack straight into the writer's memory, also where a custom function calls it."""
     if default_collate_fn_map.get(torch.Tensor) is collate_tensor_fn:
-        Patches().set(default_collate_fn_map, torch.Tensor, _stack)  # for the rest of the worker's life
+        default_collate_fn_map[torch.Tensor] = _stack  # for the rest of the worker's life
     if default_collate_fn_map.get(torch.Tensor) is not _stack:  # the user has a function of their own
         return collate_fn(samples)
     try:

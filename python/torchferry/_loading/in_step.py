@@ -58,6 +58,10 @@ class _LoaderEpoch(_Epoch):
     def __bool__(self) -> bool:
         return True
 
+    def close(self) -> None:
+        self._loader = ()
+        super().close()
+
 
 class _ListEpoch(_Epoch):
     """The coming batches of a list can be seen without running any code, so their copies start early."""

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import torch
 
+from torchferry._support.library import package_of
 from torchferry._support.rules import Opened
 from torchferry._transfer.register import rule_for
 
@@ -18,7 +19,8 @@ _CONSTANTS = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleT
 @functools.lru_cache(maxsize=256)
 def _is_constant(cls: Any) -> bool:
     """Standard classes that are hashed by value never change. Others may hash a key, and change the rest."""
-    is_standard = getattr(cls.__hash__, "__module__", "builtins").partition(".")[0] in sys.stdlib_module_names
+    package = package_of(cls.__hash__)  # a method that is written in C has none
+    is_standard = not package or package in sys.stdlib_module_names
     has_hash_by_value = is_standard and cls.__hash__ not in (None, object.__hash__)
     if cls is memoryview or (cls.__module__ == "numpy" and hasattr(cls, "__setitem__")):
         return False  # a view, as a row of a structured array is

@@ -415,7 +415,8 @@ void WeightScheduler::begin_forward() {
   Lock held = lock();
   ++generation_;
   fold_unshared(held);
-  // A write to an expert that only a later call is routed to would then look to autograd like one after this forward.
+  // A loan checks only the experts that it routes to. If a later loan found an earlier write to another expert,
+  // autograd would take the weight for changed since this forward. So all experts are checked now.
   for (size_t unit = 0; has_grad_mode && !copies_.empty() && unit < store_->unit_count(); ++unit) {
     if (!is_routed(unit)) continue;
     for (const WeightStore::Weight& one : store_->weights_of(unit)) write_changed_copy(held, one.index);
@@ -551,7 +552,8 @@ void WeightScheduler::write_changed_copy(Lock& lock, size_t weight, const std::o
   if (!copies_.is_changed(weight, rows)) return;
   const EngineOperatorsGuard unseen;
   wait_for_loads(lock);  // now, so that the lock is kept from reading the copy to writing it
-  copies_.flush(weight, [&](const at::Tensor& values) { write_values(lock, weight, values, false); });
+  copies_.flush(weight,
+                [&](const at::Tensor& values) { write_values(lock, weight, values, /*from_its_window=*/false); });
 }
 
 // Note [Shared weights]. A loan that must join an open one gets that one's values.

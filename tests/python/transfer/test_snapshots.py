@@ -166,6 +166,9 @@ def test_an_object_that_is_hashed_by_a_key_is_no_constant(deliver):
 
     with pytest.warns(UserWarning, match="snapshot of the Record"):
         deliver([Record()])
+    generated = type("Generated", (), {"__hash__": eval("lambda self: 7", {})})  # its function has no module
+    with pytest.warns(UserWarning, match="snapshot of the Generated"):
+        deliver([generated()])
 
 
 def test_an_own_to_of_a_source_that_is_run_ahead_gets_a_warning():
